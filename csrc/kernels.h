@@ -1,0 +1,136 @@
+// The contract between the operator bindings and a set of kernels.
+//
+// Kernels see pointers, sizes and leading dimensions, all checked by the bindings and never empty.
+// Every array has the call's `dtype` unless it says otherwise, may start at any element, and is
+// read only inside the slice in use. Outputs are contiguous and overlap no input.
+//
+// Sums run in fp32 and in a fixed order, so an output row has the same bits whatever the number
+// of rows, images, queries or cuts in the call, and whatever the alignment of the arguments.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+namespace s4ext {
+
+enum class DType { bf16, fp16, fp32 };
+
+constexpr int64_t kMaxHeadDim = 128;
+
+// Row r starts `r * ld` elements after `data`. An optional matrix is absent when `data` is null.
+struct Rows {
+  const void* data = nullptr;
+  int64_t ld = 0;
+};
+
+// An [out, in] matrix of which a call uses the top-left corner, and its optional bias.
+struct Layer {
+  Rows weight;
+  const void* bias = nullptr;
+  bool packed = false;  // CPU only: `weight` holds panels (cpu/panels.h), `ld` elements apart
+};
+
+// Layer normalisation over a row. As part of another operator it is absent when `weight` is null.
+struct Norm {
+  const void* weight = nullptr;
+  const void* bias = nullptr;
+  float eps = 0;
+};
+
+// One result of a call that serves several siblings: the sum over the first `size` hidden
+// channels (MLP) or heads (attention). A call's cuts ascend strictly.
+struct Cut {
+  int64_t size;
+  void* out;
+};
+
+// out = gelu?(norm?(x) W^T + b) + residual?
+struct LinearArgs {
+  DType dtype;
+  int64_t rows, in_features, out_features;
+  Rows x;
+  Norm norm;
+  Layer layer;
+  bool gelu;
+  Rows residual;
+  int64_t residual_rows;  // row r adds residual row `r % residual_rows`
+  void* out;              // [rows, out_features]
+  bool out_fp32;          // store the fp32 accumulator instead of rounding it to `dtype`
+};
+
+// out[g] = the mean of norm(row) over the rows of group g. Groups of one row give a plain norm.
+struct NormArgs {
+  DType dtype;
+  int64_t groups, group_rows, width;
+  Rows x;
+  int64_t group_ld;  // elements from one group's first row to the next group's
+  Norm norm;
+  void* out;  // [groups, width]
+};
+
+// cut.out = gelu(norm?(x) W1[:cut.size]^T + b1) W2[:, :cut.size]^T + b2 (+ x)
+struct MlpArgs {
+  DType dtype;
+  int64_t rows, width;
+  Rows x;
+  Norm norm;
+  Layer fc1, fc2;
+  bool add_input;
+  std::vector<Cut> cuts;  // each out is [rows, width]
+};
+
+// AutoFormer's relative positions. Token 0 is the class token; the rest fill the grid row by row.
+// A table's entry is clamp(key - query, -14, 14) + 15, or 0 for a pair with the class token.
+// With R(i, j) = table[0][row entry] + table[1][column entry]:
+//   score(i, j) = q_i . (k_j + Rk(i, j)) / sqrt(head_dim)     out_i = sum_j p_ij (v_j + Rv(i, j))
+constexpr int kMaxOffset = 14;
+constexpr int kOffsetEntries = 2 * kMaxOffset + 2;
+
+struct RelativePositions {
+  const void* key_tables = nullptr;    // contiguous [2, kOffsetEntries, head_dim]; null if absent
+  const void* value_tables = nullptr;  // the same
+  int64_t grid_rows = 0, grid_columns = 0;
+};
+
+// cut.out = (self-attention of norm?(x) with the first cut.size heads) Wproj^T + b (+ x),
+// for the first `queries` tokens of each image. The rows of `qkv` are [head, q/k/v, channel].
+struct AttentionArgs {
+  DType dtype;
+  int64_t images, tokens, queries, width, head_dim;
+  Rows x;  // [images * tokens, width]
+  Norm norm;
+  Layer qkv, proj;
+  RelativePositions relative;
+  bool add_input;
+  std::vector<Cut> cuts;  // each out is [images, queries, width]
+};
+
+// What the host framework lends to one call.
+class Context {
+ public:
+  virtual ~Context() = default;
+  // Uninitialised memory on the call's device, 64-byte aligned, valid until the call's work ends.
+  virtual void* allocate(size_t bytes) = 0;
+  // CUDA: the cudaStream_t to launch on. The device is already current.
+  virtual void* stream() const = 0;
+  // CPU: the size of the thread pool, and `work(worker)` for each worker in [0, workers).
+  virtual int threads() const = 0;
+  virtual void run_workers(int workers, const std::function<void(int)>& work) const = 0;
+};
+
+// Kernels report a failure by throwing a std::exception.
+struct Kernels {
+  void (*linear)(const LinearArgs&, Context&);
+  void (*norm)(const NormArgs&, Context&);
+  void (*mlp)(const MlpArgs&, Context&);
+  void (*attention)(const AttentionArgs&, Context&);
+};
+
+namespace cuda {
+// For bf16 and fp16, on compute capability 8.0 and up.
+const Kernels& kernels();
+}  // namespace cuda
+
+}  // namespace s4ext

@@ -1,0 +1,17 @@
+"""The exceptions and warnings that s4ext raises."""
+
+
+class S4Error(ValueError):
+    """Input that s4ext cannot work with. The message names the cause."""
+
+
+class BudgetError(S4Error):
+    """No subnet, or no legal space, meets the budget."""
+
+
+class BackendError(S4Error):
+    """The requested back end cannot run on this build, device or type."""
+
+
+class S4Warning(UserWarning):
+    """Work goes on, but not as the caller would expect."""
