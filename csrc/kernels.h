@@ -18,6 +18,7 @@ namespace s4ext {
 enum class DType { bf16, fp16, fp32 };
 
 constexpr int64_t kMaxHeadDim = 128;
+constexpr int kPanelWidth = 16;  // outputs in one panel of a packed weight
 
 // Row r starts `r * ld` elements after `data`. An optional matrix is absent when `data` is null.
 struct Rows {

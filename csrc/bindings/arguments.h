@@ -1,0 +1,76 @@
+// Turns tensors into kernel arguments. Whatever passes these checks is safe for a kernel to read.
+#pragma once
+
+#include <torch/csrc/stable/accelerator.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <optional>
+#include <sstream>
+#include <stdexcept>
+#include <string_view>
+#include <vector>
+
+#include "bindings/devices.h"
+#include "kernels.h"
+
+namespace s4ext::bindings {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+
+template <class... Parts>
+void require(bool condition, const Parts&... parts) {
+  if (condition) [[likely]] {
+    return;
+  }
+  std::ostringstream message;
+  (message << ... << parts);
+  throw std::invalid_argument(message.str());
+}
+
+// Requires 1 <= value <= 2^24: far above real use, and no product of two such sizes overflows.
+int64_t checked_size(std::string_view name, int64_t value);
+
+// One operator call, on the device and in the type of its first tensor.
+class Call final : public Context {
+ public:
+  explicit Call(const Tensor& x);
+
+  DType dtype() const { return dtype_; }
+  const Target& target() const { return target_; }
+
+  // A tensor of `dims` dimensions whose last one is contiguous.
+  const void* input(std::string_view name, const Tensor& tensor, int64_t dims);
+  Rows matrix(std::string_view name, const Tensor& tensor, int64_t rows, int64_t columns);
+  const void* vector(std::string_view name, const OptionalTensor& tensor, int64_t size);
+  Norm norm(const OptionalTensor& weight, const OptionalTensor& bias, double eps, int64_t width);
+  Layer layer(std::string_view name, const Tensor& weight, const OptionalTensor& bias,
+              int64_t out_features, int64_t in_features);
+
+  // Outputs come last: each is checked against all tensors before it.
+  void* output(const Tensor& tensor, const std::vector<int64_t>& shape, ScalarType type);
+  std::vector<Cut> cuts(const std::vector<int64_t>& sizes, const std::vector<Tensor>& outputs,
+                        const std::vector<int64_t>& shape);
+
+  void* allocate(size_t bytes) override;
+  void* stream() const override { return target_.stream; }
+  int threads() const override;
+  void run_workers(int workers, const std::function<void(int)>& work) const override;
+
+ private:
+  struct Extent {
+    uintptr_t begin, end;
+  };
+
+  Extent extent(std::string_view name, const Tensor& tensor, ScalarType type) const;
+
+  Tensor x_;
+  DType dtype_;
+  std::optional<torch::stable::accelerator::DeviceGuard> device_guard_;
+  Target target_;
+  std::vector<Extent> extents_;
+  std::vector<Tensor> scratch_;
+};
+
+}  // namespace s4ext::bindings

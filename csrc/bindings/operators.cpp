@@ -1,0 +1,154 @@
+// The kernels as torch operators. Each writes to outputs that the caller allocates.
+#include <torch/csrc/stable/library.h>
+
+#include "bindings/arguments.h"
+
+namespace s4ext::bindings {
+namespace {
+
+void linear_out(Tensor x, OptionalTensor norm_weight, OptionalTensor norm_bias, double eps,
+                Tensor weight, OptionalTensor bias, bool gelu, OptionalTensor residual,
+                Tensor out) {
+  Call call(x);
+  LinearArgs args{};
+  args.dtype = call.dtype();
+  args.x = call.matrix("x", x, 0, 0);
+  args.rows = x.size(0);
+  args.in_features = checked_size("the width of x", x.size(1));
+  require(out.defined() && out.dim() == 2, "the output must be a matrix");
+  args.out_features = checked_size("out_features", out.size(1));
+  args.norm = call.norm(norm_weight, norm_bias, eps, args.in_features);
+  args.layer = call.layer("weight", weight, bias, args.out_features, args.in_features);
+  args.gelu = gelu;
+  args.residual_rows = 1;
+  if (residual && args.rows > 0) {
+    args.residual = call.matrix("residual", *residual, 1, args.out_features);
+    args.residual_rows = residual->size(0);
+    require(args.rows % args.residual_rows == 0, "the ", args.residual_rows,
+            " rows of residual do not divide the ", args.rows, " rows of x");
+  }
+  args.out_fp32 = out.scalar_type() == ScalarType::Float;
+  args.out = call.output(out, {args.rows, args.out_features},
+                         args.out_fp32 ? ScalarType::Float : x.scalar_type());
+  if (args.rows > 0) call.target().kernels.linear(args, call);
+}
+
+void norm_out(Tensor x, Tensor weight, Tensor bias, double eps, Tensor out) {
+  Call call(x);
+  NormArgs args{};
+  args.dtype = call.dtype();
+  args.x.data = call.input("x", x, 3);
+  args.x.ld = x.stride(1);
+  args.group_ld = x.stride(0);
+  args.groups = x.size(0);
+  args.group_rows = checked_size("the rows of a group", x.size(1));
+  args.width = checked_size("the width of x", x.size(2));
+  args.norm = call.norm(weight, bias, eps, args.width);
+  args.out = call.output(out, {args.groups, args.width}, x.scalar_type());
+  if (args.groups > 0) call.target().kernels.norm(args, call);
+}
+
+void mlp_out(Tensor x, OptionalTensor norm_weight, OptionalTensor norm_bias, double eps, Tensor w1,
+             OptionalTensor b1, Tensor w2, OptionalTensor b2, std::vector<int64_t> hidden,
+             bool add_input, std::vector<Tensor> outs) {
+  Call call(x);
+  MlpArgs args{};
+  args.dtype = call.dtype();
+  args.x = call.matrix("x", x, 0, 0);
+  args.rows = x.size(0);
+  args.width = checked_size("the width of x", x.size(1));
+  require(!hidden.empty(), "hidden is empty");
+  const int64_t widest = checked_size("hidden", hidden.back());
+  args.norm = call.norm(norm_weight, norm_bias, eps, args.width);
+  args.fc1 = call.layer("w1", w1, b1, widest, args.width);
+  args.fc2 = call.layer("w2", w2, b2, args.width, widest);
+  args.add_input = add_input;
+  args.cuts = call.cuts(hidden, outs, {args.rows, args.width});
+  if (args.rows > 0) call.target().kernels.mlp(args, call);
+}
+
+RelativePositions relative_positions(Call& call, const OptionalTensor& key_tables,
+                                     const OptionalTensor& value_tables, int64_t grid_rows,
+                                     const AttentionArgs& args) {
+  require(key_tables.has_value() == value_tables.has_value(),
+          "relative positions need both key_tables and value_tables");
+  if (!key_tables) return {};
+  const auto tables = [&](std::string_view name, const Tensor& tensor) {
+    const void* data = call.input(name, tensor, 3);
+    require(tensor.is_contiguous() && tensor.size(0) == 2 && tensor.size(1) == kOffsetEntries &&
+                tensor.size(2) == args.head_dim,
+            name, " must be contiguous with shape [2, ", kOffsetEntries, ", ", args.head_dim, "]");
+    return data;
+  };
+  const int64_t patches = args.tokens - 1;
+  require(grid_rows >= 1 && patches >= 1 && patches % grid_rows == 0, "the ", patches,
+          " tokens after the class token do not fill a grid of ", grid_rows, " rows");
+  return {tables("key_tables", *key_tables), tables("value_tables", *value_tables), grid_rows,
+          patches / grid_rows};
+}
+
+void attention_out(Tensor x, OptionalTensor norm_weight, OptionalTensor norm_bias, double eps,
+                   Tensor w_qkv, OptionalTensor b_qkv, Tensor w_out, OptionalTensor b_out,
+                   std::vector<int64_t> num_heads, int64_t head_dim, OptionalTensor key_tables,
+                   OptionalTensor value_tables, int64_t grid_rows, int64_t queries, bool add_input,
+                   std::vector<Tensor> outs) {
+  Call call(x);
+  AttentionArgs args{};
+  args.dtype = call.dtype();
+  args.x.data = call.input("x", x, 3);
+  args.images = x.size(0);
+  args.tokens = checked_size("the number of tokens", x.size(1));
+  args.width = checked_size("the width of x", x.size(2));
+  args.x.ld = x.stride(args.tokens == 1 ? 0 : 1);
+  require(args.images <= 1 || x.stride(0) == args.tokens * args.x.ld,
+          "the tokens of all images in x must be evenly spaced");
+  require(queries >= 1 && queries <= args.tokens, "queries must be from 1 to ", args.tokens,
+          ", not ", queries);
+  args.queries = queries;
+  require(head_dim >= 1 && head_dim <= kMaxHeadDim, "head_dim must be from 1 to ", kMaxHeadDim,
+          ", not ", head_dim);
+  args.head_dim = head_dim;
+  require(!num_heads.empty(), "num_heads is empty");
+  const int64_t inner =
+      checked_size("num_heads * head_dim", checked_size("num_heads", num_heads.back()) * head_dim);
+  args.norm = call.norm(norm_weight, norm_bias, eps, args.width);
+  args.qkv = call.layer("w_qkv", w_qkv, b_qkv, 3 * inner, args.width);
+  args.proj = call.layer("w_out", w_out, b_out, args.width, inner);
+  args.relative = relative_positions(call, key_tables, value_tables, grid_rows, args);
+  args.add_input = add_input;
+  args.cuts = call.cuts(num_heads, outs, {args.images, queries, args.width});
+  if (args.images > 0) call.target().kernels.attention(args, call);
+}
+
+void implement(torch::stable::detail::StableLibrary& library) {
+  library.impl("linear_out", TORCH_BOX(&linear_out));
+  library.impl("norm_out", TORCH_BOX(&norm_out));
+  library.impl("mlp_out", TORCH_BOX(&mlp_out));
+  library.impl("attention_out", TORCH_BOX(&attention_out));
+}
+
+}  // namespace
+
+// Torch's macros quote their first argument, so S4EXT_NAMESPACE must be expanded before them.
+#define S4EXT_SCHEMAS(space) STABLE_TORCH_LIBRARY_FRAGMENT(space, library)
+#define S4EXT_KERNELS(space, device) STABLE_TORCH_LIBRARY_IMPL(space, device, library)
+
+S4EXT_SCHEMAS(S4EXT_NAMESPACE) {
+  library.def(
+      "linear_out(Tensor x, Tensor? norm_weight, Tensor? norm_bias, float eps, Tensor weight, "
+      "Tensor? bias, bool gelu, Tensor? residual, Tensor(a!) out) -> ()");
+  library.def("norm_out(Tensor x, Tensor weight, Tensor bias, float eps, Tensor(a!) out) -> ()");
+  library.def(
+      "mlp_out(Tensor x, Tensor? norm_weight, Tensor? norm_bias, float eps, Tensor w1, Tensor? b1, "
+      "Tensor w2, Tensor? b2, int[] hidden, bool add_input, Tensor(a!)[] outs) -> ()");
+  library.def(
+      "attention_out(Tensor x, Tensor? norm_weight, Tensor? norm_bias, float eps, Tensor w_qkv, "
+      "Tensor? b_qkv, Tensor w_out, Tensor? b_out, int[] num_heads, int head_dim, "
+      "Tensor? key_tables, Tensor? value_tables, int grid_rows, int queries, bool add_input, "
+      "Tensor(a!)[] outs) -> ()");
+}
+
+S4EXT_KERNELS(S4EXT_NAMESPACE, CPU) { implement(library); }
+S4EXT_KERNELS(S4EXT_NAMESPACE, CUDA) { implement(library); }
+
+}  // namespace s4ext::bindings

@@ -1,0 +1,47 @@
+#include "cpu/dispatch.h"
+
+#include <atomic>
+
+namespace s4ext::cpu {
+namespace {
+
+std::vector<const InstructionSet*> detect() {
+  std::vector<const InstructionSet*> sets;
+#ifdef __x86_64__
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
+                      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl");
+  if (avx512 && __builtin_cpu_supports("avx512bf16")) sets.push_back(&kAvx512Bf16);
+  if (avx512) sets.push_back(&kAvx512);
+  if (avx2) sets.push_back(&kAvx2);
+#endif
+  sets.push_back(&kPortable);
+  return sets;
+}
+
+std::atomic<const InstructionSet*>& active() {
+  static std::atomic<const InstructionSet*> set = supported_instruction_sets().front();
+  return set;
+}
+
+}  // namespace
+
+const std::vector<const InstructionSet*>& supported_instruction_sets() {
+  static const std::vector<const InstructionSet*> sets = detect();
+  return sets;
+}
+
+const InstructionSet& active_instruction_set() { return *active().load(); }
+
+bool select_instruction_set(std::string_view name) {
+  for (const InstructionSet* set : supported_instruction_sets()) {
+    if (set->name == name) {
+      active() = set;
+      return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace s4ext::cpu

@@ -1,0 +1,111 @@
+// Exponential and GELU on vectors. `Op` is the type that the result is rounded to: bf16 operands
+// take cheaper fits, whose errors stay far below that rounding.
+#pragma once
+
+namespace s4ext::cpu {
+namespace {
+
+// The largest lane, in every lane.
+template <int kDistance = kLanes / 2>
+S4EXT_INLINE Floats max_lanes(Floats v) {
+  v = max(v, swap_lanes<kDistance>(v, kAllLanes));
+  if constexpr (kDistance > 1) v = max_lanes<kDistance / 2>(v);
+  return v;
+}
+
+template <size_t kTerms>
+S4EXT_INLINE Floats polynomial(Floats x, const float (&highest_first)[kTerms]) {
+  Floats value = splat(highest_first[0]);
+  S4EXT_UNROLL
+  for (size_t i = 1; i < kTerms; ++i) value = fma(value, x, splat(highest_first[i]));
+  return value;
+}
+
+// 2^x for x up to about 0. It stops falling at 2^-64, before slow denormals can arise from it.
+template <class Op>
+S4EXT_INLINE Floats exp2(Floats x) {
+  // Chebyshev interpolants on [-1/2, 1/2], with relative errors of 1e-4 and 1e-7.
+  static constexpr float kCoarse[] = {0.0558382829f, 0.242639479f, 0.693136734f, 0.999924557f};
+  static constexpr float kFine[] = {0.00133908634f, 0.00967603192f, 0.0555035711f,
+                                    0.240221075f,   0.693147188f,   1.00000008f};
+  x = max(splat(-64), x);
+  const Floats f = fraction(x);
+  return scale_by_whole(std::is_same_v<Op, Bf16> ? polynomial(f, kCoarse) : polynomial(f, kFine), x,
+                        f);
+}
+
+S4EXT_INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
+
+// gelu(x) = max(x, 0) - |x| Q(|x|), where Q is the normal distribution's upper tail.
+template <class Op>
+class Gelu {
+ public:
+  S4EXT_INLINE Floats operator()(Floats x) const {
+    // Formula 7.1.26 of Abramowitz and Stegun, halved: Q to within 1e-7.
+    static constexpr float kTail[] = {0.5307027145f, -0.7265760135f, 0.7107068705f,
+                                      -0.142248368f, 0.127414796f,   0};
+    constexpr float kLog2E = std::numbers::log2e_v<float>;
+    const Floats a = min(splat(9), magnitude(x));
+    const Floats t = 1 / fma(a, splat(0.3275911f / std::numbers::sqrt2_v<float>), splat(1));
+    const Floats tail = polynomial(t, kTail) * exp2<float>(a * a * (-kLog2E / 2));
+    return fma(-a, tail, max(Floats{}, x));
+  }
+};
+
+#ifdef S4EXT_BF16_DOT
+// Q as 16 cubic pieces, to within 5e-6. Each coefficient is one permutation of a register.
+template <>
+class Gelu<Bf16> {
+ public:
+  S4EXT_INLINE Floats operator()(Floats x) const {
+    const Floats a = min(splat((kPieces - 1) * kPieceWidth), magnitude(x));
+    const auto piece = (Ints)fma(a, splat(1 / kPieceWidth), splat(kRounder));
+    Floats minus_tail = permute(table_->terms[kTerms - 1], piece);
+    S4EXT_UNROLL
+    for (int i = kTerms - 2; i >= 0; --i) {
+      minus_tail = fma(minus_tail, a, permute(table_->terms[i], piece));
+    }
+    return fma(a, minus_tail, max(Floats{}, x));
+  }
+
+ private:
+  static constexpr int kPieces = 16, kTerms = 4;
+  static constexpr float kPieceWidth = 0.36f;
+
+  struct alignas(64) Table {
+    float terms[kTerms][kPieces];
+  };
+
+  // Interpolates -Q at each piece's Chebyshev nodes, by expanding Lagrange's polynomials.
+  static Table fit() {
+    Table table{};
+    for (int piece = 0; piece < kPieces; ++piece) {
+      double nodes[kTerms], sum[kTerms] = {};
+      for (int i = 0; i < kTerms; ++i) {
+        nodes[i] = (piece + std::cos((i + 0.5) * std::numbers::pi / kTerms) / 2) * kPieceWidth;
+      }
+      for (int i = 0; i < kTerms; ++i) {
+        double basis[kTerms] = {-std::erfc(nodes[i] / std::numbers::sqrt2) / 2};
+        for (int j = 0; j < kTerms; ++j) {
+          for (int k = kTerms - 1; k >= 0 && j != i; --k) {
+            basis[k] = ((k ? basis[k - 1] : 0) - nodes[j] * basis[k]) / (nodes[i] - nodes[j]);
+          }
+        }
+        for (int k = 0; k < kTerms; ++k) sum[k] += basis[k];
+      }
+      for (int k = 0; k < kTerms; ++k) table.terms[k][piece] = static_cast<float>(sum[k]);
+    }
+    return table;
+  }
+
+  static const Table* fitted() {
+    static const Table table = fit();
+    return &table;
+  }
+
+  const Table* table_ = fitted();
+};
+#endif
+
+}  // namespace
+}  // namespace s4ext::cpu

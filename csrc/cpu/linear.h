@@ -1,0 +1,49 @@
+// A sliced linear layer, with the norm before it and the bias, GELU and residual after it fused.
+#pragma once
+
+namespace s4ext::cpu {
+namespace {
+
+template <class T>
+struct LinearOutput {
+  void* out;
+  int64_t first_row, width;
+  bool out_fp32, with_gelu;
+  const T* const* residual_rows;
+  Gelu<float> gelu = {};
+
+  S4EXT_INLINE void operator()(size_t, int64_t row, int64_t column, Floats v, int lanes) const {
+    if (with_gelu) v = gelu(v);
+    if (residual_rows) v += load(residual_rows[row] + column, lanes);
+    const int64_t index = (first_row + row) * width + column;
+    if (out_fp32) {
+      store(static_cast<float*>(out) + index, v, lanes);
+    } else {
+      store(static_cast<T*>(out) + index, v, lanes);
+    }
+  }
+};
+
+template <class T>
+void linear(const LinearArgs& args, Context& context) {
+  using Op = Operand<T>;
+  const int64_t inputs = args.in_features, outputs = args.out_features;
+  const PackedLayer<T> layer = packed<T>(args.layer, outputs, inputs, context);
+  const Matrix<const T> x = matrix_of<T>(args.x), residual = matrix_of<T>(args.residual);
+  const int64_t size = rows_per_item(args.rows, inputs * sizeof(Op), context);
+  for_each_item(
+      context, args.rows, size, [&](Arena& arena) { return arena.matrix<Op>(size, inputs); },
+      [&](Matrix<Op> staged, int64_t first, int64_t rows) {
+        const T* residual_rows[kItemRows];
+        for (int64_t row = 0; row < rows && residual.data; ++row) {
+          residual_rows[row] = residual.row((first + row) % args.residual_rows);
+        }
+        stage_rows(x.from(first), rows, inputs, args.norm, staged);
+        multiply(staged, rows, layer.panels, {0, outputs}, layer.bias, inputs,
+                 LinearOutput<T>{args.out, first, outputs, args.out_fp32, args.gelu,
+                                 residual.data ? residual_rows : nullptr});
+      });
+}
+
+}  // namespace
+}  // namespace s4ext::cpu

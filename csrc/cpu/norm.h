@@ -1,0 +1,128 @@
+// Layer normalisation: on its own, and as the way rows enter the scratch of the other kernels.
+#pragma once
+
+namespace s4ext::cpu {
+namespace {
+
+// Calls visit(column, lanes) for each vector of a row, with `lanes` constant for the whole ones.
+template <class Visit>
+S4EXT_INLINE void for_each_vector(int64_t width, const Visit& visit) {
+  int64_t column = 0;
+  for (; column + kLanes <= width; column += kLanes) visit(column, kLanes);
+  if (column < width) visit(column, static_cast<int>(width - column));
+}
+
+#define S4EXT_VISITOR(...) [&](__VA_ARGS__) __attribute__((always_inline))
+
+// Calls emit(r, column, values) for a tile's rows, normalised. Working on all of them at once
+// hides the latency of the sums. The variance takes a second pass, since a mean can dwarf it.
+template <class T, class Emit>
+S4EXT_INLINE void normalise_tile(const T* const (&rows)[kTileRows], int64_t width, const Norm& norm,
+                                 const Emit& emit) {
+  const float share = 1.0f / static_cast<float>(width);
+  Floats mean[kTileRows] = {}, scale[kTileRows] = {};
+  for_each_vector(
+      width, S4EXT_VISITOR(int64_t column, int lanes) {
+        S4EXT_UNROLL
+        for (int r = 0; r < kTileRows; ++r) mean[r] += load(rows[r] + column, lanes);
+      });
+  S4EXT_UNROLL
+  for (int r = 0; r < kTileRows; ++r) mean[r] = sum_lanes(mean[r]) * share;
+  for_each_vector(
+      width, S4EXT_VISITOR(int64_t column, int lanes) {
+        S4EXT_UNROLL
+        for (int r = 0; r < kTileRows; ++r) {
+          const Floats centred = first_lanes(load(rows[r] + column, lanes) - mean[r], lanes, 0);
+          scale[r] = fma(centred, centred, scale[r]);
+        }
+      });
+  S4EXT_UNROLL
+  for (int r = 0; r < kTileRows; ++r) {
+    scale[r] = splat(1 / std::sqrt(sum_lanes(scale[r])[0] * share + norm.eps));
+  }
+  const auto *weights = static_cast<const T*>(norm.weight),
+             *biases = static_cast<const T*>(norm.bias);
+  for_each_vector(
+      width, S4EXT_VISITOR(int64_t column, int lanes) {
+        const Floats weight = load(weights + column, lanes), bias = load(biases + column, lanes);
+        S4EXT_UNROLL
+        for (int r = 0; r < kTileRows; ++r) {
+          emit(r, column, fma((load(rows[r] + column, lanes) - mean[r]) * scale[r], weight, bias));
+        }
+      });
+}
+
+// The rows of the tile at `first`. The last row stands in for those past the end.
+template <class T>
+S4EXT_INLINE void tile_rows(Matrix<const T> x, int64_t first, int64_t count,
+                            const T* (&rows)[kTileRows]) {
+  for (int r = 0; r < kTileRows; ++r) rows[r] = x.row(std::min(first + r, count - 1));
+}
+
+// Copies `count` rows into a product's left operand, through the norm if there is one.
+template <class T>
+void stage_rows(Matrix<const T> x, int64_t count, int64_t width, const Norm& norm,
+                Matrix<Operand<T>> to) {
+  for (int64_t first = 0; first < count; first += kTileRows) {
+    const T* rows[kTileRows];
+    tile_rows(x, first, count, rows);
+    const auto emit = S4EXT_VISITOR(int r, int64_t column, Floats values) {
+      store(to.row(first + r) + column, values, kLanes);
+    };
+    if (norm.weight) {
+      normalise_tile(rows, width, norm, emit);
+    } else {
+      for_each_vector(
+          width, S4EXT_VISITOR(int64_t column, int lanes) {
+            for (int r = 0; r < kTileRows; ++r) emit(r, column, load(rows[r] + column, lanes));
+          });
+    }
+  }
+}
+
+template <class T>
+void norm(const NormArgs& args, Context& context) {
+  const int64_t width = args.width, group_rows = args.group_rows;
+  const auto* x = static_cast<const T*>(args.x.data);
+  auto* out = static_cast<T*>(args.out);
+  const auto single_rows = [&](float*, int64_t first, int64_t count) {
+    for (int64_t row = first; row < first + count; row += kTileRows) {
+      const T* rows[kTileRows];
+      tile_rows({x, args.group_ld}, row, first + count, rows);
+      normalise_tile(
+          rows, width, args.norm, S4EXT_VISITOR(int r, int64_t column, Floats values) {
+            if (row + r >= first + count) return;
+            store(out + (row + r) * width + column, values, lanes_within(width - column));
+          });
+    }
+  };
+  const auto means = [&](float* sums, int64_t first, int64_t count) {
+    for (int64_t group = first; group < first + count; ++group) {
+      std::memset(sums, 0, round_up(width, kLanes) * sizeof(float));
+      for (int64_t row = 0; row < group_rows; row += kTileRows) {
+        const T* rows[kTileRows];
+        tile_rows({x + group * args.group_ld, args.x.ld}, row, group_rows, rows);
+        normalise_tile(
+            rows, width, args.norm, S4EXT_VISITOR(int r, int64_t column, Floats values) {
+              if (row + r >= group_rows) return;
+              store(sums + column, load(sums + column, kLanes) + values, kLanes);
+            });
+      }
+      for_each_vector(
+          width, S4EXT_VISITOR(int64_t column, int lanes) {
+            const Floats mean = load(sums + column, kLanes) / static_cast<float>(group_rows);
+            store(out + group * width + column, mean, lanes);
+          });
+    }
+  };
+  const int64_t size = item_size(args.groups, kItemRows / group_rows, 1, context);
+  const auto lay_out = [&](Arena& arena) { return arena.take<float>(width); };
+  if (group_rows == 1) {
+    for_each_item(context, args.groups, size, lay_out, single_rows);
+  } else {
+    for_each_item(context, args.groups, size, lay_out, means);
+  }
+}
+
+}  // namespace
+}  // namespace s4ext::cpu

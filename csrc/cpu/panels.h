@@ -1,0 +1,20 @@
+// The layout of a packed weight: [panel][word][kPanelWidth outputs][pair of inputs].
+//
+// A word is 32 bits: one fp32 input, or two bf16 inputs for the bf16 dot product. A slice of the
+// matrix is a prefix of the panels and a prefix of each panel's words, so one packed copy serves
+// every subnet. Padding is zero.
+#pragma once
+
+#include "kernels.h"
+
+namespace s4ext::cpu {
+
+constexpr int64_t ceil_div(int64_t value, int64_t unit) { return (value + unit - 1) / unit; }
+constexpr int64_t round_up(int64_t value, int64_t unit) { return ceil_div(value, unit) * unit; }
+
+constexpr int64_t panel_count(int64_t outputs) { return ceil_div(outputs, kPanelWidth); }
+
+// An odd number of words keeps neighbouring panels out of each other's cache sets.
+constexpr int64_t panel_depth(int64_t inputs, int pair) { return ceil_div(inputs, pair) | 1; }
+
+}  // namespace s4ext::cpu

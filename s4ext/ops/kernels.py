@@ -1,0 +1,109 @@
+"""The operators on the native kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from s4ext.errors import S4Error
+from s4ext.ops import library  # noqa: F401  (registers the operators)
+from s4ext.ops.operands import Layer, Norm, RelativePositions
+
+_NO_NORM = (None, None, 0.0)
+_NO_POSITIONS = (None, None, 0)
+_ELEMENTS_IN_16_BYTES = 8
+
+
+def _call(operator: Callable[..., None], *arguments: Any) -> None:
+    try:
+        operator(*arguments)
+    except ValueError as error:
+        raise S4Error(str(error)) from None
+
+
+def align_rows(weight: Tensor) -> Tensor:
+    """The same matrix with each row on a 16-byte boundary, which GPU loads need to be fast."""
+    columns = weight.shape[1]
+    return F.pad(weight, (0, -columns % _ELEMENTS_IN_16_BYTES)).contiguous()[:, :columns]
+
+
+class Kernels:
+    """Implements `Operators` with `torch.ops.<namespace>`. Nothing here is differentiable."""
+
+    def __init__(self, namespace: str = "s4ext") -> None:
+        operators = getattr(torch.ops, namespace)
+        self._linear = operators.linear_out.default
+        self._norm = operators.norm_out.default
+        self._mlp = operators.mlp_out.default
+        self._attention = operators.attention_out.default
+        self._pack = getattr(operators, "pack", None)
+
+    def new_output(self, x: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return x.new_empty(shape, dtype=dtype)
+
+    def prepare(self, weight: Tensor) -> Tensor:
+        if self._pack is not None and weight.is_cpu:
+            return self._pack(weight.contiguous())
+        return align_rows(weight)
+
+    def linear(
+        self,
+        x: Tensor,
+        layer: Layer,
+        out_features: int,
+        *,
+        norm: Norm | None = None,
+        gelu: bool = False,
+        residual: Tensor | None = None,
+        out_fp32: bool = False,
+    ) -> Tensor:
+        dtype = torch.float32 if out_fp32 else x.dtype
+        out = self.new_output(x, (*x.shape[:-1], out_features), dtype)
+        rows, out_rows = x.flatten(0, -2), out.flatten(0, -2)
+        _call(self._linear, rows, *(norm or _NO_NORM), *layer, gelu, residual, out_rows)
+        return out
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        out = self.new_output(x, (x.shape[0], x.shape[-1]), x.dtype)
+        _call(self._norm, x, *norm, out)
+        return out
+
+    def mlp(
+        self,
+        x: Tensor,
+        fc1: Layer,
+        fc2: Layer,
+        hidden: Sequence[int],
+        *,
+        norm: Norm | None = None,
+        add_input: bool = False,
+    ) -> list[Tensor]:
+        outs = [self.new_output(x, x.shape, x.dtype) for _ in hidden]
+        rows, out_rows = x.flatten(0, -2), [out.flatten(0, -2) for out in outs]
+        _call(self._mlp, rows, *(norm or _NO_NORM), *fc1, *fc2, hidden, add_input, out_rows)
+        return outs
+
+    def attention(
+        self,
+        x: Tensor,
+        qkv: Layer,
+        proj: Layer,
+        num_heads: Sequence[int],
+        head_dim: int,
+        *,
+        norm: Norm | None = None,
+        relative: RelativePositions | None = None,
+        queries: int | None = None,
+        add_input: bool = False,
+    ) -> list[Tensor]:
+        images, tokens, width = x.shape
+        queries = tokens if queries is None else queries
+        outs = [self.new_output(x, (images, queries, width), x.dtype) for _ in num_heads]
+        weights = (*(norm or _NO_NORM), *qkv, *proj)
+        heads = (num_heads, head_dim, *(relative or _NO_POSITIONS))
+        _call(self._attention, x, *weights, *heads, queries, add_input, outs)
+        return outs

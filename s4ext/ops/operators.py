@@ -1,0 +1,60 @@
+"""The four operators that every step is made of."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+from s4ext.ops.operands import Layer, Norm, RelativePositions
+
+
+class Operators(Protocol):
+    """Implemented by the native kernels and by PyTorch. Inputs take the width of `x`."""
+
+    def prepare(self, weight: Tensor) -> Tensor:
+        """A layer's weight in the form that these operators read fastest."""
+
+    def linear(
+        self,
+        x: Tensor,
+        layer: Layer,
+        out_features: int,
+        *,
+        norm: Norm | None = None,
+        gelu: bool = False,
+        residual: Tensor | None = None,
+        out_fp32: bool = False,
+    ) -> Tensor:
+        """gelu(layer(norm(x))) + residual, a matrix whose rows repeat over those of `x`."""
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        """The mean of the normalised rows in each group: [groups, rows, width] to [groups, width]."""
+
+    def mlp(
+        self,
+        x: Tensor,
+        fc1: Layer,
+        fc2: Layer,
+        hidden: Sequence[int],
+        *,
+        norm: Norm | None = None,
+        add_input: bool = False,
+    ) -> list[Tensor]:
+        """One result for each of the ascending `hidden` widths."""
+
+    def attention(
+        self,
+        x: Tensor,
+        qkv: Layer,
+        proj: Layer,
+        num_heads: Sequence[int],
+        head_dim: int,
+        *,
+        norm: Norm | None = None,
+        relative: RelativePositions | None = None,
+        queries: int | None = None,
+        add_input: bool = False,
+    ) -> list[Tensor]:
+        """One result for each of the ascending `num_heads`, for the first `queries` tokens."""

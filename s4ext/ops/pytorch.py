@@ -1,0 +1,133 @@
+"""The operators in differentiable PyTorch: for training, and the `torch` back end."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from s4ext.ops.operands import MAX_OFFSET, OFFSET_ENTRIES, Layer, Norm, RelativePositions
+
+
+def leading(tensor: Tensor, *shape: int) -> Tensor:
+    """The leading slice. Whole dimensions are left alone, since a slice's backward copies."""
+    for dim, size in enumerate(shape):
+        if tensor.shape[dim] != size:
+            tensor = tensor.narrow(dim, 0, size)
+    return tensor
+
+
+def _project(x: Tensor, layer: Layer, out_features: int) -> Tensor:
+    bias = None if layer.bias is None else leading(layer.bias, out_features)
+    return F.linear(x, leading(layer.weight, out_features, x.shape[-1]), bias)
+
+
+def _normalise(x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return x
+    width = x.shape[-1]
+    weight, bias = leading(norm.weight, width), leading(norm.bias, width)
+    return F.layer_norm(x, (width,), weight, bias, norm.eps)
+
+
+def _offset_entries(tokens: int, grid_rows: int, device: torch.device) -> Tensor:
+    """[query, key, 2]: each pair's entries in the row table and the column table, end to end."""
+    patch = torch.arange(tokens - 1, device=device)
+    grid_columns = (tokens - 1) // grid_rows
+    place = torch.stack([patch // grid_columns, patch % grid_columns], dim=-1)
+    entries = (place[None] - place[:, None]).clamp(-MAX_OFFSET, MAX_OFFSET) + MAX_OFFSET + 1
+    table_start = torch.arange(2, device=device) * OFFSET_ENTRIES
+    return F.pad(entries, (0, 0, 1, 0, 1, 0)) + table_start
+
+
+def _attend_relative(q: Tensor, k: Tensor, v: Tensor, relative: RelativePositions) -> Tensor:
+    entries = _offset_entries(k.shape[2], relative.grid_rows, q.device)[: q.shape[2]]
+    # One-hot products keep the backward pass deterministic, which gathers do not on a GPU.
+    selects = q.new_zeros(*entries.shape[:2], 2 * OFFSET_ENTRIES).scatter_(2, entries, 1.0)
+    by_entry = q @ relative.key_tables.flatten(0, 1).T
+    scores = q @ k.mT + torch.einsum("bhqe,qke->bhqk", by_entry, selects)
+    weights = (scores * q.shape[-1] ** -0.5).softmax(-1)
+    per_entry = torch.einsum("bhqk,qke->bhqe", weights, selects)
+    return weights @ v + per_entry @ relative.value_tables.flatten(0, 1)
+
+
+class PyTorchOperators:
+    """Implements `Operators` for any device and floating type."""
+
+    def prepare(self, weight: Tensor) -> Tensor:
+        return weight
+
+    def linear(
+        self,
+        x: Tensor,
+        layer: Layer,
+        out_features: int,
+        *,
+        norm: Norm | None = None,
+        gelu: bool = False,
+        residual: Tensor | None = None,
+        out_fp32: bool = False,
+    ) -> Tensor:
+        y = _project(_normalise(x, norm), layer, out_features)
+        if gelu:
+            y = F.gelu(y)
+        if residual is not None:
+            repeats = y.reshape(-1, residual.shape[0], out_features)
+            y = (repeats + residual[:, :out_features]).reshape(y.shape)
+        return y.to(torch.promote_types(y.dtype, torch.float32)) if out_fp32 else y
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        return _normalise(x, norm).mean(1)
+
+    def mlp(
+        self,
+        x: Tensor,
+        fc1: Layer,
+        fc2: Layer,
+        hidden: Sequence[int],
+        *,
+        norm: Norm | None = None,
+        add_input: bool = False,
+    ) -> list[Tensor]:
+        widest = F.gelu(_project(_normalise(x, norm), fc1, hidden[-1]))
+        return self._outputs(x, widest, hidden, fc2, add_input)
+
+    def attention(
+        self,
+        x: Tensor,
+        qkv: Layer,
+        proj: Layer,
+        num_heads: Sequence[int],
+        head_dim: int,
+        *,
+        norm: Norm | None = None,
+        relative: RelativePositions | None = None,
+        queries: int | None = None,
+        add_input: bool = False,
+    ) -> list[Tensor]:
+        packed = _project(_normalise(x, norm), qkv, 3 * num_heads[-1] * head_dim)
+        q, k, v = packed.unflatten(-1, (num_heads[-1], 3, head_dim)).permute(3, 0, 2, 1, 4).unbind()
+        if queries is not None:
+            q, x = q[:, :, :queries], x[:, :queries]
+        if relative is None:
+            mixed = F.scaled_dot_product_attention(q, k, v)
+        else:
+            mixed = _attend_relative(q, k, v, relative)
+        sizes = [heads * head_dim for heads in num_heads]
+        return self._outputs(x, mixed.transpose(1, 2).flatten(2), sizes, proj, add_input)
+
+    @staticmethod
+    def _outputs(
+        x: Tensor, inner: Tensor, sizes: Sequence[int], layer: Layer, add_input: bool
+    ) -> list[Tensor]:
+        rows = inner.flatten(0, -2)
+        outs = [
+            _project(leading(rows, rows.shape[0], size), layer, x.shape[-1]).view(x.shape)
+            for size in sizes
+        ]
+        return [out + x for out in outs] if add_input else outs
+
+
+PYTORCH = PyTorchOperators()

@@ -1,0 +1,187 @@
+"""Random operator calls whose weights are slices of larger tensors of NaN."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+from s4ext.ops.operands import Layer, Norm, RelativePositions
+from tests import reference
+
+EPS = 1e-5
+
+
+@dataclass
+class Case:
+    """`layout` is "prepared" (as the evaluator holds weights), "plain" or "misaligned"."""
+
+    target: object
+    layout: str = "prepared"
+    seed: int = 0
+
+    def __post_init__(self):
+        self.generator = torch.Generator().manual_seed(self.seed)
+
+    def random(self, *shape, scale=1.0, shift=0.0):
+        """Values that the target's type holds exactly."""
+        values = torch.randn(shape, generator=self.generator) * scale + shift
+        return values.to(self.target.dtype)
+
+    def random_layer(self, outputs, inputs):
+        return self.random(outputs, inputs, scale=inputs**-0.5), self.random(outputs, scale=0.5)
+
+    def random_norm(self, width):
+        return self.random(width, scale=0.3, shift=1.0), self.random(width, scale=0.3)
+
+    def embed(self, tensor):
+        if self.layout == "misaligned":
+            return self.target.embed(tensor, margin=3, offset=1)
+        return self.target.embed(tensor)
+
+    def input(self, x):
+        """`x` on the target, with NaN between its rows unless the layout is the evaluator's."""
+        if self.layout == "prepared":
+            return self.target.put(x)
+        rows = x.flatten(0, -2)
+        return self.embed(rows)[: len(rows), : x.shape[-1]].view(x.shape)
+
+    def layer(self, weight, bias):
+        weight = self.embed(weight)
+        if self.layout == "prepared":
+            weight = self.target.kernels.prepare(weight)
+        return Layer(weight, None if bias is None else self.embed(bias))
+
+    def norm(self, norm):
+        return None if norm is None else Norm(*map(self.embed, norm), EPS)
+
+
+def cast(dtype, *tensors):
+    return [None if tensor is None else tensor.to(dtype) for tensor in tensors]
+
+
+def normalised(x, norm):
+    return x if norm is None else reference.norm(x, *cast(x.dtype, *norm), EPS)
+
+
+class LinearCase(Case):
+    def __init__(self, target, rows, inputs, outputs, *, fused=False, residual_rows=None, **case):
+        super().__init__(target, **case)
+        self.x = self.random(rows, inputs, shift=0.5)
+        self.weight, bias = self.random_layer(outputs, inputs)
+        self.bias, self.gelu = (bias, True) if fused else (None, False)
+        self.pre_norm = self.random_norm(inputs) if fused else None
+        self.residual = self.random(residual_rows, outputs) if residual_rows else None
+
+    def run(self, rows=slice(None), **options):
+        residual = None if self.residual is None else self.input(self.residual)
+        return self.target.kernels.linear(
+            self.input(self.x[rows]),
+            self.layer(self.weight, self.bias),
+            len(self.weight),
+            norm=self.norm(self.pre_norm),
+            gelu=self.gelu,
+            residual=residual,
+            **options,
+        )
+
+    def expected(self, dtype):
+        x, weight, bias, residual = cast(dtype, self.x, self.weight, self.bias, self.residual)
+        y = F.linear(normalised(x, self.pre_norm), weight, bias)
+        y = F.gelu(y) if self.gelu else y
+        return y if residual is None else y + residual.repeat(len(y) // len(residual), 1)
+
+    def check(self, **options):
+        reference.assert_within_tolerance(self.run(**options), self.expected, self.target.dtype)
+
+
+class MlpCase(Case):
+    """`fused` adds the norm, the biases and the residual."""
+
+    def __init__(self, target, rows, width, hidden, *, fused=True, **case):
+        super().__init__(target, **case)
+        self.x, self.hidden, self.fused = self.random(rows, width, shift=0.5), hidden, fused
+        self.w1, b1 = self.random_layer(hidden[-1], width)
+        self.w2, b2 = self.random_layer(width, hidden[-1])
+        self.b1, self.b2 = (b1, b2) if fused else (None, None)
+        self.pre_norm = self.random_norm(width) if fused else None
+
+    def sliced(self, hidden):
+        b1 = None if self.b1 is None else self.b1[:hidden]
+        return self.w1[:hidden], b1, self.w2[:, :hidden], self.b2
+
+    def run(self, hidden=None, rows=slice(None)):
+        hidden = hidden or self.hidden
+        w1, b1, w2, b2 = self.sliced(hidden[-1])
+        return self.target.kernels.mlp(
+            self.input(self.x[rows]),
+            self.layer(w1, b1),
+            self.layer(w2, b2),
+            hidden,
+            norm=self.norm(self.pre_norm),
+            add_input=self.fused,
+        )
+
+    def expected(self, hidden, dtype):
+        x, *weights = cast(dtype, self.x, *self.sliced(hidden))
+        y = reference.mlp(normalised(x, self.pre_norm), *weights)
+        return x + y if self.fused else y
+
+    def check(self):
+        for hidden, out in zip(self.hidden, self.run(), strict=True):
+            reference.assert_within_tolerance(
+                out, lambda dtype, hidden=hidden: self.expected(hidden, dtype), self.target.dtype
+            )
+
+
+class AttentionCase(Case):
+    """`tokens` is a count, or a grid (rows, columns) for relative positions."""
+
+    def __init__(self, target, images, tokens, width, heads, head_dim, *, fused=True, **case):
+        super().__init__(target, **case)
+        self.heads, self.head_dim, self.fused, self.tables = heads, head_dim, fused, None
+        if isinstance(tokens, tuple):
+            self.grid_rows, tokens = tokens[0], tokens[0] * tokens[1] + 1
+            self.tables = [self.random(2, 30, head_dim, scale=0.7) for _ in range(2)]
+        self.x = self.random(images, tokens, width, shift=0.2)
+        self.w_qkv, b_qkv = self.random_layer(3 * heads[-1] * head_dim, width)
+        self.w_out, b_out = self.random_layer(width, heads[-1] * head_dim)
+        self.b_qkv, self.b_out = (b_qkv, b_out) if fused else (None, None)
+        self.pre_norm = self.random_norm(width) if fused else None
+
+    def sliced(self, heads):
+        inner = heads * self.head_dim
+        b_qkv = None if self.b_qkv is None else self.b_qkv[: 3 * inner]
+        return self.w_qkv[: 3 * inner], b_qkv, self.w_out[:, :inner], self.b_out
+
+    def relative(self):
+        if self.tables is None:
+            return None
+        tables = (self.embed(t.flatten())[: t.numel()].view(t.shape) for t in self.tables)
+        return RelativePositions(*tables, self.grid_rows)
+
+    def run(self, heads=None, images=slice(None), queries=None):
+        heads = heads or self.heads
+        w_qkv, b_qkv, w_out, b_out = self.sliced(heads[-1])
+        return self.target.kernels.attention(
+            self.input(self.x[images]),
+            self.layer(w_qkv, b_qkv),
+            self.layer(w_out, b_out),
+            heads,
+            self.head_dim,
+            norm=self.norm(self.pre_norm),
+            relative=self.relative(),
+            queries=queries,
+            add_input=self.fused,
+        )
+
+    def expected(self, heads, dtype):
+        x, *weights = cast(dtype, self.x, *self.sliced(heads))
+        relative = self.tables and (*cast(dtype, *self.tables), self.grid_rows)
+        y = reference.attention(normalised(x, self.pre_norm), *weights, self.head_dim, relative)
+        return x + y if self.fused else y
+
+    def check(self):
+        for heads, out in zip(self.heads, self.run(), strict=True):
+            reference.assert_within_tolerance(
+                out, lambda dtype, heads=heads: self.expected(heads, dtype), self.target.dtype
+            )

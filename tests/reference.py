@@ -1,0 +1,51 @@
+"""The operators written out from their definitions, in any type, and the tolerance rule."""
+
+import torch
+import torch.nn.functional as F
+
+
+def norm(x, weight, bias, eps):
+    return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
+
+
+def mlp(x, w1, b1, w2, b2):
+    return F.linear(F.gelu(F.linear(x, w1, b1)), w2, b2)
+
+
+def pair_table(tables, grid_rows, grid_columns):
+    """R(i, j) for every pair of tokens: [tokens, tokens, head_dim]."""
+    places = torch.cartesian_prod(torch.arange(grid_rows), torch.arange(grid_columns))
+    entries = torch.zeros(len(places) + 1, len(places) + 1, 2, dtype=torch.long)
+    for query, place in enumerate(places, start=1):
+        entries[query, 1:] = (places - place).clamp(-14, 14) + 15
+    return tables[0][entries[..., 0]] + tables[1][entries[..., 1]]
+
+
+def attention(x, w_qkv, b_qkv, w_out, b_out, head_dim, relative=None):
+    """`relative` is (key tables, value tables, grid rows)."""
+    heads = F.linear(x, w_qkv, b_qkv).unflatten(-1, (-1, 3, head_dim))
+    q, k, v = (heads[..., part, :].transpose(1, 2) for part in range(3))
+    if relative is None:
+        mixed = F.scaled_dot_product_attention(q, k, v)
+    else:
+        key_tables, value_tables, rows = relative
+        grid = rows, (x.shape[1] - 1) // rows
+        scores = q @ k.mT + torch.einsum("bhid,ijd->bhij", q, pair_table(key_tables, *grid))
+        p = (scores / head_dim**0.5).softmax(-1)
+        mixed = p @ v + torch.einsum("bhij,ijd->bhid", p, pair_table(value_tables, *grid))
+    return F.linear(mixed.transpose(1, 2).flatten(2), w_out, b_out)
+
+
+def assert_within_tolerance(actual, compute, dtype):
+    """`compute(dtype)` is PyTorch's result. The error may be twice its own, plus one rounding."""
+    exact = compute(torch.float64)
+    assert actual.shape == exact.shape
+    rounding = 1e-5 if dtype == torch.float32 else torch.finfo(dtype).eps / 2
+    allowed = 2 * (compute(dtype).cpu().double() - exact).abs().max() + rounding * exact.abs().max()
+    error = (actual.cpu().double() - exact).abs().max()
+    assert error <= allowed, f"error {error:.3g} exceeds {allowed:.3g}"
+
+
+def assert_same_bits(first, second):
+    assert first.isfinite().all()
+    assert torch.equal(first, second)

@@ -1,0 +1,67 @@
+"""Every place where the kernels can run here: CPU code paths, the CUDA emulator, and a GPU."""
+
+import contextlib
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from s4ext.ops import library
+from s4ext.ops.kernels import Kernels
+
+
+class PoisonedKernels(Kernels):
+    """Starts outputs as NaN, so that an element that is never written shows."""
+
+    def new_output(self, x, shape, dtype):
+        return super().new_output(x, shape, dtype).fill_(torch.nan)
+
+
+@dataclass(frozen=True)
+class Target:
+    kind: str
+    dtype: torch.dtype
+    kernels: Kernels
+
+    @property
+    def device(self):
+        return torch.device("cuda" if self.kind == "gpu" else "cpu")
+
+    def embed(self, tensor, margin=8, offset=0):
+        """A copy as the leading slice of a larger tensor of NaN, `offset` elements into memory."""
+        shape = [size + margin for size in tensor.shape]
+        memory = torch.full((offset + torch.Size(shape).numel(),), torch.nan, dtype=self.dtype)
+        full = memory.to(self.device)[offset:].view(shape)
+        full[tuple(map(slice, tensor.shape))] = tensor.to(full)
+        return full
+
+    def put(self, tensor):
+        return tensor.to(self.device, self.dtype)
+
+
+def _params(kind, dtypes, marks=()):
+    return [
+        pytest.param((kind, dtype), id=f"{kind}-{str(dtype).removeprefix('torch.')}", marks=marks)
+        for dtype in dtypes
+    ]
+
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+CPU = [p for name in library.instruction_sets() for p in _params(name, library.DTYPES["cpu"])]
+EMULATOR = _params("emulator", library.DTYPES["cuda"])
+GPU = _params("gpu", library.DTYPES["cuda"], needs_gpu)
+ALL = CPU + EMULATOR + GPU
+
+
+@contextlib.contextmanager
+def open_target(kind, dtype):
+    if kind == "emulator":
+        from tests import emulator
+
+        yield Target(kind, dtype, PoisonedKernels(emulator.load()))
+    elif kind == "gpu":
+        yield Target(kind, dtype, PoisonedKernels())
+    else:
+        with library.using_instruction_set(kind):
+            yield Target(kind, dtype, PoisonedKernels())
