@@ -1,0 +1,6 @@
+"""Model families: each turns a subnet into a list of steps."""
+
+from s4ext.families.family import FAMILIES, Family
+from s4ext.families.vit import ViT
+
+__all__ = ["FAMILIES", "Family", "ViT"]

@@ -1,0 +1,69 @@
+"""What all model families share, and the registry that names them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from numbers import Integral
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from s4ext.errors import S4Error
+from s4ext.families.step import Step
+from s4ext.space import Layout, Subnet, count, steps_of
+
+FAMILIES: dict[str, type[Family]] = {}
+
+
+class Family(Layout[Step]):
+    """A frozen dataclass that lays out the steps of its subnets."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+    name: ClassVar[str]
+    image_size: int
+    in_chans: int
+    num_classes: int
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "name" in vars(cls):
+            FAMILIES[cls.name] = cls
+
+    def steps(self, subnet: Subnet) -> tuple[Step, ...]:
+        return steps_of(self, subnet)
+
+    def count_params(
+        self, subnets: Subnet | Sequence[Subnet], formula: str = "exact"
+    ) -> NDArray[np.int64]:
+        """Each subnet's parameters: its extracted model's, or with "paper" those of Eq. 7-10."""
+        if formula not in ("exact", "paper"):
+            raise S4Error(f'formula is "exact" or "paper", not {formula!r}')
+        return count(self, subnets, "params" if formula == "exact" else "paper_params")
+
+    def count_macs(self, subnets: Subnet | Sequence[Subnet]) -> NDArray[np.int64]:
+        """Each subnet's multiply-adds for one image, in linear layers and attention products."""
+        return count(self, subnets, "macs")
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"name": self.name, **asdict(self)}
+
+    @staticmethod
+    def from_dict(fields: Mapping[str, Any]) -> Family:
+        options = dict(fields)
+        name = options.pop("name", None)
+        if name not in FAMILIES:
+            raise S4Error(f"unknown family {name!r}: choose from {', '.join(FAMILIES)}")
+        try:
+            return FAMILIES[name](**options)
+        except TypeError as error:
+            raise S4Error(f"the options of family {name!r} are wrong: {error}") from None
+
+    def _require_counts(self, *fields: str) -> None:
+        """Store these fields as plain positive integers, or refuse them."""
+        for field in fields:
+            value = getattr(self, field)
+            if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
+                raise S4Error(f"{field} must be a positive whole number, not {value!r}")
+            object.__setattr__(self, field, int(value))

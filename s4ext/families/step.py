@@ -1,0 +1,114 @@
+"""Steps: the pieces that a subnet is a list of."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+from s4ext.ops.operands import Layer, Norm
+from s4ext.ops.operators import Operators
+from s4ext.space import SizedStep
+
+Shape = tuple[int, ...]
+Parameters = Callable[[str], Tensor]
+
+
+class Weights(Protocol):
+    """A network's full weights by name, in the form that its operators read."""
+
+    def tensor(self, name: str) -> Tensor: ...
+
+    def layer(self, name: str, *, bias: bool = True) -> Layer: ...
+
+    def derived(self, compute: Callable[[Parameters], Tensor]) -> Tensor:
+        """A function of the parameters alone. An evaluator computes it once."""
+
+
+def norm_of(weights: Weights, name: str, eps: float) -> Norm:
+    return Norm(weights.tensor(f"{name}.weight"), weights.tensor(f"{name}.bias"), eps)
+
+
+def layer_shapes(name: str, out_features: int, *in_shape: int) -> dict[str, Shape]:
+    """The parameters of a linear layer or, with no `in_shape`, of a norm."""
+    return {f"{name}.weight": (out_features, *in_shape), f"{name}.bias": (out_features,)}
+
+
+class Step(SizedStep):
+    """Maps one activation to the next. Subclasses are frozen dataclasses: equal steps compute
+    equal functions, which is what lets an evaluator share them between subnets."""
+
+    @abstractmethod
+    def shapes(self) -> dict[str, Shape]:
+        """The leading slice of each named parameter that this step reads."""
+
+    @abstractmethod
+    def run(self, ops: Operators, weights: Weights, x: Tensor) -> Tensor: ...
+
+    @property
+    @abstractmethod
+    def output_elements(self) -> int:
+        """For one image."""
+
+    @property
+    def scratch_elements(self) -> int:
+        """A bound on the temporaries of one image when nothing is fused."""
+        return 2 * self.output_elements
+
+    @property
+    def params(self) -> int:
+        return sum(map(math.prod, self.shapes().values()))
+
+    @property
+    def first_token_macs(self) -> int:
+        """The multiply-adds that remain when only token 0 is computed."""
+        return self.macs
+
+    def reads_first_token_only(self, first_token_only: bool) -> bool:
+        """Whether token 0 of the input is enough, given whether token 0 of the output is."""
+        return False
+
+
+class Branch(Step):
+    """A residual step whose branch is a sum over `size` units, such as heads or channels.
+
+    Siblings differ in `size` alone. They are partial sums of the largest, and run as one call.
+    """
+
+    @property
+    @abstractmethod
+    def size(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def sibling_key(self) -> Hashable:
+        """Equal for siblings. A step with no valid siblings returns itself."""
+
+    @abstractmethod
+    def run_siblings(
+        self,
+        ops: Operators,
+        weights: Weights,
+        x: Tensor,
+        sizes: Sequence[int],
+        *,
+        first_token_only: bool = False,
+        add_input: bool = True,
+    ) -> list[Tensor]:
+        """The outputs of this step's siblings with the given ascending sizes."""
+
+    def run(self, ops: Operators, weights: Weights, x: Tensor) -> Tensor:
+        return self.run_siblings(ops, weights, x, [self.size])[0]
+
+
+def first_token_flags(steps: Sequence[Step]) -> list[bool]:
+    """For each step of a subnet, whether the rest of the subnet reads only token 0 of its output."""
+    flags = []
+    enough = False
+    for step in reversed(steps):
+        flags.append(enough and isinstance(step, Branch))
+        enough = step.reads_first_token_only(flags[-1])
+    return flags[::-1]

@@ -1,0 +1,64 @@
+"""A network on disk: one safetensors file whose header describes it."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from s4ext.errors import S4Error
+from s4ext.families import Family
+from s4ext.supernet.network import Network
+from s4ext.supernet.preprocessing import Preprocessing
+
+FORMAT = 1
+_HEADER_KEY = "s4ext"
+
+NetworkT = TypeVar("NetworkT", bound=Network)
+
+
+def save_network(network: Network, path: Path, description: dict[str, Any]) -> None:
+    """Write the file whole or not at all."""
+    header = json.dumps({"format": FORMAT, **network._description(), **description})
+    tensors = {name: value.contiguous() for name, value in network.state_dict().items()}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        save_file(tensors, partial, {_HEADER_KEY: header})
+        with partial.open("rb") as written:
+            os.fsync(written.fileno())
+        partial.replace(path)
+    except SafetensorError as error:
+        raise OSError(f"cannot write {path}: {error}") from None
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def load_network(path: Path, build: Callable[..., NetworkT]) -> NetworkT:
+    """`build(header, family, preprocessing, class_names)` makes the network to fill."""
+    if not path.is_file():
+        raise S4Error(f"there is no {path.name} in {path.parent}")
+    try:
+        with safe_open(path, "pt") as file:
+            header = json.loads((file.metadata() or {})[_HEADER_KEY])
+            if header["format"] > FORMAT:
+                raise S4Error(
+                    f"{path} has format {header['format']}, and this s4ext reads formats up to "
+                    f"{FORMAT}: upgrade s4ext"
+                )
+            # Copies, since the file's own tensors are mapped from it and would change with it.
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        family = Family.from_dict(header["family"])
+        preprocessing = Preprocessing(**header["preprocessing"])
+        with torch.device("meta"):
+            network = build(header, family, preprocessing, header["class_names"])
+        network.load_state_dict(tensors, assign=True)
+    except (SafetensorError, json.JSONDecodeError, KeyError, TypeError, RuntimeError) as error:
+        raise S4Error(f"{path} is damaged, or was not saved by s4ext: {error!r}") from None
+    return network

@@ -1,0 +1,92 @@
+"""All subnets of a space in one set of weights."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+from typing import cast
+
+import torch
+from torch import Tensor
+
+from s4ext.errors import S4Error
+from s4ext.families import Family
+from s4ext.families.step import Step
+from s4ext.ops.pytorch import leading
+from s4ext.space import SearchSpace, Subnet
+from s4ext.supernet.model import Model
+from s4ext.supernet.network import Network
+from s4ext.supernet.preprocessing import Preprocessing
+from s4ext.supernet.storage import load_network, save_network
+
+_FILE = "supernet.safetensors"
+
+
+class Supernet(Network):
+    """A subnet uses the first blocks, and the leading slice of each weight.
+
+    There is no current subnet: each call names its own.
+    """
+
+    def __init__(
+        self,
+        space: SearchSpace,
+        preprocessing: Preprocessing | None = None,
+        class_names: Sequence[str] | None = None,
+    ) -> None:
+        if not isinstance(space, SearchSpace):
+            raise S4Error(f"a supernet needs a SearchSpace, not {space!r}")
+        super().__init__(cast(Family, space.family), space.largest, preprocessing, class_names)
+        self.space = space
+
+    def forward(self, images: Tensor, subnet: Subnet, drop_path: float = 0.0) -> Tensor:
+        """Logits. Float images count as normalised; uint8 images get `preprocessing`."""
+        return self._run(self.steps(subnet), images, drop_path)
+
+    def steps(self, subnet: Subnet) -> tuple[Step, ...]:
+        steps = self.family.steps(subnet)
+        for dimension, choices in self.space.choices.items():
+            values = getattr(subnet, dimension)
+            for value in values if isinstance(values, tuple) else (values,):
+                if value not in choices:
+                    raise S4Error(
+                        f"{dimension} {value} is outside the supernet, whose choices are "
+                        f"{', '.join(map(str, choices))}"
+                    )
+        return steps
+
+    def extract(self, subnet: Subnet) -> Model:
+        """A plain module with a copy of the subnet's inherited weights."""
+        self.steps(subnet)
+        with torch.device("meta"):
+            model = Model(self.family, subnet, self.preprocessing, self.class_names)
+        model._adopt(self.state_dict())
+        return model.train(self.training)
+
+    @torch.no_grad()
+    def copy_overlap_from(self, other: Supernet) -> None:
+        """Start from the slices that another space's supernet shares with this one."""
+        if other.family != self.family:
+            raise S4Error(f"weights of {other.family} do not fit {self.family}")
+        theirs = other.state_dict()
+        for name, mine in self.named_parameters():
+            if name in theirs:
+                overlap = list(map(min, mine.shape, theirs[name].shape))
+                leading(mine, *overlap).copy_(leading(theirs[name], *overlap))
+
+    def save(self, folder: str | PathLike[str]) -> None:
+        save_network(self, Path(folder, _FILE), {"space": self.space.to_dict()})
+
+    @classmethod
+    def load(cls, folder: str | PathLike[str]) -> Supernet:
+        """The saved supernet, on the CPU and in evaluation mode."""
+        return load_network(
+            Path(folder, _FILE),
+            lambda header, family, *rest: cls(
+                SearchSpace.from_dict(family, header["space"]), *rest
+            ),
+        ).eval()
+
+    def extra_repr(self) -> str:
+        return repr(self.space)
