@@ -1,0 +1,34 @@
+"""Turns a PIL image of any mode, orientation and size into uint8 pixels."""
+
+from __future__ import annotations
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from s4ext.errors import S4Error
+
+_MODE_OF_CHANNELS = {1: "L", 3: "RGB"}
+
+
+def to_pixels(image: Image.Image, channels: int | None, side: int | None) -> NDArray[np.uint8]:
+    """[channels, height, width], upright. `side` crops to the central square and resizes it.
+
+    With `channels=None`, a greyscale mode gives one channel and any other mode three.
+    """
+    if channels is not None and channels not in _MODE_OF_CHANNELS:
+        raise S4Error(f"image files give 1 or 3 channels, not {channels}")
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I;16"):
+        # Pillow would clip these to 255 instead of scaling them.
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = image.convert("LA" if Image.getmodebase(image.mode) == "L" else "RGBA")
+    is_grey = image.mode != "P" and Image.getmodebase(image.mode) == "L"
+    image = image.convert(_MODE_OF_CHANNELS[channels or (1 if is_grey else 3)])
+    if side is not None and image.size != (side, side):
+        short = min(image.size)
+        left, top = (image.width - short) // 2, (image.height - short) // 2
+        square = image.crop((left, top, left + short, top + short))
+        image = square.resize((side, side), Image.Resampling.BICUBIC)
+    return np.atleast_3d(np.array(image)).transpose(2, 0, 1)
