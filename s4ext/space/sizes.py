@@ -1,0 +1,115 @@
+"""Sizes of subnets, and the tables from which the enumerator works."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from s4ext import _space
+from s4ext.errors import BudgetError, S4Error
+from s4ext.space.budget import RULES, Budget, limits_of
+from s4ext.space.encoding import DEPTH, WIDTH, Encoding
+from s4ext.space.layout import Decision, Layout, SizedStep
+from s4ext.space.steps import outline_of, steps_of
+from s4ext.space.subnet import Subnet
+from s4ext.space.subnets import Subnets
+from s4ext.space.values import Number, is_collection, shown
+
+MEASURES = ("params", "paper_params", "macs")
+
+
+def count(layout: Layout[Any], subnets: Subnet | Iterable[Subnet], what: str) -> NDArray[np.int64]:
+    """Each subnet's "params", "paper_params" or "macs".
+
+    A single subnet gives a `numpy.int64` scalar. `Subnets` of this family are counted in C++.
+    """
+    if what not in MEASURES:
+        raise S4Error(f"can count {', '.join(MEASURES)}, not {shown(what)}")
+    if isinstance(subnets, Subnet):
+        size: NDArray[np.int64] = count(layout, [subnets], what)[0]
+        return size
+    if isinstance(subnets, Subnets) and subnets._encoding.family == layout:
+        return table_of(subnets._encoding).count(subnets._genes, MEASURES.index(what))
+    if not is_collection(subnets):
+        raise S4Error(f"expected a Subnet or a sequence of them, not {shown(subnets)}")
+    sizes = [sum(getattr(step, what) for step in steps_of(layout, subnet)) for subnet in subnets]
+    _check_size(max(sizes, default=0))
+    return np.array(sizes, dtype=np.int64)
+
+
+@lru_cache(maxsize=256)
+def table_of(encoding: Encoding) -> _space.SizeTable:
+    family, choices = encoding.family, encoding.choices
+    shapes = len(choices[WIDTH]), len(choices[DEPTH])
+    fixed = np.zeros((*shapes, len(MEASURES)), dtype=np.int64)
+    most = max(encoding.radices[2:])
+    options = np.zeros((*shapes, len(encoding.radices), most, len(MEASURES)), dtype=np.int64)
+    for w, d in np.ndindex(shapes):
+        shape = family, choices[WIDTH][w], choices[DEPTH][d]
+        fixed[w, d] = _fixed_sizes(*shape)
+        for k in range(2, len(choices)):
+            sizes = _block_sizes(*shape, family.dimensions[k], choices[k])
+            target = options[w, d, encoding.columns[k].start :, : len(choices[k])]
+            np.add.at(target, encoding.offsets[d], sizes)
+    try:
+        return _space.size_table(encoding.radices, encoding.used, fixed, options)
+    except OverflowError as error:
+        raise S4Error(f"this space is too large to count: {error}") from None
+
+
+@lru_cache(maxsize=4)
+def fitting_of(encoding: Encoding, budget: Budget) -> _space.FittingSubnets:
+    with _within_table_limit(budget):
+        return table_of(encoding).within(limits_of(budget))
+
+
+def legal_among(encodings: Sequence[Encoding], budget: Budget) -> list[int]:
+    """The positions of the spaces that the budget allows."""
+    tables = [table_of(encoding) for encoding in encodings]
+    with _within_table_limit(budget):
+        return _space.legal_spaces(tables, RULES.index(budget.rule), limits_of(budget))
+
+
+@contextmanager
+def _within_table_limit(budget: Budget) -> Iterator[None]:
+    try:
+        yield
+    except _space.TooManyEdges:
+        raise BudgetError(
+            f"this space has too many different sizes near {budget}: the exact table would pass "
+            f"{_space.MAX_EDGES:,} entries. Use fewer choices, evenly spaced ones, or one limit"
+        ) from None
+
+
+@lru_cache(maxsize=1024)
+def _fixed_sizes(family: Layout[Any], embed_dim: int, depth: int) -> NDArray[np.int64]:
+    items = outline_of(family, embed_dim, depth).items
+    return _sizes([step for step in items if not isinstance(step, Decision)]).sum(axis=0)
+
+
+@lru_cache(maxsize=1024)
+def _block_sizes(
+    family: Layout[Any], embed_dim: int, depth: int, dimension: str, values: tuple[Number, ...]
+) -> NDArray[np.int64]:
+    """[blocks, values, measures]"""
+    outline = outline_of(family, embed_dim, depth)
+    places = {d.block: i for i, d in outline.decisions.items() if d.dimension == dimension}
+    columns = [_sizes([outline.step(places[b], value) for b in outline.blocks]) for value in values]
+    return np.stack(columns, axis=1)
+
+
+def _sizes(steps: Sequence[SizedStep]) -> NDArray[np.int64]:
+    """[steps, measures], which can be summed over steps without overflow."""
+    rows = [(step.params, step.paper_params, step.macs) for step in steps]
+    _check_size(max(map(sum, zip(*rows, strict=True)), default=0))
+    return np.array(rows, dtype=np.int64).reshape(-1, len(MEASURES))
+
+
+def _check_size(size: int) -> None:
+    if size > _space.MAX_SIZE:
+        raise S4Error(f"a size of {shown(size)} is too large to count: the limit is 2^61")
