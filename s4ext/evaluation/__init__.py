@@ -1,0 +1,5 @@
+"""Inherited accuracy: many subnets, one supernet, shared work done once."""
+
+from s4ext.evaluation.evaluator import Evaluator
+
+__all__ = ["Evaluator"]

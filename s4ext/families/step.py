@@ -105,7 +105,7 @@ class Branch(Step):
 
 
 def first_token_flags(steps: Sequence[Step]) -> list[bool]:
-    """For each step of a subnet, whether the rest of the subnet reads only token 0 of its output."""
+    """For each step of a subnet, whether the steps after it read only token 0 of its output."""
     flags = []
     enough = False
     for step in reversed(steps):

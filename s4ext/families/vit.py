@@ -95,7 +95,7 @@ class ViT(Family):
 
 @dataclass(frozen=True)
 class Patches(Step):
-    """Cuts images into rows, with a row of zeros where the class token goes. All widths share it."""
+    """Cuts images into rows, with zeros where the class token goes. All widths share it."""
 
     vit: ViT
 

@@ -13,6 +13,7 @@ from s4ext.errors import BackendError
 
 PATH = Path(__file__).parent.parent / "_kernels.so"
 MAX_HEAD_DIM = 128
+MAX_SIZE = 1 << 24
 DTYPES = {"cpu": (torch.bfloat16, torch.float32), "cuda": (torch.bfloat16, torch.float16)}
 
 if not PATH.exists():

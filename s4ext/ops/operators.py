@@ -30,7 +30,7 @@ class Operators(Protocol):
         """gelu(layer(norm(x))) + residual, a matrix whose rows repeat over those of `x`."""
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        """The mean of the normalised rows in each group: [groups, rows, width] to [groups, width]."""
+        """Each group's mean normalised row: [groups, rows, width] to [groups, width]."""
 
     def mlp(
         self,

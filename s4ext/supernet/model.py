@@ -42,6 +42,10 @@ class Model(Network):
             raise S4Error(f"this model is {self.subnet}, not {subnet}")
         return self._steps
 
+    @property
+    def typical_subnet(self) -> Subnet:
+        return self.subnet
+
     def save(self, folder: str | PathLike[str]) -> None:
         save_network(self, Path(folder, _FILE), {"subnet": self.subnet.to_dict()})
 

@@ -91,6 +91,11 @@ class Network(nn.Module, ABC):
     def steps(self, subnet: Subnet) -> tuple[Step, ...]:
         """The subnet's steps. Raises `S4Error` if these weights do not hold it."""
 
+    @property
+    @abstractmethod
+    def typical_subnet(self) -> Subnet:
+        """One that stands for the rest when a back end is timed."""
+
     def no_weight_decay(self) -> set[str]:
         """Tokens and position tables, as timm's optimisers expect them."""
         names = (name for name, _ in self.named_parameters())

@@ -56,6 +56,10 @@ class Supernet(Network):
                     )
         return steps
 
+    @property
+    def typical_subnet(self) -> Subnet:
+        return self.space.center
+
     def extract(self, subnet: Subnet) -> Model:
         """A plain module with a copy of the subnet's inherited weights."""
         self.steps(subnet)

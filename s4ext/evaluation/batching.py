@@ -1,0 +1,84 @@
+"""How many images run at once: as many as the device likes, within the memory limit."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from s4ext.errors import S4Error
+from s4ext.evaluation.plan import Plan
+from s4ext.families.step import Step
+from s4ext.supernet.network import Network
+
+LEAVES_AT_ONCE = 32
+"""Logits are scored in groups, so that a device is not kept waiting on many tiny operations."""
+
+_MIB = 1 << 20
+# The largest activation should stay in the last-level cache from one step to the next.
+_ACTIVATION_BYTES_PER_THREAD = 2 * _MIB
+_ACTIVATION_BYTES_ON_GPU = 24 * _MIB
+_DEFAULT_HOST_BYTES = 4096 * _MIB
+# Each CPU thread's own scratch, which the kernels size to its cache.
+_SCRATCH_BYTES_PER_THREAD = 2 * _MIB
+_FLOAT_BYTES = 4
+
+
+def preferred_batch(steps: Sequence[Step], device: torch.device, dtype: torch.dtype) -> int:
+    image_bytes = max(step.output_elements for step in steps if step.params) * dtype.itemsize
+    if device.type != "cpu":
+        return max(_ACTIVATION_BYTES_ON_GPU // image_bytes, 1)
+    return max(_ACTIVATION_BYTES_PER_THREAD // image_bytes, 1) * torch.get_num_threads()
+
+
+def even_batch(images: int, most: int, device: torch.device) -> int:
+    """The batch size up to `most` that leaves no small last batch, and no CPU thread idle."""
+    size = math.ceil(images / math.ceil(images / most))
+    threads = torch.get_num_threads() if device.type == "cpu" else 1
+    return min(math.ceil(size / threads) * threads, most)
+
+
+class Memory:
+    """Divides a limit among prepared weights, activations and resident images."""
+
+    def __init__(
+        self,
+        network: Network,
+        device: torch.device,
+        dtype: torch.dtype,
+        weight_bytes: int,
+        limit: int | None,
+    ) -> None:
+        self._network, self._dtype = network, dtype
+        self._fixed = weight_bytes
+        self._on_host = device.type == "cpu"
+        if self._on_host:
+            self._fixed += _SCRATCH_BYTES_PER_THREAD * torch.get_num_threads()
+        if limit is not None:
+            self._limit = limit
+        elif device.type == "cuda":
+            self._limit = self._fixed + torch.cuda.mem_get_info(device)[0] // 2
+        else:
+            self._limit = self._fixed + _DEFAULT_HOST_BYTES
+
+    @property
+    def for_images(self) -> int:
+        """What a data set may take up to stay on the device. The host reads it in place."""
+        return 0 if self._on_host else max(self._limit - self._fixed, 0) // 2
+
+    def largest_batch(self, plan: Plan, image_elements: int) -> int:
+        family, steps = self._network.family, plan.steps
+        input_elements = max(image_elements, family.in_chans * family.image_size**2)
+        activations = plan.slots * max(step.output_elements for step in steps)
+        scratch = max(step.scratch_elements for step in steps)
+        # Logits are stacked, and a metric makes a few temporaries of their size.
+        floats = 3 * input_elements + 4 * min(LEAVES_AT_ONCE, plan.leaf_count) * family.num_classes
+        per_image = (activations + scratch) * self._dtype.itemsize + floats * _FLOAT_BYTES
+        fixed = self._fixed + self.for_images
+        if fixed + per_image > self._limit:
+            raise S4Error(
+                f"memory_limit is {self._limit:,} bytes, but the weights and one image need "
+                f"{fixed + per_image:,}"
+            )
+        return (self._limit - fixed) // per_image

@@ -1,0 +1,104 @@
+"""The `auto` back end: checks the kernels on this device, times them, and keeps the faster."""
+
+from __future__ import annotations
+
+import math
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from s4ext.errors import S4Warning
+from s4ext.evaluation.batching import preferred_batch
+from s4ext.evaluation.weights import PreparedWeights
+from s4ext.families.step import Step
+from s4ext.ops.pytorch import PYTORCH
+from s4ext.ops.tolerance import allowed_error, largest_error
+from s4ext.supernet.network import Network
+
+_CHECKED_IMAGES = 2
+_TIMED_RUNS = 3
+# Only the kernels give the same bits in every batch, so PyTorch must win by more than timing noise:
+# by this share of the step's time, and by this share of a whole subnet's.
+_STEP_MARGIN, _SUBNET_MARGIN = 0.1, 0.02
+
+
+def kind_of(step: Step) -> str:
+    return type(step).__name__.lower()
+
+
+def _seconds(work: Callable[[], object], device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    start = time.perf_counter()
+    work()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter() - start
+
+
+def _fastest_runs(works: Sequence[Callable[[], object]], device: torch.device) -> list[float]:
+    """Taken in turns, so that a busy moment costs every contender alike."""
+    rounds = [[_seconds(work, device) for work in works] for _ in range(_TIMED_RUNS + 1)]
+    return [min(times) for times in zip(*rounds, strict=True)]
+
+
+def _fault(
+    network: Network, step: Step, x: Tensor, native: PreparedWeights, pytorch: PreparedWeights
+) -> str | None:
+    """What is wrong with the kernels' result for this step, if anything."""
+    exact = step.run(PYTORCH, PreparedWeights(network, PYTORCH, torch.float64), x.double())
+    allowed = allowed_error(step.run(PYTORCH, pytorch, x), exact, x.dtype)
+    try:
+        error = largest_error(step.run(native.ops, native, x), exact)
+    except RuntimeError as failure:
+        return str(failure)
+    # Weights that are not finite say nothing about the kernels, and are reported with the logits.
+    if error <= allowed or not math.isfinite(allowed):
+        return None
+    return f"the error is {error:.3g}, and {allowed:.3g} is allowed"
+
+
+def calibrate(
+    network: Network,
+    steps: Sequence[Step],
+    native: PreparedWeights,
+    dtype: torch.dtype,
+    largest_batch: int,
+) -> dict[str, str]:
+    """ "native" or "torch" for each kind of step in this subnet."""
+    family, device = network.family, next(network.parameters()).device
+    pytorch = PreparedWeights(network, PYTORCH, dtype)
+    batch = min(preferred_batch(steps, device, dtype), largest_batch)
+    shape = (batch, family.in_chans, family.image_size, family.image_size)
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(
+        device, dtype
+    )
+
+    occurrences = Counter(map(kind_of, steps))
+    choices: dict[str, str] = {}
+    seconds: dict[str, list[float]] = {}
+    for step in steps:
+        kind = kind_of(step)
+        if step.params and kind not in choices:
+            fault = _fault(network, step, x[:_CHECKED_IMAGES], native, pytorch)
+            choices[kind] = "torch" if fault else "native"
+            if fault:
+                message = f"the native {kind} kernels failed their check on {device} ({fault})"
+                warnings.warn(f"{message}: using PyTorch for them", S4Warning, stacklevel=2)
+            else:
+                works = [partial(step.run, each.ops, each, x) for each in (native, pytorch)]
+                seconds[kind] = [occurrences[kind] * t for t in _fastest_runs(works, device)]
+        weights = native if choices.get(kind) == "native" else pytorch
+        x = step.run(weights.ops, weights, x)
+
+    total = sum(map(min, seconds.values()))
+    for kind, (native_seconds, torch_seconds) in seconds.items():
+        margin = max(_STEP_MARGIN * native_seconds, _SUBNET_MARGIN * total)
+        if torch_seconds < native_seconds - margin:
+            choices[kind] = "torch"
+    return choices

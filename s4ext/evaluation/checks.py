@@ -1,0 +1,90 @@
+"""Checks each kernel on this machine's hardware against float64 PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from s4ext.ops import library
+from s4ext.ops.kernels import Kernels
+from s4ext.ops.operands import OFFSET_ENTRIES, Layer, Norm, RelativePositions
+from s4ext.ops.operators import Operators
+from s4ext.ops.pytorch import PYTORCH
+from s4ext.ops.tolerance import allowed_error, largest_error
+
+# Sizes that fill no tile, of weights that are larger still.
+_GRID, _WIDTH, _FULL_WIDTH, _HEAD_DIM, _FULL_HIDDEN = 7, 216, 240, 64, 800
+_HEADS, _HIDDEN = [2, 3], [648, 756]
+
+
+@dataclass(frozen=True)
+class KernelCheck:
+    target: str
+    dtype: str
+    operator: str
+    error: float
+    allowed: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.allowed
+
+
+def _outputs(
+    ops: Operators, device: torch.device, rounded_to: torch.dtype, dtype: torch.dtype
+) -> dict[str, Tensor]:
+    """Every operator's result on the same seeded values, computed in `dtype`."""
+    generator = torch.Generator().manual_seed(0)
+
+    def random(*shape: int, scale: float = 1.0) -> Tensor:
+        values = torch.randn(shape, generator=generator, device="cpu") * scale
+        return values.to(rounded_to).to(device, dtype)
+
+    def layer(outputs: int, inputs: int) -> Layer:
+        return Layer(ops.prepare(random(outputs, inputs, scale=inputs**-0.5)), random(outputs))
+
+    x = random(3, _GRID**2 + 1, _WIDTH)
+    norm = Norm(random(_FULL_WIDTH), random(_FULL_WIDTH), 1e-5)
+    up, down = layer(_FULL_HIDDEN, _FULL_WIDTH), layer(_FULL_WIDTH, _FULL_HIDDEN)
+    tables = [random(2, OFFSET_ENTRIES, _HEAD_DIM) for _ in range(2)]
+    attention = partial(ops.attention, x, up, down, _HEADS, _HEAD_DIM, norm=norm, add_input=True)
+    return {
+        "linear": ops.linear(x, up, _HIDDEN[-1], gelu=True),
+        "norm": ops.norm(x, norm),
+        "mlp": torch.stack(ops.mlp(x, up, down, _HIDDEN, norm=norm, add_input=True)),
+        "attention": torch.stack(attention()),
+        "relative attention": torch.stack(
+            attention(relative=RelativePositions(tables[0], tables[1], _GRID))
+        ),
+    }
+
+
+def _check(target: str, device: torch.device) -> Iterator[KernelCheck]:
+    for dtype in library.DTYPES[device.type]:
+        run: Callable[..., dict[str, Tensor]] = partial(_outputs, device=device, rounded_to=dtype)
+        exact, pytorch = run(PYTORCH, dtype=torch.float64), run(PYTORCH, dtype=dtype)
+        for operator, result in run(Kernels(), dtype=dtype).items():
+            yield KernelCheck(
+                target,
+                str(dtype).removeprefix("torch."),
+                operator,
+                largest_error(result, exact[operator]),
+                allowed_error(pytorch[operator], exact[operator], dtype),
+            )
+
+
+def check_kernels() -> list[KernelCheck]:
+    """Every CPU code path that this machine runs, and every GPU that the build supports."""
+    checks: list[KernelCheck] = []
+    for name in library.instruction_sets():
+        with library.using_instruction_set(name):
+            checks += _check(f"cpu {name}", torch.device("cpu"))
+    for index in range(torch.cuda.device_count()):
+        device = torch.device("cuda", index)
+        if library.why_unsupported(device, torch.bfloat16) is None:
+            checks += _check(f"{device} {torch.cuda.get_device_name(device)}", device)
+    return checks

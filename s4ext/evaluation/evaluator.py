@@ -1,0 +1,221 @@
+"""Scores many subnets with the weights that they inherit from a supernet."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from s4ext.data.source import ImageSource, as_source, check_labels
+from s4ext.errors import S4Error
+from s4ext.evaluation import metrics
+from s4ext.evaluation.backend import Backend, Session
+from s4ext.evaluation.batching import LEAVES_AT_ONCE, Memory, even_batch, preferred_batch
+from s4ext.evaluation.plan import Plan, StepTable
+from s4ext.evaluation.selection import Selection
+from s4ext.evaluation.walk import walk
+from s4ext.space import Subnet
+from s4ext.supernet.network import Network
+
+SubnetList = Subnet | Sequence[Subnet]
+
+
+def _positive(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
+        raise S4Error(f"{name} must be a positive whole number, not {value!r}")
+    return int(value)
+
+
+class Evaluator:
+    """Runs subnets on the supernet's device, computing what they have in common once.
+
+    On the native back end, a subnet's logits for an image are the same bits whatever else is in
+    the call. Each call reads the supernet's current weights, except inside `frozen()`.
+
+    Args:
+        supernet: a `Supernet`, or a `Model` to score as its own subnet.
+        dtype: the type to compute in. The default is the device's fastest.
+        backend: "native" (our kernels, or an error), "torch", or "auto", which checks and times
+            both on first use and keeps the faster for each kind of step.
+        memory_limit: bytes of working memory on the device, results aside.
+        batch_size: the most images to run at once. The default suits the device.
+        choices: an earlier evaluator's `choices`, for "auto" to repeat instead of timing.
+        share: False runs each subnet alone and in full, for comparison.
+    """
+
+    def __init__(
+        self,
+        supernet: Network,
+        dtype: torch.dtype | None = None,
+        backend: str = "auto",
+        *,
+        memory_limit: int | None = None,
+        batch_size: int | None = None,
+        choices: Mapping[str, str] | None = None,
+        share: bool = True,
+    ) -> None:
+        if not isinstance(supernet, Network):
+            raise S4Error(f"an evaluator needs a Supernet, not {type(supernet).__name__}")
+        self.supernet = supernet
+        self._limit = None if memory_limit is None else _positive("memory_limit", memory_limit)
+        self._batch_size = None if batch_size is None else _positive("batch_size", batch_size)
+        self._share = share
+        self._requested = backend, dtype
+        self._backend = Backend(backend, self.device, dtype, choices)
+        self._frozen: Session | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.supernet.parameters()).device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._current_backend().dtype
+
+    @property
+    def backend_name(self) -> str:
+        """Such as "native-cpu", "torch-cuda" or "mixed-cuda"; "auto-..." until it has chosen."""
+        return self._current_backend().name
+
+    @property
+    def choices(self) -> dict[str, str] | None:
+        """What "auto" chose for each kind of step."""
+        choices = self._current_backend().choices
+        return choices and dict(choices)
+
+    def logits(self, subnets: SubnetList, images: Tensor) -> Tensor:
+        """float32 of [subnets, images, classes], on the supernet's device."""
+        images = torch.as_tensor(images) if isinstance(images, np.ndarray) else images
+        self.supernet.check_images(images)
+        metric = metrics.all_logits(self.supernet.family.num_classes)
+        return self._evaluate(subnets, Selection.of_images(images), metric)
+
+    def accuracy(self, subnets: SubnetList, data: Any, top_k: int = 1) -> NDArray[np.float64]:
+        """Each subnet's share of images whose label is among its `top_k` classes."""
+        return self._mean(subnets, data, metrics.hits(_positive("top_k", top_k), summed=True))
+
+    def loss(self, subnets: SubnetList, data: Any) -> NDArray[np.float64]:
+        """Each subnet's mean cross-entropy."""
+        return self._mean(subnets, data, metrics.LOSS)
+
+    def correct(
+        self, subnets: SubnetList, data: Any, indices: ArrayLike | None = None
+    ) -> NDArray[np.bool_]:
+        """[subnets, images]: whether the top class is the label, on the chosen images or on all."""
+        selection = Selection.of(self._source(data), indices)
+        return self._evaluate(subnets, selection, metrics.hits(1, summed=False)).cpu().numpy()
+
+    def scorer(self, data: Any) -> Scorer:
+        """`accuracy` on this data as a function for `explore` and `evolve`."""
+        return Scorer(self, self._resident(data))
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Prepare the weights once for all calls inside. The supernet must not change meanwhile."""
+        outer, self._frozen = self._frozen, self._session()
+        try:
+            yield
+        finally:
+            self._frozen = outer
+
+    def _current_backend(self) -> Backend:
+        if self._backend.device != self.device:
+            name, dtype = self._requested
+            self._backend = Backend(name, self.device, dtype, None)
+        return self._backend
+
+    def _session(self) -> Session:
+        return self._frozen or Session(self.supernet, self._current_backend())
+
+    def _memory(self) -> Memory:
+        backend = self._current_backend()
+        weight_bytes = backend.weight_bytes(self.supernet)
+        return Memory(self.supernet, backend.device, backend.dtype, weight_bytes, self._limit)
+
+    def _source(self, data: Any) -> ImageSource:
+        if isinstance(data, ImageSource):
+            return data
+        family = self.supernet.family
+        return as_source(
+            data,
+            num_classes=family.num_classes,
+            channels=family.in_chans,
+            image_size=family.image_size,
+        )
+
+    def _resident(self, data: Any) -> ImageSource:
+        return self._source(data).resident(self.device, self._memory().for_images)
+
+    def _mean(self, subnets: SubnetList, data: Any, metric: metrics.Metric) -> NDArray[np.float64]:
+        selection = Selection.of(self._resident(data), None)
+        return self._evaluate(subnets, selection, metric).cpu().numpy() / selection.count
+
+    @torch.no_grad()
+    def _evaluate(self, subnets: SubnetList, images: Selection, metric: metrics.Metric) -> Tensor:
+        table = StepTable(self.supernet, [subnets] if isinstance(subnets, Subnet) else subnets)
+        session, device = self._session(), self.device
+        results = metric.zeros(len(table), images.count, device)
+        with torch.autocast(device.type, enabled=False):
+            for plan in table.plans(self._share) if images.count else ():
+                by_leaf = self._run_plan(plan, images, metric, session)
+                results[torch.from_numpy(plan.subnets)] = by_leaf[torch.from_numpy(plan.leaves)]
+        return results
+
+    def _batch(self, plan: Plan, images: Selection, session: Session) -> int:
+        backend, memory = session.backend, self._memory()
+        most = memory.largest_batch(plan, images.image_elements())
+        if backend.undecided:
+            session.decide(self.supernet.steps(self.supernet.typical_subnet), most)
+        wanted = self._batch_size or preferred_batch(plan.steps, backend.device, backend.dtype)
+        return even_batch(images.count, min(wanted, most), backend.device)
+
+    def _run_plan(
+        self, plan: Plan, images: Selection, metric: metrics.Metric, session: Session
+    ) -> Tensor:
+        device, dtype = session.backend.device, session.backend.dtype
+        classes = self.supernet.family.num_classes
+        results = metric.zeros(plan.leaf_count, images.count, device)
+        # Both are read once, at the end, so that the host never waits for a GPU in between.
+        checksum = torch.zeros((), dtype=torch.float64, device=device)
+        label_range = torch.zeros(2, dtype=torch.int64, device=device)
+        for span, batch, labels in images.batches(self._batch(plan, images, session), device):
+            if labels.is_cpu:
+                check_labels(labels, classes)
+            else:
+                label_range = torch.stack(torch.cat([label_range, labels]).aminmax())
+            leaves = walk(plan, self.supernet.to_input(batch, dtype), session.weights_for)
+            for first in range(0, plan.leaf_count, LEAVES_AT_ONCE):
+                logits = torch.stack(list(islice(leaves, LEAVES_AT_ONCE)))
+                metric.add(results[first : first + LEAVES_AT_ONCE], span, logits, labels)
+                checksum += logits.sum()
+        check_labels(label_range.cpu(), classes)
+        if metric.shape == () and not checksum.isfinite():
+            raise S4Error(
+                f"some logits are not finite in {dtype}, so no score would mean anything: the "
+                "weights or the images hold NaN or infinity, or the type's range is too small"
+            )
+        return results
+
+
+class Scorer:
+    """Top-1 accuracy on fixed data, which can also score chosen images one by one."""
+
+    def __init__(self, evaluator: Evaluator, source: ImageSource) -> None:
+        self._evaluator, self._source = evaluator, source
+
+    @property
+    def num_images(self) -> int:
+        return len(self._source)
+
+    def __call__(self, subnets: Sequence[Subnet]) -> NDArray[np.float64]:
+        return self._evaluator.accuracy(subnets, self._source)
+
+    def correct(self, subnets: Sequence[Subnet], indices: ArrayLike) -> NDArray[np.bool_]:
+        return self._evaluator.correct(subnets, self._source, indices)

@@ -1,0 +1,44 @@
+"""A network's weights, cast and packed once for all the subnets that read them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from s4ext.families.step import Parameters
+from s4ext.ops.operands import Layer
+from s4ext.ops.operators import Operators
+from s4ext.supernet.network import LiveWeights, Network
+
+
+class PreparedWeights:
+    """Implements `Weights`. Each weight is prepared on first use and never checked again, since
+    version counters miss some writes: the owner drops this object when the weights may change."""
+
+    def __init__(self, network: Network, ops: Operators, dtype: torch.dtype) -> None:
+        self.ops = ops
+        self._live = LiveWeights(network)
+        self._dtype = dtype
+        self._tensors: dict[object, Tensor] = {}
+        self._layers: dict[tuple[str, bool], Layer] = {}
+
+    def tensor(self, name: str) -> Tensor:
+        if name not in self._tensors:
+            self._tensors[name] = self._cast(self._live.tensor(name))
+        return self._tensors[name]
+
+    def layer(self, name: str, *, bias: bool = True) -> Layer:
+        if (name, bias) not in self._layers:
+            weight = self.ops.prepare(self._cast(self._live.layer(name, bias=False).weight))
+            self._layers[name, bias] = Layer(weight, self.tensor(f"{name}.bias") if bias else None)
+        return self._layers[name, bias]
+
+    def derived(self, compute: Callable[[Parameters], Tensor]) -> Tensor:
+        if compute not in self._tensors:
+            self._tensors[compute] = self._cast(self._live.derived(compute))
+        return self._tensors[compute]
+
+    def _cast(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().to(self._dtype).contiguous()

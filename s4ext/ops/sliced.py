@@ -1,0 +1,157 @@
+"""Operators on the leading slices of a caller's own weights.
+
+The forward pass runs on the native kernels: bfloat16 or float32 on the CPU, bfloat16 or float16 on
+CUDA. Anything else raises. The backward pass recomputes the same function in PyTorch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from s4ext.errors import S4Error
+from s4ext.ops.kernels import Kernels
+from s4ext.ops.library import MAX_SIZE
+from s4ext.ops.operands import Layer
+from s4ext.ops.operators import Operators
+from s4ext.ops.pytorch import PYTORCH
+
+_KERNELS = Kernels()
+
+
+def _linear(ops: Operators, x: Tensor, weight: Tensor, bias: Tensor | None, size: int) -> Tensor:
+    return ops.linear(x[None], Layer(weight, bias), size).view(*x.shape[:-1], size)
+
+
+def _mlp(
+    ops: Operators,
+    x: Tensor,
+    w1: Tensor,
+    b1: Tensor | None,
+    w2: Tensor,
+    b2: Tensor | None,
+    hidden: int,
+) -> Tensor:
+    return ops.mlp(x[None], Layer(w1, b1), Layer(w2, b2), [hidden])[0].view(x.shape)
+
+
+def _attention(
+    ops: Operators,
+    x: Tensor,
+    w_qkv: Tensor,
+    b_qkv: Tensor | None,
+    w_out: Tensor,
+    b_out: Tensor | None,
+    num_heads: int,
+    head_dim: int,
+) -> Tensor:
+    images = x[None].flatten(0, -3).contiguous()
+    qkv, proj = Layer(w_qkv, b_qkv), Layer(w_out, b_out)
+    return ops.attention(images, qkv, proj, [num_heads], head_dim)[0].view(x.shape)
+
+
+def _with_contiguous_rows(value: Any) -> Any:
+    is_strided = isinstance(value, Tensor) and value.dim() > 0 and value.stride(-1) != 1
+    return value.contiguous() if is_strided else value
+
+
+def _forward(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    return function(_KERNELS, *map(_with_contiguous_rows, arguments))
+
+
+def _save_arguments(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.sizes = [value for value in inputs if not isinstance(value, Tensor | None)]
+    ctx.save_for_backward(*inputs[: -len(ctx.sizes)])
+
+
+def _backward(function: Callable[..., Tensor], ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    tensors = ctx.saved_tensors
+    places = [i for i in range(len(tensors)) if ctx.needs_input_grad[i]]
+
+    def recompute(*wanted: Tensor) -> Tensor:
+        given = dict(enumerate(tensors)) | dict(zip(places, wanted, strict=True))
+        return function(PYTORCH, *given.values(), *ctx.sizes)
+
+    pull_back = torch.func.vjp(recompute, *(tensors[i] for i in places))[1]
+    gradients = dict(zip(places, pull_back(gradient), strict=True))
+    return tuple(gradients.get(i) for i in range(len(tensors) + len(ctx.sizes)))
+
+
+def _register(
+    name: str, arguments: str, function: Callable[..., Tensor], fake: Callable[..., Tensor]
+) -> None:
+    torch.library.define(f"s4ext::{name}", f"(Tensor x, {arguments}) -> Tensor")
+    torch.library.impl(f"s4ext::{name}", ("cpu", "cuda"), partial(_forward, function))
+    torch.library.register_fake(f"s4ext::{name}", fake)
+    torch.library.register_autograd(
+        f"s4ext::{name}", partial(_backward, function), setup_context=_save_arguments
+    )
+
+
+_register(
+    "sliced_linear",
+    "Tensor weight, Tensor? bias, SymInt out_features",
+    _linear,
+    lambda x, weight, bias, out_features: x.new_empty((*x.shape[:-1], out_features)),
+)
+_register(
+    "sliced_mlp",
+    "Tensor w1, Tensor? b1, Tensor w2, Tensor? b2, SymInt hidden",
+    _mlp,
+    lambda x, *_: x.new_empty(x.shape),
+)
+_register(
+    "sliced_attention",
+    "Tensor w_qkv, Tensor? b_qkv, Tensor w_out, Tensor? b_out, SymInt num_heads, SymInt head_dim",
+    _attention,
+    lambda x, *_: x.new_empty(x.shape),
+)
+
+
+def _checked(x: Tensor, dims: int, *weights: Tensor | None, **sizes: int) -> list[Any]:
+    """The operator's arguments, in autocast's type where that is on."""
+    if not isinstance(x, Tensor) or x.dim() < dims:
+        shown = f"shape {list(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
+        raise S4Error(f"x must be a tensor of {dims} or more dimensions, not {shown}")
+    for name, size in sizes.items():
+        if not 1 <= size <= MAX_SIZE:
+            raise S4Error(f"{name} must be from 1 to {MAX_SIZE}, not {size}")
+    tensors = [x, *weights]
+    if torch.is_autocast_enabled(x.device.type):
+        dtype = torch.get_autocast_dtype(x.device.type)
+        tensors = [t.to(dtype) if t is not None and t.is_floating_point() else t for t in tensors]
+    return [*tensors, *sizes.values()]
+
+
+def sliced_linear(x: Tensor, weight: Tensor, bias: Tensor | None, out_features: int) -> Tensor:
+    """`F.linear(x, weight[:out_features, :x.shape[-1]], bias[:out_features])`."""
+    return torch.ops.s4ext.sliced_linear(*_checked(x, 1, weight, bias, out_features=out_features))
+
+
+def sliced_mlp(
+    x: Tensor, w1: Tensor, b1: Tensor | None, w2: Tensor, b2: Tensor | None, hidden: int
+) -> Tensor:
+    """A sliced linear layer to `hidden` channels, exact GELU, and another back to x's width."""
+    return torch.ops.s4ext.sliced_mlp(*_checked(x, 1, w1, b1, w2, b2, hidden=hidden))
+
+
+def sliced_attention(
+    x: Tensor,
+    w_qkv: Tensor,
+    b_qkv: Tensor | None,
+    w_out: Tensor,
+    b_out: Tensor | None,
+    num_heads: int,
+    head_dim: int,
+) -> Tensor:
+    """Self-attention over x's [..., tokens, width], with its projections, on the first heads.
+
+    The rows of `w_qkv` are ordered [head, q/k/v, channel], so that fewer heads are a prefix.
+    """
+    return torch.ops.s4ext.sliced_attention(
+        *_checked(x, 2, w_qkv, b_qkv, w_out, b_out, num_heads=num_heads, head_dim=head_dim)
+    )

@@ -1,0 +1,117 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils.data import DataLoader, TensorDataset
+
+import s4ext
+from tests.networks import random_images, small_supernet
+from tests.targets import needs_gpu
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def evaluator(request):
+    return s4ext.Evaluator(small_supernet().to(request.param), backend="native", batch_size=16)
+
+
+@pytest.fixture
+def subnets(evaluator):
+    return evaluator.supernet.space.sample(70, seed=0)
+
+
+@pytest.fixture
+def data(evaluator):
+    labels = torch.randint(7, (37,), generator=torch.Generator().manual_seed(0))
+    return random_images(evaluator.supernet.family, 37), labels
+
+
+def test_every_score_follows_from_the_logits(evaluator, subnets, data):
+    images, labels = data
+    logits = evaluator.logits(subnets, images).cpu()
+    hits = (logits.argmax(-1) == labels).numpy()
+    top_3 = (logits.topk(3).indices == labels[:, None]).any(-1).numpy()
+    losses = [F.cross_entropy(each, labels).item() for each in logits]
+    assert 0 < hits.mean() < top_3.mean() < 1
+    np.testing.assert_array_equal(evaluator.accuracy(subnets, data), hits.mean(1))
+    np.testing.assert_array_equal(evaluator.accuracy(subnets, data, top_k=3), top_3.mean(1))
+    np.testing.assert_allclose(evaluator.loss(subnets, data), losses, rtol=1e-5)
+    np.testing.assert_array_equal(evaluator.correct(subnets, data), hits)
+
+    chosen, scorer = [36, 2, 2, 17], evaluator.scorer(data)
+    np.testing.assert_array_equal(evaluator.correct(subnets, data, chosen), hits[:, chosen])
+    np.testing.assert_array_equal(scorer.correct(subnets, np.array(chosen)), hits[:, chosen])
+    np.testing.assert_array_equal(scorer(subnets), hits.mean(1))
+    assert scorer.num_images == 37
+
+
+def test_equal_logits_do_not_count_as_hits(evaluator, subnets, data):
+    for parameter in evaluator.supernet.head.parameters():
+        parameter.data.zero_()
+    for k in (1, 3):
+        assert (
+            evaluator.accuracy(subnets[:1], data, top_k=k) == (data[1] < k).double().mean().item()
+        )
+
+
+def test_any_container_gives_the_same_accuracy(evaluator, subnets, data):
+    expected, dataset = evaluator.accuracy(subnets[:5], data), TensorDataset(*data)
+    arrays = tuple(part.numpy() for part in data)
+    for container in (dataset, DataLoader(dataset, batch_size=5, shuffle=True), arrays):
+        np.testing.assert_array_equal(evaluator.accuracy(subnets[:5], container), expected)
+
+
+def test_nothing_to_do_gives_empty_results(evaluator, subnets, data):
+    assert evaluator.accuracy([], data).shape == (0,)
+    assert evaluator.correct(subnets, data, []).shape == (70, 0)
+    assert evaluator.logits(subnets, data[0][:0]).shape == (70, 0, 7)
+
+
+def test_each_call_reads_the_current_weights(evaluator, subnets, data):
+    supernet, images = evaluator.supernet, data[0]
+    before = evaluator.logits(subnets[:3], images)
+    with evaluator.frozen():
+        assert torch.equal(evaluator.logits(subnets[:3], images), before)
+    for parameter in supernet.parameters():
+        parameter.data.mul_(1.1)
+    fresh = s4ext.Evaluator(supernet, backend="native").logits(subnets[:3], images)
+    assert not torch.equal(fresh, before)
+    assert torch.equal(evaluator.logits(subnets[:3], images), fresh)
+
+
+def test_frozen_packs_each_weight_once(evaluator, subnets, data, monkeypatch):
+    kernels, packed = evaluator._backend.kernels, []
+    prepare = kernels.prepare
+    monkeypatch.setattr(kernels, "prepare", lambda weight: packed.append(1) or prepare(weight))
+    with evaluator.frozen():
+        evaluator.accuracy(subnets, data)
+        evaluator.accuracy(subnets, data)
+    assert len(packed) == 2 + 4 * 3
+
+
+def test_autocast_and_training_mode_change_nothing(evaluator, subnets, data):
+    expected = evaluator.logits(subnets[:3], data[0])
+    evaluator.supernet.train()
+    with torch.autocast(evaluator.device.type):
+        assert torch.equal(evaluator.logits(subnets[:3], data[0]), expected)
+
+
+@pytest.mark.parametrize("label", [7, -1])
+def test_a_label_out_of_range_is_named(evaluator, subnets, data, label):
+    data[1][30] = label
+    for container in (data, TensorDataset(*data), s4ext.data.source.TensorSource(*data)):
+        with pytest.raises(s4ext.S4Error, match=f"label {label} "):
+            evaluator.loss(subnets[:1], container)
+
+
+@pytest.mark.parametrize(
+    ("indices", "message"), [([37], "37"), ([-1], "-1"), ([0.5], "float"), ([True], "bool")]
+)
+def test_wrong_indices_are_named(evaluator, subnets, data, indices, message):
+    with pytest.raises(s4ext.S4Error, match=message):
+        evaluator.correct(subnets, data, indices)
+
+
+def test_logits_that_are_not_finite_give_no_score(evaluator, subnets, data):
+    data[0][20, 0, 0, 0] = torch.nan
+    with pytest.raises(s4ext.S4Error, match="not finite"):
+        evaluator.accuracy(subnets[:2], data)
