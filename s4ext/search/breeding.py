@@ -1,0 +1,100 @@
+"""Proposes subnets that fit the budget and have not been proposed before."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
+
+import numpy as np
+
+from s4ext.space import Budget, SearchSpace, Subnet, Subnets, count
+from s4ext.space.budget import limits_of
+from s4ext.space.encoding import DEPTH, WIDTH, Genes
+
+_REDRAW_SHAPE = 0.4
+_REDRAW_BLOCK = 0.2
+
+# For each subnet that is asked for.
+_CHILD_TRIES = 20
+_SAMPLE_TRIES = 200
+
+
+class Breeder:
+    """Every method may return fewer subnets than asked for, so that none can spin."""
+
+    def __init__(
+        self,
+        space: SearchSpace,
+        budget: Budget,
+        accept: Callable[[Subnet], object] | None,
+        rng: np.random.Generator,
+    ) -> None:
+        self._encoding = space._encoding
+        self._fitting = space._fitting(budget)
+        self._limits = limits_of(budget)
+        self._accept = accept
+        self._rng = rng
+        self._tried: set[bytes] = set()
+
+    @property
+    def tried(self) -> int:
+        return len(self._tried)
+
+    def everything(self, limit: int) -> Genes | None:
+        """All subnets that fit and are accepted, unless more than `limit` fit."""
+        genes = self._fitting.first(limit + 1)
+        return None if len(genes) > limit else self._take(genes, limit)
+
+    def samples(self, wanted: int) -> Genes:
+        draws = (
+            self._fitting.sample(wanted, int(self._rng.integers(2**63)))
+            for _ in range(_SAMPLE_TRIES)
+        )
+        return self._take(chain(chain.from_iterable(draws), self._listed(wanted)), wanted)
+
+    def children(self, parents: Genes, wanted: int) -> Genes:
+        """Half mutations and half crossovers. Fresh samples make up for any that are missing."""
+        tries = _CHILD_TRIES * wanted
+        mutants = self._take(self._that_fit(self._mutate(parents, tries)), wanted - wanted // 2)
+        hybrids = self._take(self._that_fit(self._cross(parents, tries)), wanted // 2)
+        fresh = self.samples(wanted - len(mutants) - len(hybrids))
+        return np.concatenate([mutants, hybrids, fresh])
+
+    def _mutate(self, parents: Genes, tries: int) -> Genes:
+        genes = parents[self._rng.integers(len(parents), size=tries)]
+        chance = np.full(genes.shape[1], _REDRAW_BLOCK)
+        chance[[WIDTH, DEPTH]] = _REDRAW_SHAPE
+        # Blocks that the parent lacks are drawn too, in case the child is deeper.
+        redraw = (self._rng.random(genes.shape) < chance) | ~self._encoding.used[genes[:, DEPTH]]
+        return np.where(redraw, self._encoding.random(tries, self._rng), genes)
+
+    def _cross(self, parents: Genes, tries: int) -> Genes:
+        one = self._rng.integers(len(parents), size=tries)
+        other = (one + self._rng.integers(1, max(len(parents), 2), size=tries)) % len(parents)
+        has = self._encoding.used[parents[:, DEPTH]]
+        coin = self._rng.random((tries, parents.shape[1])) < 0.5
+        # A block that only one parent has comes from that parent.
+        return np.where(has[one] & (coin | ~has[other]), parents[one], parents[other])
+
+    def _that_fit(self, genes: Genes) -> Genes:
+        least, most, most_macs = self._limits
+        subnets = Subnets(self._encoding, genes)
+        params, macs = (count(self._encoding.family, subnets, what) for what in ("params", "macs"))
+        fits = (least <= params) & (params <= most) & (macs <= most_macs)
+        return self._encoding.canonical(genes[fits])
+
+    def _listed(self, wanted: int) -> Iterator[Genes]:
+        """The last resort, where the untried subnets are too unlikely to be drawn."""
+        yield from self._fitting.first(self.tried + wanted)
+
+    def _take(self, rows: Iterable[Genes], wanted: int) -> Genes:
+        # Lazily, since `accept` may be slow: it may time the subnet.
+        taken = list(islice(filter(self._admit, rows), wanted))
+        return np.array(taken, dtype=np.uint8).reshape(-1, len(self._encoding.radices))
+
+    def _admit(self, row: Genes) -> bool:
+        key = row.tobytes()
+        if key in self._tried:
+            return False
+        self._tried.add(key)
+        return self._accept is None or bool(self._accept(self._encoding.decode(row.tolist())))

@@ -1,0 +1,80 @@
+"""S4's rule for where a space moves, and for when it stops."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from s4ext.search.gradient import Gradient
+from s4ext.search.uncertainty import Floats
+from s4ext.space import Budget, SearchSpace, count
+from s4ext.space.search_space import Direction
+
+# Cosines this close differ only by rounding.
+_TIE = 1e-9
+_NO_ASCENT = -1
+
+
+@dataclass(frozen=True)
+class Move:
+    """The fields of `Iteration` that follow from the gradient."""
+
+    direction: Direction | None
+    stop_reason: str | None
+    cosine: float | None
+    confidence: float
+    preferred: Direction | None
+    blocked: tuple[Direction, ...]
+
+
+def choose_move(
+    space: SearchSpace, budget: Budget, gradient: Gradient, visited: Collection[SearchSpace]
+) -> Move:
+    buildable, legal = _smallest_first(space.neighbors()), space.neighbors(budget)
+    allowed = [direction for direction in buildable if direction in legal]
+    blocked = tuple(sorted(buildable.keys() - legal.keys()))
+    gain = np.array([list(gradient.gain.values())])
+
+    unlimited = _steepest(gain, list(buildable))[0]
+    preferred = None if unlimited == _NO_ASCENT else list(buildable)[unlimited]
+    if not allowed:
+        return Move(None, "no_legal_neighbor", None, 1.0, preferred, blocked)
+
+    pick = _steepest(gain, allowed)[0]
+    confidence = float(np.mean(_steepest(gradient._bootstrap, allowed) == pick))
+    if not gain.any():
+        return Move(None, "zero_gradient", None, confidence, preferred, blocked)
+    cosine = float(_cosines(gain, allowed).max())
+    if pick == _NO_ASCENT:
+        return Move(None, "no_ascent", cosine, confidence, preferred, blocked)
+    if legal[allowed[pick]] in visited:
+        return Move(None, "revisit", cosine, confidence, preferred, blocked)
+    return Move(allowed[pick], None, cosine, confidence, preferred, blocked)
+
+
+def _smallest_first(spaces: Mapping[Direction, SearchSpace]) -> dict[Direction, SearchSpace]:
+    sizes = {move: int(count(s.family, s.center, "params")) for move, s in spaces.items()}
+    return {move: spaces[move] for move in sorted(spaces, key=lambda move: (sizes[move], move))}
+
+
+def _cosines(gains: Floats, directions: list[Direction]) -> Floats:
+    """[gains, directions], with 0 for a gain of 0."""
+    cosines: Floats = _unit(gains) @ _unit(np.array(directions, dtype=np.float64)).T
+    return cosines
+
+
+def _unit(vectors: Floats) -> Floats:
+    lengths = np.hypot.reduce(vectors, axis=1, keepdims=True)
+    return vectors / np.where(lengths > 0, lengths, 1)
+
+
+def _steepest(gains: Floats, directions: list[Direction]) -> NDArray[np.int64]:
+    """For each gain, the first direction with the highest cosine, if that is positive."""
+    if not directions:
+        return np.full(len(gains), _NO_ASCENT)
+    cosines = _cosines(gains, directions)
+    best = cosines.max(axis=1)
+    return np.where(best > _TIE, np.argmax(cosines >= best[:, None] - _TIE, axis=1), _NO_ASCENT)
