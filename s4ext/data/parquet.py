@@ -1,0 +1,128 @@
+"""Reads a folder of Parquet files in Hugging Face's layout."""
+
+from __future__ import annotations
+
+import json
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from s4ext.data.encoded import EncodedImage, Shard
+from s4ext.errors import S4Error, S4Warning
+
+_IMAGE_COLUMNS = ("img", "image")
+_LABEL_COLUMNS = ("label", "fine_label")
+_SPLIT_OF_WORD = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_SHARD_NUMBER = re.compile(r"-\d+-of-(\d+)")
+_ROWS_AT_ONCE = 256
+
+
+def read_parquet_folder(folder: Path) -> dict[str, list[Shard]]:
+    """The shards of each split that has labelled images."""
+    splits = {}
+    for split, paths in _files_by_split(folder).items():
+        _check_complete(split, paths)
+        if shards := [shard for path in paths if (shard := _shard(path)) is not None]:
+            splits[split] = shards
+    if not splits:
+        raise S4Error(
+            f"{folder} has no labelled images in files such as train.parquet or "
+            "data/train-00000-of-00001.parquet"
+        )
+    return splits
+
+
+def _files_by_split(folder: Path) -> dict[str, list[Path]]:
+    files: dict[str, list[Path]] = {}
+    for path in sorted(folder.rglob("*.parquet")):
+        parts = path.relative_to(folder).parts
+        if not path.is_file() or any(part.startswith(".") for part in parts):
+            continue
+        words = re.findall("[a-z]+", "/".join(parts).lower())
+        if named := [_SPLIT_OF_WORD[word] for word in words if word in _SPLIT_OF_WORD]:
+            files.setdefault(named[-1], []).append(path)
+        else:
+            message = f"{path} is left out: its name does not say train, val or test"
+            warnings.warn(message, S4Warning, stacklevel=2)
+    return files
+
+
+def _check_complete(split: str, paths: Sequence[Path]) -> None:
+    if len(folders := sorted({path.parent for path in paths})) > 1:
+        raise S4Error(f"both {folders[0]} and {folders[1]} hold a {split} split: name one of them")
+    for path in paths:
+        if (match := _SHARD_NUMBER.search(path.name)) and int(match[1]) != len(paths):
+            raise S4Error(
+                f"{path} is one of {int(match[1])} shards, but the {split} split has "
+                f"{len(paths)} files: download it again"
+            )
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[pq.ParquetFile]:
+    try:
+        with pq.ParquetFile(path) as file:
+            yield file
+    except (pa.ArrowException, OSError) as error:
+        raise S4Error(f"{path} cannot be read as Parquet: {error}") from None
+
+
+def _shard(path: Path) -> Shard | None:
+    """None for a file without labelled rows. Hugging Face marks withheld labels with -1."""
+    with _opened(path) as file:
+        schema = file.schema_arrow
+        image_column = _column(path, schema, _IMAGE_COLUMNS)
+        label_column = _column(path, schema, _LABEL_COLUMNS)
+        values = file.read([label_column])[label_column].to_pylist()
+    if all(value == -1 for value in values):
+        return None
+    if None in values:
+        raise S4Error(f"{path}, row {values.index(None)}: the label is missing")
+    if isinstance(values[0], str):
+        distinct, labels = np.unique(values, return_inverse=True)
+        names: tuple[str, ...] | None = tuple(distinct.tolist())
+    elif isinstance(values[0], int):
+        labels, names = np.array(values), _declared_names(path, schema, label_column)
+    else:
+        raise S4Error(f"{path}: labels must be integers or names, not {values[0]!r:.60}")
+    return Shard(str(path), labels.astype(np.int64), names, partial(_images, path, image_column))
+
+
+def _column(path: Path, schema: pa.Schema, candidates: Sequence[str]) -> str:
+    for name in candidates:
+        if name in schema.names:
+            return name
+    raise S4Error(
+        f"{path} needs a column named {' or '.join(candidates)}, and has {', '.join(schema.names)}"
+    )
+
+
+def _declared_names(path: Path, schema: pa.Schema, column: str) -> tuple[str, ...] | None:
+    try:
+        metadata = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
+        names = metadata.get("info", {}).get("features", {}).get(column, {}).get("names")
+        return tuple(map(str, names)) if names else None
+    except (ValueError, AttributeError, TypeError) as error:
+        raise S4Error(f"{path} has damaged Hugging Face metadata: {error}") from None
+
+
+def _images(path: Path, column: str) -> Iterator[EncodedImage]:
+    with _opened(path) as file:
+        batches = file.iter_batches(_ROWS_AT_ONCE, columns=[column])
+        for row, cell in enumerate(cell for batch in batches for cell in batch[0].to_pylist()):
+            fields = cell if isinstance(cell, dict) else {"bytes": cell}
+            name = f"{path}, row {row}" + (f" ({fields['path']})" if fields.get("path") else "")
+            if not isinstance(fields.get("bytes"), bytes):
+                raise S4Error(f"{name}: the column {column} holds no image file's bytes")
+            yield name, fields["bytes"]

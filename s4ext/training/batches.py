@@ -1,0 +1,112 @@
+"""Feeds shuffled batches to the device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from PIL import Image
+from timm.data.auto_augment import rand_augment_transform
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from s4ext.data.source import Batch, ImageSource, TensorSource, to_device
+from s4ext.errors import S4Error
+from s4ext.supernet import Preprocessing
+from s4ext.training.recipe import Recipe
+from s4ext.training.seeding import derive_seed, seeded
+
+_CPU = torch.device("cpu")
+_MAX_WORKERS = 16
+# The rest of a GPU's free memory is left for the activations.
+_RESIDENT_SHARE = 0.25
+
+
+def resident(source: ImageSource, device: torch.device) -> ImageSource:
+    """The source on the device, or streaming to it if it would crowd out the network."""
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else float("inf")
+    return source.resident(device, _RESIDENT_SHARE * free)
+
+
+class Batches:
+    """Whole batches only: each epoch leaves out the few images that its shuffle puts last."""
+
+    def __init__(
+        self,
+        source: ImageSource,
+        recipe: Recipe,
+        preprocessing: Preprocessing,
+        device: torch.device,
+    ) -> None:
+        self._size = min(recipe.batch_size, len(source))
+        if recipe.mixes:
+            self._size -= self._size % 2
+        if not self._size:
+            raise S4Error("mixup and cutmix need at least 2 images, not 1")
+        self._device, self._rand_augment = device, None
+        if recipe.rand_augment:
+            self._rand_augment = _RandAugment(recipe.rand_augment, preprocessing.mean)
+        self._source = resident(source, _CPU if self._rand_augment else device)
+
+    def __len__(self) -> int:
+        return len(self._source) // self._size
+
+    def epoch(self, seed: int) -> Iterator[Batch]:
+        order = torch.randperm(len(self._source), generator=torch.Generator().manual_seed(seed))
+        order = order[: len(self) * self._size].view(len(self), self._size)
+        if isinstance(self._source, TensorSource):
+            order = order.to(self._source.images.device)
+        batches = map(self._source.read, order)
+        return self._rand_augmented(batches, seed) if self._rand_augment else batches
+
+    def _rand_augmented(self, batches: Iterator[Batch], seed: int) -> Iterator[Batch]:
+        """Worker processes run ahead of a GPU. On the CPU they would only take its cores."""
+        assert self._rand_augment
+        on_gpu = self._device.type == "cuda"
+        loader = DataLoader(
+            self._rand_augment,
+            sampler=((derive_seed(seed, i), _as_bytes(batch)) for i, batch in enumerate(batches)),
+            batch_size=None,
+            num_workers=min(torch.get_num_threads(), _MAX_WORKERS) if on_gpu else 0,
+            pin_memory=on_gpu,
+            generator=torch.Generator(),
+        )
+        for images, labels in loader:
+            yield to_device(images, self._device), to_device(labels, self._device)
+
+
+def _as_bytes(batch: Batch) -> Batch:
+    images, _ = batch
+    if images.dtype != torch.uint8 or images.shape[1] not in (1, 3):
+        raise S4Error(
+            f"RandAugment needs uint8 images of 1 or 3 channels, not {images.dtype} of shape "
+            f"{list(images.shape)}: pass those, or rand_augment=0"
+        )
+    return batch
+
+
+@dataclass(frozen=True)
+class _RandAugment(Dataset[Batch]):
+    """Indexed by a seed and a batch, so that the result does not depend on which worker runs it."""
+
+    magnitude: int
+    mean: tuple[float, ...]
+
+    def __getitem__(self, job: tuple[int, Batch]) -> Batch:
+        seed, (images, labels) = job
+        transform = rand_augment_transform(
+            f"rand-m{self.magnitude}-mstd0.5-inc1",
+            {
+                "img_mean": tuple(min(255, max(0, round(255 * value))) for value in self.mean),
+                "interpolation": Image.Resampling.BICUBIC,
+            },
+        )
+        with seeded(seed):
+            results = [np.atleast_3d(transform(_as_pil(image))) for image in images]
+        return torch.from_numpy(np.stack(results)).permute(0, 3, 1, 2).contiguous(), labels
+
+
+def _as_pil(image: Tensor) -> Image.Image:
+    return Image.fromarray(image.permute(1, 2, 0).squeeze(2).numpy())

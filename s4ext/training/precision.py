@@ -1,0 +1,17 @@
+"""Whether to train in bf16. The rule reads no clock, so that a seed always gives one result."""
+
+from __future__ import annotations
+
+import torch
+
+# Below this width, autocast's casts cost a CPU more than its bf16 products save.
+_MIN_CPU_BF16_WIDTH = 128
+
+
+def trains_in_bf16(precision: str, device: torch.device, width: int) -> bool:
+    if precision != "auto":
+        return precision == "bf16"
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device) >= (8, 0)
+    has_bf16 = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return has_bf16 and width >= _MIN_CPU_BF16_WIDTH

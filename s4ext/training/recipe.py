@@ -1,0 +1,113 @@
+"""The settings of one training job."""
+
+from __future__ import annotations
+
+import difflib
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import Any
+
+from s4ext.errors import S4Error
+
+RECIPES: dict[str, dict[str, Any]] = {
+    "default": {},
+    "deit": {
+        "batch_size": 512,
+        "lr": 5e-4,
+        "warmup": 0.04,
+        "clip_grad": 0.0,
+        "drop_path": 0.1,
+        "shift": 0.0,
+        "min_crop_area": 0.08,
+        "rand_augment": 9,
+        "mixup": 0.8,
+        "cutmix": 1.0,
+        "erasing": 0.25,
+    },
+}
+
+_CHOICES = {
+    "sampling": ("single", "sandwich"),
+    "precision": ("auto", "fp32", "bf16"),
+    "flip": (False, True),
+}
+_RANGES = {
+    "epochs": (1, 1_000_000),
+    "batch_size": (1, 1_000_000),
+    "lr": (1e-12, 1e6),
+    "weight_decay": (0, 1000),
+    "warmup": (0, 0.9),
+    "clip_grad": (0, 1e6),
+    "label_smoothing": (0, 0.9),
+    "drop_path": (0, 0.9),
+    "shift": (0, 0.5),
+    "min_crop_area": (0.001, 1),
+    "rand_augment": (0, 10),
+    "mixup": (0, 100),
+    "cutmix": (0, 100),
+    "erasing": (0, 1),
+}
+_WHOLE = ("epochs", "batch_size", "rand_augment")
+_DEIT_LR_BATCH = 512
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """The defaults suit small models and short schedules. docs/training.md has each setting."""
+
+    epochs: int = 10
+    batch_size: int = 128
+    lr: float = 2e-3
+    weight_decay: float = 0.05
+    warmup: float = 0.1
+    clip_grad: float = 1.0
+    label_smoothing: float = 0.1
+    drop_path: float = 0.0
+    sampling: str = "single"
+    precision: str = "auto"
+    flip: bool = True
+    shift: float = 0.0
+    min_crop_area: float = 1.0
+    rand_augment: int = 0
+    mixup: float = 0.0
+    cutmix: float = 0.0
+    erasing: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise S4Error(f"{name} is {' or '.join(map(str, choices))}, not {value!r}")
+        for name, (low, high) in _RANGES.items():
+            value, is_whole = getattr(self, name), name in _WHOLE
+            is_number = (
+                isinstance(value, Integral if is_whole else Real) and type(value) is not bool
+            )
+            if not (is_number and low <= value <= high):
+                kind = "a whole number" if is_whole else "a number"
+                raise S4Error(f"{name} must be {kind} from {low:g} to {high:g}, not {value!r}")
+            object.__setattr__(self, name, int(value) if is_whole else float(value))
+        if self.mixes and self.batch_size % 2:
+            raise S4Error(f"mixup and cutmix need an even batch_size, not {self.batch_size}")
+
+    @property
+    def mixes(self) -> bool:
+        return bool(self.mixup or self.cutmix)
+
+
+def recipe_settings(name: str, overrides: dict[str, Any]) -> dict[str, Any]:
+    """A named recipe's settings with the overrides on top. DeiT's rate follows its batch size."""
+    if not isinstance(name, str) or name not in RECIPES:
+        raise S4Error(f"recipe is {' or '.join(RECIPES)}, not {name!r}")
+    settings = RECIPES[name] | overrides
+    if name == "deit" and "lr" not in overrides and isinstance(settings["batch_size"], Real):
+        settings["lr"] *= settings["batch_size"] / _DEIT_LR_BATCH
+    return settings
+
+
+def make_recipe(name: str, overrides: dict[str, Any]) -> Recipe:
+    known = [field.name for field in fields(Recipe)]
+    for key in overrides.keys() - known:
+        close = difflib.get_close_matches(key, known, n=1)
+        hint = f"did you mean {close[0]}?" if close else f"they are {', '.join(known)}"
+        raise S4Error(f"{key} is not a training setting: {hint}")
+    return Recipe(**recipe_settings(name, overrides))
