@@ -1,0 +1,28 @@
+// The slow path of every operator. Arrays whose rows are off a 16-byte boundary pass through
+// aligned scratch, so the tensor-core kernels have one path, and the same bits at any alignment.
+#include "cuda/families.h"
+#include "cuda/vectors.h"
+
+namespace s4ext::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+
+__global__ void __launch_bounds__(kThreads) copy_kernel(const __grid_constant__ CopyParams p) {
+  const int64_t index = int64_t{block_index()} * kThreads + thread_index();
+  const int per_row = (p.columns + kVector - 1) / kVector;
+  const int64_t row = index / per_row;
+  if (row >= p.rows) return;
+  const int column = int(index - row * per_row) * kVector, count = p.columns - column;
+  store_partial(p.to + row * p.to_ld + column,
+                load_partial(p.from + row * p.from_ld + column, count), p.pad ? kVector : count);
+}
+
+}  // namespace
+
+void copy_rows(const CopyParams& params, const Launcher& launcher) {
+  const int64_t vectors = params.rows * ceil_div(params.columns, kVector);
+  launcher.launch(copy_kernel, ceil_div(vectors, kThreads), kThreads, 0, params);
+}
+
+}  // namespace s4ext::cuda

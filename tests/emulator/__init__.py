@@ -1,0 +1,183 @@
+"""Runs the CUDA kernels' own source on the CPU, as `torch.ops.s4ext_emulated`."""
+
+import ctypes
+import fcntl
+import functools
+import json
+import os
+import re
+import subprocess
+import sys
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import torch
+
+NAMESPACE = "s4ext_emulated"
+SANITIZE_VARIABLE = "S4EXT_EMULATOR_SANITIZE"
+ROOT = Path(__file__).parents[2]
+
+_ORDERS = ("forward", "reversed", "shuffled")
+# When cp.async lands, and the order of blocks, warps and lanes. The first is the default.
+SCHEDULES = [f"{copies}-{order}" for copies in ("late", "early") for order in reversed(_ORDERS)]
+
+
+@dataclass(frozen=True)
+class Card:
+    """With one multiprocessor, even small calls take the kernels that large ones do on a GPU."""
+
+    capability: int = 9
+    multiprocessors: int = 1
+    shared_limit: int = 227 * 1024
+
+
+CARDS = {"sm_90": Card(), "sm_80": Card(8, 1, 163 * 1024), "sm_86": Card(8, 1, 99 * 1024)}
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What one kernel launch did. Wide accesses are 16 bytes; distinct bytes count sectors."""
+
+    kernel: str
+    blocks: int
+    threads: int
+    shared_bytes: int
+    barriers: list[str]
+    waits: list[str]
+    conflicts: list[str]
+    bank_conflicts: int = 0
+    multiply_adds: int = 0
+    wide_read_bytes: int = 0
+    narrow_read_bytes: int = 0
+    distinct_read_bytes: int = 0
+    wide_written_bytes: int = 0
+    narrow_written_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class _Settings:
+    schedule: str = SCHEDULES[0]
+    card: Card = field(default_factory=Card)
+    recording: bool = False
+    faulty_site: str = ""
+
+
+_settings = [_Settings()]
+_devices: dict[Card, int] = {Card(): 0}
+
+
+def build(sanitize=False):
+    """Bring the library up to date and return its path."""
+    folder = ROOT / "build" / ("emulator-sanitized" if sanitize else "emulator")
+    folder.mkdir(parents=True, exist_ok=True)
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    environment = {**os.environ, "PATH": path, "LD_PRELOAD": ""}
+    options = [f"-DS4EXT_TORCH_DIR={Path(torch.__file__).parent}", f"-DS4EXT_SANITIZE={sanitize}"]
+    jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL", str(os.cpu_count()))
+    with open(folder / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for command in (
+            ["cmake", "-S", Path(__file__).parent, "-B", folder, "-G", "Ninja", *options],
+            ["cmake", "--build", folder, "--parallel", jobs],
+        ):
+            done = subprocess.run(command, env=environment, capture_output=True, text=True)
+            if done.returncode != 0:
+                raise RuntimeError(f"the emulator did not build:\n{done.stdout}{done.stderr}")
+    return folder / "emulated.so"
+
+
+@functools.cache
+def _library():
+    path = build(sanitize=os.environ.get(SANITIZE_VARIABLE) == "1")
+    torch.ops.load_library(path)
+    library = ctypes.CDLL(path)
+    library.simt_take_records.restype = library.simt_run_broken.restype = ctypes.c_char_p
+    return library
+
+
+def load():
+    """Build on first use, register the operators and return their namespace."""
+    _library()
+    return NAMESPACE
+
+
+def _configure(settings):
+    copies, order = settings.schedule.split("-")
+    chosen = settings.card
+    _library().simt_configure(
+        _ORDERS.index(order),
+        copies == "late",
+        _devices.setdefault(chosen, len(_devices)),
+        chosen.capability,
+        chosen.multiprocessors,
+        chosen.shared_limit,
+        settings.recording,
+        settings.faulty_site.encode(),
+    )
+
+
+@contextmanager
+def _changed(**changes):
+    _settings.append(replace(_settings[-1], **changes))
+    try:
+        _configure(_settings[-1])
+        yield
+    finally:
+        _settings.pop()
+        _configure(_settings[-1])
+
+
+def schedule(name):
+    """Run under one of SCHEDULES."""
+    if name not in SCHEDULES:
+        raise ValueError(f"{name!r} is not one of {SCHEDULES}")
+    return _changed(schedule=name)
+
+
+def card(chosen):
+    """Make another device current. Each has its own shared-memory opt-ins."""
+    return _changed(card=chosen)
+
+
+def fault(site):
+    """Leave out the barrier at "file:line", or let the wait there allow one more group."""
+    return _changed(faulty_site=site)
+
+
+@contextmanager
+def recording():
+    """Yield a list that holds, once the block ends, a Launch for each kernel it ran."""
+    launches = []
+    try:
+        with _changed(recording=True):
+            yield launches
+    finally:
+        lines = _library().simt_take_records().splitlines()
+    for record in map(json.loads, lines):
+        launches.append(Launch(**{**record, "kernel": kernel_names().get(record["kernel"], "")}))
+
+
+def short_name(signature):
+    """Reduce a demangled kernel to a name such as "gemm_kernel<Bf16,64,4>"; None for the rest."""
+    plain = re.sub(r"s4ext::cuda::|\(anonymous namespace\)::|\w+Traits<|^void | ", "", signature)
+    found = re.fullmatch(r"(\w+_kernel)(?:<([\w,]+)>+)?\(\w+Params\)", plain)
+    return found and (f"{found[1]}<{found[2]}>" if found[2] else found[1])
+
+
+@functools.cache
+def kernel_names():
+    """Every kernel in the library, by its offset."""
+    table = subprocess.check_output(["nm", "-C", "--defined-only", _library()._name], text=True)
+    symbols = (line.split(maxsplit=2) for line in table.splitlines())
+    return {int(at, 16): name for at, _, symbol in symbols if (name := short_name(symbol))}
+
+
+def run_broken(name, *, blocks=1, threads=64, shared_bytes=4096, opt_in=0):
+    """Launch a kernel of broken_kernels.cpp on 64 floats, and return them."""
+    data = torch.zeros(64)
+    pointer = ctypes.c_void_p(data.data_ptr())
+    sizes = ctypes.c_uint(blocks), threads, shared_bytes, opt_in
+    if error := _library().simt_run_broken(name.encode(), pointer, *sizes):
+        raise RuntimeError(error.decode())
+    return data
