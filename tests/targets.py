@@ -49,6 +49,8 @@ def _params(kind, dtypes, marks=()):
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 CPU = [p for name in library.instruction_sets() for p in _params(name, library.DTYPES["cpu"])]
+if library.instruction_sets()[0] == "avx512":
+    CPU += _params("software_bf16_dot", [torch.bfloat16])
 EMULATOR = _params("emulator", library.DTYPES["cuda"])
 GPU = _params("gpu", library.DTYPES["cuda"], needs_gpu)
 ALL = CPU + EMULATOR + GPU
@@ -60,6 +62,10 @@ def open_target(kind, dtype):
         from tests import emulator
 
         yield Target(kind, dtype, PoisonedKernels(emulator.load()))
+    elif kind == "software_bf16_dot":
+        from tests import bf16_dot
+
+        yield Target(kind, dtype, PoisonedKernels(bf16_dot.load()))
     elif kind == "gpu":
         yield Target(kind, dtype, PoisonedKernels())
     else:

@@ -42,11 +42,13 @@ S4EXT_INLINE void softmax_tile(Matrix<float> scores, int64_t keys, float scale, 
 
 template <class Op>
 struct NormalisedIntoScratch {
+  static constexpr bool kTakesPadding = false;
   Matrix<Op> to;
   const float* reciprocals;
 
-  S4EXT_INLINE void operator()(size_t, int64_t row, int64_t column, Floats v, int lanes) const {
-    store(to.row(row) + column, v * reciprocals[row], lanes);
+  S4EXT_INLINE void operator()(size_t, int64_t row, int64_t column, auto values) const {
+    values.apply(S4EXT_VISITOR(Floats v) { return v * reciprocals[row]; });
+    values.store_to(to.row(row) + column);
   }
 };
 
@@ -99,7 +101,7 @@ class Attention {
             arena.panels<Op>(args_.tokens, args_.head_dim),
             arena.panels<Op>(args_.head_dim, weight_count()),
             arena.matrix<float>(kQueryBlock, args_.tokens),
-            arena.matrix<float>(kQueryBlock, relative_ ? relative_->lines() : 0),
+            arena.matrix<float>(kQueryBlock, relative_ ? relative_->line_columns() : 0),
             arena.matrix<float>(kQueryBlock, kTablesSize),
             arena.matrix<Op>(kQueryBlock, weight_count() + kLanes),
             arena.matrix<T>(separate_rows, args_.width)};
@@ -133,9 +135,9 @@ class Attention {
         attend(s, q.from(image * queries), s.mixed.from(image * queries, head * head_dim));
       }
     }
-    multiply(s.mixed, images * queries, proj_.panels, {0, width}, proj_.bias, cuts_,
-             IntoOutputs<T>{args_.cuts.data(), first_image * queries, width,
-                            args_.add_input ? residual : Matrix<const T>{}});
+    multiply_into_outputs(s.mixed, images * queries, proj_.panels, proj_.bias, cuts_,
+                          IntoOutputs<T>{args_.cuts.data(), first_image * queries, width,
+                                         args_.add_input ? residual : Matrix<const T>{}});
   }
 
   template <class Source, class Element>
@@ -151,7 +153,7 @@ class Attention {
                      Matrix<Op> to) const {
     const int64_t begin = column / kLanes * kLanes;
     multiply(staged, rows, qkv_.panels, {begin, column + parts * args_.head_dim}, qkv_.bias,
-             args_.width, IntoScratch<Op>{to, begin});
+             OneCut{args_.width}, IntoScratch<Op>{to, begin});
     return to.from(0, column - begin);
   }
 
@@ -162,21 +164,20 @@ class Attention {
     for (int64_t first = 0; first < args_.queries; first += kQueryBlock) {
       const int64_t count = std::min(kQueryBlock, args_.queries - first);
       float reciprocals[kQueryBlock];
-      multiply(q.from(first), round_up(count, kTileRows), s.keys, {0, keys}, kNoBias, head_dim,
+      multiply(q.from(first), count, s.keys, {0, keys}, kNoBias, OneCut{head_dim},
                IntoScratch<float>{s.scores});
       if (relative_) relative_->add_key_terms(q.from(first), first, count, s.by_entry, s.scores);
       for (int64_t row = 0; row < count; row += kTileRows) {
         softmax_tile(s.scores.from(row), keys, scale, s.weights.from(row), reciprocals + row);
       }
-      if (relative_)
-        relative_->append_entry_weights(s.weights, first, count, s.by_line, s.by_entry);
-      multiply(s.weights, count, s.values, {0, head_dim}, kNoBias, weight_count(),
+      if (relative_) relative_->append_entry_weights(s.weights, first, count, s.by_line);
+      multiply(s.weights, count, s.values, {0, head_dim}, kNoBias, OneCut{weight_count()},
                NormalisedIntoScratch<Op>{mixed.from(first), reciprocals});
     }
   }
 
   const AttentionArgs& args_;
-  std::span<const int64_t> cuts_;
+  Cuts cuts_;
   PackedLayer<T> qkv_, proj_;
   const RelativeTerms<T>* relative_ = nullptr;
 };

@@ -6,20 +6,21 @@ namespace {
 
 template <class T>
 struct LinearOutput {
+  static constexpr bool kTakesPadding = false;
   void* out;
   int64_t first_row, width;
   bool out_fp32, with_gelu;
   const T* const* residual_rows;
   Gelu<float> gelu = {};
 
-  S4EXT_INLINE void operator()(size_t, int64_t row, int64_t column, Floats v, int lanes) const {
-    if (with_gelu) v = gelu(v);
-    if (residual_rows) v += load(residual_rows[row] + column, lanes);
+  S4EXT_INLINE void operator()(size_t, int64_t row, int64_t column, auto values) const {
+    if (with_gelu) values.apply(gelu);
+    if (residual_rows) values.add(residual_rows[row] + column);
     const int64_t index = (first_row + row) * width + column;
     if (out_fp32) {
-      store(static_cast<float*>(out) + index, v, lanes);
+      values.store_to(static_cast<float*>(out) + index);
     } else {
-      store(static_cast<T*>(out) + index, v, lanes);
+      values.store_to(static_cast<T*>(out) + index);
     }
   }
 };
@@ -39,7 +40,7 @@ void linear(const LinearArgs& args, Context& context) {
           residual_rows[row] = residual.row((first + row) % args.residual_rows);
         }
         stage_rows(x.from(first), rows, inputs, args.norm, staged);
-        multiply(staged, rows, layer.panels, {0, outputs}, layer.bias, inputs,
+        multiply(staged, rows, layer.panels, {0, outputs}, layer.bias, OneCut{inputs},
                  LinearOutput<T>{args.out, first, outputs, args.out_fp32, args.gelu,
                                  residual.data ? residual_rows : nullptr});
       });

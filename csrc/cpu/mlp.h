@@ -7,17 +7,18 @@ namespace {
 
 template <class Op>
 struct GeluIntoScratch {
+  static constexpr bool kTakesPadding = true;
   Matrix<Op> to;
   Gelu<Op> gelu = {};
 
-  S4EXT_INLINE void operator()(size_t, int64_t row, int64_t column, Floats v, int) const {
-    store(to.row(row) + column, gelu(v), kLanes);
+  S4EXT_INLINE void operator()(size_t, int64_t row, int64_t column, auto values) const {
+    values.apply(gelu);
+    values.store_padded(to.row(row) + column);
   }
 };
 
 // The number of inputs at each cut, for cuts that count units of `unit` inputs.
-inline std::span<const int64_t> cut_inputs(std::span<const Cut> cuts, int64_t unit,
-                                           Context& context) {
+inline Cuts cut_inputs(std::span<const Cut> cuts, int64_t unit, Context& context) {
   auto* inputs = static_cast<int64_t*>(context.allocate(cuts.size() * sizeof(int64_t)));
   for (size_t i = 0; i < cuts.size(); ++i) inputs[i] = cuts[i].size * unit;
   return {inputs, cuts.size()};
@@ -29,7 +30,7 @@ void mlp(const MlpArgs& args, Context& context) {
   struct Scratch {
     Matrix<Op> staged, hidden;
   };
-  const std::span<const int64_t> cuts = cut_inputs(args.cuts, 1, context);
+  const Cuts cuts = cut_inputs(args.cuts, 1, context);
   const int64_t width = args.width, hidden = cuts.back();
   const PackedLayer<T> fc1 = packed<T>(args.fc1, hidden, width, context);
   const PackedLayer<T> fc2 = packed<T>(args.fc2, width, hidden, context);
@@ -42,10 +43,10 @@ void mlp(const MlpArgs& args, Context& context) {
       [&](const Scratch& scratch, int64_t first, int64_t rows) {
         const Matrix<const T> x = matrix_of<T>(args.x).from(first);
         stage_rows(x, rows, width, args.norm, scratch.staged);
-        multiply(scratch.staged, rows, fc1.panels, {0, hidden}, fc1.bias, width,
+        multiply(scratch.staged, rows, fc1.panels, {0, hidden}, fc1.bias, OneCut{width},
                  GeluIntoScratch<Op>{scratch.hidden});
-        multiply(
-            scratch.hidden, rows, fc2.panels, {0, width}, fc2.bias, cuts,
+        multiply_into_outputs(
+            scratch.hidden, rows, fc2.panels, fc2.bias, cuts,
             IntoOutputs<T>{args.cuts.data(), first, width, args.add_input ? x : Matrix<const T>{}});
       });
 }

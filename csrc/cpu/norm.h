@@ -12,8 +12,6 @@ S4EXT_INLINE void for_each_vector(int64_t width, const Visit& visit) {
   if (column < width) visit(column, static_cast<int>(width - column));
 }
 
-#define S4EXT_VISITOR(...) [&](__VA_ARGS__) __attribute__((always_inline))
-
 // Calls emit(r, column, values) for a tile's rows, normalised. Working on all of them at once
 // hides the latency of the sums. The variance takes a second pass, since a mean can dwarf it.
 template <class T, class Emit>

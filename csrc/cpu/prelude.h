@@ -14,6 +14,7 @@
 #include <limits>
 #include <numbers>
 #include <span>
+#include <tuple>
 #include <type_traits>
 #include <utility>
 
@@ -40,6 +41,7 @@
 #endif
 
 #define S4EXT_INLINE inline __attribute__((always_inline))
+#define S4EXT_VISITOR(...) [&](__VA_ARGS__) __attribute__((always_inline))
 #define S4EXT_UNROLL _Pragma("GCC unroll 16")
 
 namespace s4ext::cpu {

@@ -21,7 +21,6 @@ template <class Op>
 constexpr int kPair = 4 / sizeof(Op);
 
 constexpr int kTileRows = 6;
-constexpr int kTileColumns = kTileVectors * kLanes;
 
 // Scratch rows. They are padded to whole tiles and vectors, so that products need no edge cases.
 template <class Element>
@@ -64,10 +63,58 @@ S4EXT_INLINE Words broadcast_word(const void* from) {
   return (Words)splat(load_vector<float>(from));
 }
 
-template <int kVectors, class Op, class Emit>
+// One row of a tile's sums. Lanes of the last vector from `last_lanes` on lie outside the slice,
+// and hold anything.
+template <int kVectors>
+struct TileRow {
+  Floats values[kVectors];
+  int last_lanes;
+
+  S4EXT_INLINE int lanes(int v) const { return v + 1 < kVectors ? kLanes : last_lanes; }
+
+  template <class Function>
+  S4EXT_INLINE void apply(const Function& function) {
+    S4EXT_UNROLL
+    for (Floats& value : values) value = function(value);
+  }
+
+  template <class T>
+  S4EXT_INLINE void add(const T* from) {
+    S4EXT_UNROLL
+    for (int v = 0; v < kVectors; ++v) values[v] += load(from + v * kLanes, lanes(v));
+  }
+
+  template <class T>
+  S4EXT_INLINE void store_to(T* to) const {
+    int v = 0;
+#ifdef S4EXT_BF16_DOT
+    if constexpr (std::is_same_v<T, Bf16>) {
+      S4EXT_UNROLL
+      for (; v + 1 < kVectors; v += 2) {
+        store_pairs(to + v * kLanes, values[v], values[v + 1], kLanes + lanes(v + 1));
+      }
+    }
+#endif
+    S4EXT_UNROLL
+    for (; v < kVectors; ++v) store(to + v * kLanes, values[v], lanes(v));
+  }
+
+  // Scratch rows are padded, so they take whole vectors.
+  template <class T>
+  S4EXT_INLINE void store_padded(T* to) {
+    last_lanes = kLanes;
+    store_to(to);
+  }
+};
+
+// The input counts at which a product reports its sums: one, or any number in ascending order.
+using OneCut = std::array<int64_t, 1>;
+using Cuts = std::span<const int64_t>;
+
+template <int kVectors, class Op, class CutList, class Emit>
 S4EXT_INLINE void multiply_tile(Matrix<Op> a, int64_t row, int64_t rows, const Panels<Op>& b,
-                                int64_t column, int64_t end, const Floats (&start)[kVectors],
-                                std::span<const int64_t> cuts, const Emit& emit) {
+                                int64_t column, const TileRow<kVectors>& start, CutList cuts,
+                                const Emit& emit) {
   constexpr int kStep = kPair<Op>;
   Floats sums[kTileRows][kVectors];
   const Op* weights[kVectors];
@@ -75,112 +122,130 @@ S4EXT_INLINE void multiply_tile(Matrix<Op> a, int64_t row, int64_t rows, const P
   for (int v = 0; v < kVectors; ++v) {
     weights[v] = b.at(column + v * kLanes);
     S4EXT_UNROLL
-    for (int r = 0; r < kTileRows; ++r) sums[r][v] = start[v];
+    for (int r = 0; r < kTileRows; ++r) sums[r][v] = start.values[v];
   }
   const Op* inputs = a.row(row);
-  const int last_lanes = lanes_within(end - column - (kVectors - 1) * kLanes);
-
-  int64_t k = 0;
-  for (size_t cut = 0; cut < cuts.size(); ++cut) {
-    const int64_t size = cuts[cut];
-    for (; k + kStep <= size; k += kStep) {
-      Words w[kVectors];
-      S4EXT_UNROLL
-      for (int v = 0; v < kVectors; ++v) w[v] = load_vector<Words>(weights[v] + k * kPanelWidth);
-      S4EXT_UNROLL
-      for (int r = 0; r < kTileRows; ++r) {
-        const Words x = broadcast_word(inputs + r * a.ld + k);
-        S4EXT_UNROLL
-        for (int v = 0; v < kVectors; ++v) sums[r][v] = multiply_add<Op>(sums[r][v], x, w[v]);
-      }
-    }
+  const auto add_word = S4EXT_VISITOR(Floats(&to)[kTileRows][kVectors], int64_t k, uint32_t mask) {
+    Words w[kVectors];
+    S4EXT_UNROLL
+    for (int v = 0; v < kVectors; ++v)
+      w[v] = load_vector<Words>(weights[v] + k * kPanelWidth) & mask;
     S4EXT_UNROLL
     for (int r = 0; r < kTileRows; ++r) {
-      if (row + r >= rows) break;
-      Floats values[kVectors];
+      const Words x = broadcast_word(inputs + r * a.ld + k) & mask;
       S4EXT_UNROLL
-      for (int v = 0; v < kVectors; ++v) values[v] = sums[r][v];
-      if (kStep == 2 && k < size) [[unlikely]] {
-        // An odd cut splits a pair. Both halves beyond it are masked: either may be NaN.
-        const Words x = broadcast_word(inputs + r * a.ld + k) & 0xffff;
+      for (int v = 0; v < kVectors; ++v) to[r][v] = multiply_add<Op>(to[r][v], x, w[v]);
+    }
+  };
+  const auto report = S4EXT_VISITOR(const Floats(&from)[kTileRows][kVectors], size_t cut) {
+    S4EXT_UNROLL
+    for (int r = 0; r < kTileRows; ++r) {
+      if (!Emit::kTakesPadding && row + r >= rows) break;
+      TileRow<kVectors> values = start;
+      S4EXT_UNROLL
+      for (int v = 0; v < kVectors; ++v) values.values[v] = from[r][v];
+      emit(cut, row + r, column, values);
+    }
+  };
+
+  // An odd cut splits a pair of bf16. Both halves beyond it are masked, since either may be NaN.
+  constexpr uint32_t kWholeWord = ~0u, kFirstOfPair = 0xffff;
+  int64_t k = 0;
+  for (size_t cut = 0; cut < cuts.size(); ++cut) {
+    for (; k + kStep <= cuts[cut]; k += kStep) add_word(sums, k, kWholeWord);
+    const bool is_odd = kStep == 2 && k < cuts[cut];
+    if constexpr (std::is_same_v<CutList, OneCut>) {
+      if (is_odd) add_word(sums, k, kFirstOfPair);
+      report(sums, cut);
+    } else if (is_odd) [[unlikely]] {
+      Floats partial[kTileRows][kVectors];
+      S4EXT_UNROLL
+      for (int r = 0; r < kTileRows; ++r) {
         S4EXT_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          const Words w = load_vector<Words>(weights[v] + k * kPanelWidth) & 0xffff;
-          values[v] = multiply_add<Op>(values[v], x, w);
-        }
+        for (int v = 0; v < kVectors; ++v) partial[r][v] = sums[r][v];
       }
-      S4EXT_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
-        emit(cut, row + r, column + v * kLanes, values[v], v + 1 < kVectors ? kLanes : last_lanes);
-      }
+      add_word(partial, k, kFirstOfPair);
+      report(partial, cut);
+    } else {
+      report(sums, cut);
     }
   }
 }
 
 // All rows against one strip of columns, whose weights then stay in cache.
-template <int kVectors, class Op, class Bias, class Emit>
-__attribute__((noinline)) void multiply_strip(Matrix<Op> a, int64_t rows, Panels<Op> b,
-                                              int64_t column, int64_t end, const Bias* bias,
-                                              std::span<const int64_t> cuts, const Emit emit) {
-  if constexpr (kVectors > 1) {
-    if (end - column <= (kVectors - 1) * kLanes) {
-      return multiply_strip<kVectors - 1>(a, rows, b, column, end, bias, cuts, emit);
-    }
-  }
-  Floats start[kVectors] = {};
-  for (int v = 0; v < kVectors && bias; ++v) {
-    start[v] = load(bias + column + v * kLanes, lanes_within(end - column - v * kLanes));
-  }
+template <int kVectors, class Op, class Bias, class CutList, class Emit>
+__attribute__((noinline)) void multiply_strip(const Matrix<Op>& a, int64_t rows,
+                                              const Panels<Op>& b, Columns strip, const Bias* bias,
+                                              CutList cuts, const Emit& emit) {
+  TileRow<kVectors> start = {{}, lanes_within(strip.end - strip.begin - (kVectors - 1) * kLanes)};
+  if (bias) start.add(bias + strip.begin);
+  // Copies, which the compiler then knows that no store can change.
+  const auto [own_a, own_b, own_emit] = std::tuple(a, b, emit);
   for (int64_t row = 0; row < rows; row += kTileRows) {
-    multiply_tile<kVectors>(a, row, rows, b, column, end, start, cuts, emit);
+    multiply_tile(own_a, row, rows, own_b, strip.begin, start, cuts, own_emit);
   }
 }
 
-// Calls emit(cut, row, column, sums, lanes) for every vector of bias + a b^T at each of the
-// ascending input counts `cuts`. Lanes from `lanes` on are outside the slice and hold anything.
-template <class Op, class Bias, class Emit>
-void multiply(Matrix<Op> a, int64_t rows, Panels<Op> b, Columns columns, const Bias* bias,
-              std::span<const int64_t> cuts, const Emit& emit) {
-  for (int64_t column = columns.begin, width = 0; column < columns.end; column += width) {
-    // A last strip of one vector would wait on its own sums: take one from the strip before it.
-    const bool leaves_one = ceil_div(columns.end - column, kLanes) == kTileVectors + 1;
-    width = kTileColumns - (kTileVectors > 2 && leaves_one ? kLanes : 0);
-    multiply_strip<kTileVectors>(a, rows, b, column, std::min(columns.end, column + width), bias,
-                                 cuts, emit);
+template <int kVectors, class... Arguments>
+S4EXT_INLINE void with_strip_width(int64_t vectors, const Arguments&... arguments) {
+  if constexpr (kVectors > 1) {
+    if (vectors < kVectors) return with_strip_width<kVectors - 1>(vectors, arguments...);
   }
+  multiply_strip<kVectors>(arguments...);
 }
 
-template <class Op, class Bias, class Emit>
-void multiply(Matrix<Op> a, int64_t rows, Panels<Op> b, Columns columns, const Bias* bias,
-              int64_t inputs, const Emit& emit) {
-  multiply(a, rows, b, columns, bias, std::span<const int64_t>(&inputs, 1), emit);
+// Calls emit(cut, row, column, tile_row) for all of bias + a b^T, at each cut. An emitter that
+// sets kTakesPadding also gets the rows that fill up the last tile.
+template <class Op, class Bias, class CutList, class Emit>
+S4EXT_INLINE void multiply(Matrix<Op> a, int64_t rows, Panels<Op> b, Columns columns,
+                           const Bias* bias, CutList cuts, const Emit& emit) {
+  for (int64_t column = columns.begin; column < columns.end;) {
+    const int64_t left = ceil_div(columns.end - column, kLanes);
+    // A last strip of one vector would wait on its own sums: it takes one from the strip before.
+    const bool leaves_one = kTileVectors > 2 && left == kTileVectors + 1;
+    const int64_t vectors = std::min<int64_t>(left, kTileVectors - leaves_one);
+    const Columns strip = {column, std::min(columns.end, column + vectors * kLanes)};
+    with_strip_width<kTileVectors>(vectors, a, rows, b, strip, bias, cuts, emit);
+    column = strip.end;
+  }
 }
 
 constexpr const float* kNoBias = nullptr;
 
-// Stores whole vectors in a scratch matrix, whose column 0 takes the product's column `first`.
+// Stores in a scratch matrix, whose column 0 takes the product's column `first`.
 template <class Element>
 struct IntoScratch {
+  static constexpr bool kTakesPadding = true;
   Matrix<Element> to;
   int64_t first = 0;
 
-  S4EXT_INLINE void operator()(size_t, int64_t row, int64_t column, Floats v, int) const {
-    store(to.row(row) + (column - first), v, kLanes);
+  S4EXT_INLINE void operator()(size_t, int64_t row, int64_t column, auto values) const {
+    values.store_padded(to.row(row) + (column - first));
   }
 };
 
 // Stores each cut in its output, from row `first_row` on, with the residual added if there is one.
 template <class T>
 struct IntoOutputs {
+  static constexpr bool kTakesPadding = false;
   const Cut* cuts;
   int64_t first_row, width;
   Matrix<const T> residual;
 
-  S4EXT_INLINE void operator()(size_t cut, int64_t row, int64_t column, Floats v, int lanes) const {
-    if (residual.data) v += load(residual.row(row) + column, lanes);
-    store(static_cast<T*>(cuts[cut].out) + (first_row + row) * width + column, v, lanes);
+  S4EXT_INLINE void operator()(size_t cut, int64_t row, int64_t column, auto values) const {
+    if (residual.data) values.add(residual.row(row) + column);
+    values.store_to(static_cast<T*>(cuts[cut].out) + (first_row + row) * width + column);
   }
 };
+
+// The usual single cut gets code of its own, which need not keep its sums.
+template <class Op, class T>
+void multiply_into_outputs(Matrix<Op> a, int64_t rows, Panels<Op> b, const T* bias, Cuts cuts,
+                           const IntoOutputs<T>& outputs) {
+  if (cuts.size() == 1)
+    return multiply(a, rows, b, {0, outputs.width}, bias, OneCut{cuts[0]}, outputs);
+  multiply(a, rows, b, {0, outputs.width}, bias, cuts, outputs);
+}
 
 }  // namespace
 }  // namespace s4ext::cpu

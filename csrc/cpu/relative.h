@@ -45,8 +45,8 @@ class RelativeTerms {
     pack_rows(one_hot, lines(), tokens_, lines_);
   }
 
-  // Grid rows plus grid columns.
-  int64_t lines() const { return grid_[0] + grid_[1]; }
+  // A query's sums for all grid lines, with room to read a table's length before and after.
+  int64_t line_columns() const { return lines() + 2 * kTableSize; }
 
   // Where the table entries start among a query's weights, after those of the real keys.
   int64_t first_entry() const { return round_up(tokens_, kPair<Op>); }
@@ -59,7 +59,7 @@ class RelativeTerms {
   // Adds q . Rk to the scores of queries [first, first + count).
   void add_key_terms(Matrix<Op> q, int64_t first, int64_t count, Matrix<float> by_entry,
                      Matrix<float> scores) const {
-    multiply(q, count, key_tables_, {0, kTablesSize}, kNoBias, head_dim_,
+    multiply(q, count, key_tables_, {0, kTablesSize}, kNoBias, OneCut{head_dim_},
              IntoScratch<float>{by_entry});
     for (int64_t row = 0; row < count; ++row) {
       const float* entries = by_entry.row(row);
@@ -81,29 +81,25 @@ class RelativeTerms {
   }
 
   // Writes the weight of each table entry after the keys' weights.
-  void append_entry_weights(Matrix<Op> weights, int64_t first, int64_t count, Matrix<float> by_line,
-                            Matrix<float> by_entry) const {
-    multiply(weights, count, lines_, {0, lines()}, kNoBias, tokens_, IntoScratch<float>{by_line});
-    for (int64_t row = 0; row < count; ++row) {
-      for (int axis = 0; axis < 2; ++axis) {
-        float* entries = by_entry.row(row) + axis * kTableSize;
-        const float* sums = by_line.row(row) + axis * grid_[0];
-        for (int i = 0; i < kTableSize; i += kLanes) store(entries + i, Floats{}, kLanes);
-        entries[0] = to_float(weights.row(row)[0]);
-        gather_lines(sums, grid_[axis], first + row, places_[axis][first + row], entries);
-      }
-    }
-    for (int64_t row = 0; row < count; ++row) {
-      for (int axis = 0; axis < 2; ++axis) {
-        Op* to = weights.row(row) + first_entry() + axis * kOffsetEntries;
-        const float* entries = by_entry.row(row) + axis * kTableSize;
-        for (int i = 0; i < kTableSize; i += kLanes)
-          store(to + i, load(entries + i, kLanes), kLanes);
+  void append_entry_weights(Matrix<Op> weights, int64_t first, int64_t count,
+                            Matrix<float> by_line) const {
+    by_line = by_line.from(0, kTableSize);
+    multiply(weights, count, lines_, {0, lines()}, kNoBias, OneCut{tokens_},
+             IntoScratch<float>{by_line});
+    for (int axis = 0; axis < 2; ++axis) {
+      for (int64_t row = 0; row < count; ++row) {
+        const int64_t query = first + row;
+        store_entry_weights(by_line.row(row) + axis * grid_[0], static_cast<int>(grid_[axis]),
+                            query == 0, places_[axis][query], to_float(weights.row(row)[0]),
+                            weights.row(row) + first_entry() + axis * kOffsetEntries);
       }
     }
   }
 
  private:
+  // Grid rows plus grid columns.
+  int64_t lines() const { return grid_[0] + grid_[1]; }
+
   int64_t table_start(int axis) const { return axis * kOffsetEntries * head_dim_; }
 
   static S4EXT_INLINE Ints entry(const int32_t* key_places, int32_t query_place) {
@@ -112,21 +108,26 @@ class RelativeTerms {
     return index < kOffsetEntries - 1 ? index : Ints{} + (kOffsetEntries - 1);
   }
 
-  // Adds the sum of each grid line to the entry for its offset from the query's line.
-  static void gather_lines(const float* sums, int64_t lines, int64_t query, int64_t place,
-                           float* entries) {
-    if (query == 0) {
-      for (int64_t line = 0; line < lines; ++line) entries[0] += sums[line];
-      return;
+  // Shifts the sum of each grid line to the entry for its offset from the query's line.
+  static S4EXT_INLINE void store_entry_weights(const float* sums, int lines, bool is_class_query,
+                                               int place, float class_weight, Op* entries) {
+    const int begin = is_class_query ? 0 : std::max(place - kMaxOffset, 0);
+    const int end = is_class_query ? 0 : std::min(place + kMaxOffset + 1, lines);
+    float far_before = 0, far_after = 0;
+    for (int line = 0; line < begin; ++line) far_before += sums[line];
+    for (int line = end; line < lines; ++line) far_after += sums[line];
+    if (is_class_query) class_weight += std::exchange(far_after, 0);
+    S4EXT_UNROLL
+    for (int i = 0; i < kTableSize; i += kLanes) {
+      const int first_line = place + i - (kMaxOffset + 1);
+      const Ints entry = lane_numbers(kAllLanes) + i, line = lane_numbers(kAllLanes) + first_line;
+      Floats v = (Words)(line - begin) < static_cast<uint32_t>(end - begin)
+                     ? load(sums + first_line, kLanes)
+                     : Floats{};
+      if (i == 0) v = entry == 0 ? splat(class_weight) : entry == 1 ? v + far_before : v;
+      if (i + kLanes == kTableSize) v = entry == kOffsetEntries - 1 ? v + far_after : v;
+      store(entries + i, v, kLanes);
     }
-    const int64_t begin = std::max<int64_t>(place - kMaxOffset, 0);
-    const int64_t end = std::min(place + kMaxOffset + 1, lines);
-    for (int64_t line = begin; line < end; line += kLanes) {
-      const int lanes = lanes_within(end - line);
-      store(entries + (line - place + kMaxOffset + 1), load(sums + line, lanes), lanes);
-    }
-    for (int64_t line = 0; line < begin; ++line) entries[1] += sums[line];
-    for (int64_t line = end; line < lines; ++line) entries[kOffsetEntries - 1] += sums[line];
   }
 
   int64_t grid_[2], tokens_, head_dim_;

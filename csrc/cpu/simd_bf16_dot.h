@@ -8,10 +8,18 @@ S4EXT_INLINE Floats dot_pairs(Floats sum, Words a, Words b) {
   return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
 }
 
+S4EXT_INLINE __mmask32 pair_mask(int64_t count) {
+  return static_cast<__mmask32>((uint64_t{1} << count) - 1);
+}
+
 // Up to 2 * kLanes consecutive values, unconverted.
 S4EXT_INLINE Words load_pairs(const Bf16* from, int64_t remaining) {
-  const int64_t count = remaining < 2 * kLanes ? remaining : 2 * kLanes;
-  return (Words)_mm512_maskz_loadu_epi16(static_cast<__mmask32>((uint64_t{1} << count) - 1), from);
+  return (Words)_mm512_maskz_loadu_epi16(pair_mask(std::min<int64_t>(remaining, 2 * kLanes)), from);
+}
+
+// The first `count` values of `low` then `high`, rounded.
+S4EXT_INLINE void store_pairs(Bf16* to, Floats low, Floats high, int count) {
+  _mm512_mask_storeu_epi16(to, pair_mask(count), (__m512i)_mm512_cvtne2ps_pbh(high, low));
 }
 
 // table[index % 16] for a table of 16.
