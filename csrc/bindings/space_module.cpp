@@ -33,6 +33,13 @@ void require(bool condition, const char* message) {
   if (!condition) throw py::value_error(message);
 }
 
+// Objects arrive by their holders, which pybind11 checks: a bare `__new__` leaves one unbuilt.
+template <class T>
+const T& held(const std::shared_ptr<T>& holder) {
+  require(holder != nullptr, "expected an object, not None");
+  return *holder;
+}
+
 template <class T>
 bool has_shape(const Array<T>& array, std::initializer_list<py::ssize_t> shape) {
   return std::ranges::equal(std::span(array.shape(), array.ndim()), shape);
@@ -101,11 +108,11 @@ void check_rows(int64_t rows, int64_t genes) {
   require(rows >= 0 && rows <= kMaxRowBytes / genes, "the subnets must take 0 to 4 GiB");
 }
 
-Array<int64_t> count(const std::shared_ptr<SizeTable>& table, const Array<Gene>& subnets,
+Array<int64_t> count(const std::shared_ptr<SizeTable>& holder, const Array<Gene>& subnets,
                      int measure) {
-  require(table != nullptr, "a table is needed");
+  const SizeTable& table = held(holder);
   require(measure >= 0 && measure < kMeasures, "the measure is 0, 1 or 2");
-  const int64_t genes = table->genes();
+  const int64_t genes = table.genes();
   require(subnets.ndim() == 2 && subnets.shape(1) == genes, "subnets must be [subnets, genes]");
   const int64_t rows = subnets.shape(0);
   Array<int64_t> result(rows);
@@ -117,7 +124,7 @@ Array<int64_t> count(const std::shared_ptr<SizeTable>& table, const Array<Gene>&
     constexpr int64_t kChunk = 256;
     std::vector<Gene> bounds, chunk;
     for (int64_t row = 0; row < std::min(rows, kChunk); ++row) {
-      bounds.insert(bounds.end(), table->choices.begin(), table->choices.end());
+      bounds.insert(bounds.end(), table.choices.begin(), table.choices.end());
     }
     for (int64_t first = 0; first < rows; first += kChunk) {
       const int64_t length = std::min(kChunk, rows - first);
@@ -125,21 +132,22 @@ Array<int64_t> count(const std::shared_ptr<SizeTable>& table, const Array<Gene>&
       Gene invalid = 0;
       for (size_t i = 0; i < chunk.size(); ++i) invalid |= chunk[i] >= bounds[i];
       require(!invalid, "a gene is past its last choice");
-      table->count(chunk.data(), Measure(measure), {sizes + first, static_cast<size_t>(length)});
+      table.count(chunk.data(), Measure(measure), {sizes + first, static_cast<size_t>(length)});
     }
   }
   return result;
 }
 
-std::shared_ptr<FittingSubnets> within(const std::shared_ptr<SizeTable>& table,
+std::shared_ptr<FittingSubnets> within(const std::shared_ptr<SizeTable>& holder,
                                        const LimitValues& values) {
-  require(table != nullptr, "a table is needed");
+  const SizeTable& table = held(holder);
   const Limits limits = read_limits(values);
   py::gil_scoped_release unlocked;
-  return std::make_shared<FittingSubnets>(*table, limits);
+  return std::make_shared<FittingSubnets>(table, limits);
 }
 
-Array<Gene> sample(const FittingSubnets& fitting, int64_t rows, uint64_t seed) {
+Array<Gene> sample(const std::shared_ptr<FittingSubnets>& holder, int64_t rows, uint64_t seed) {
+  const FittingSubnets& fitting = held(holder);
   require(!fitting.empty(), "no subnet fits");
   check_rows(rows, fitting.genes());
   Array<Gene> subnets({rows, fitting.genes()});
@@ -151,7 +159,8 @@ Array<Gene> sample(const FittingSubnets& fitting, int64_t rows, uint64_t seed) {
   return subnets;
 }
 
-Array<Gene> first(const FittingSubnets& fitting, int64_t limit) {
+Array<Gene> first(const std::shared_ptr<FittingSubnets>& holder, int64_t limit) {
+  const FittingSubnets& fitting = held(holder);
   check_rows(limit, fitting.genes());
   std::vector<Gene> rows;
   {
@@ -166,10 +175,7 @@ std::vector<int64_t> legal(const std::vector<std::shared_ptr<SizeTable>>& tables
   require(rule >= 0 && rule <= static_cast<int>(Rule::kLargest), "the rule is 0, 1 or 2");
   const Limits limits = read_limits(values);
   std::vector<const SizeTable*> spaces;
-  for (const auto& table : tables) {
-    require(table != nullptr, "a table is needed");
-    spaces.push_back(table.get());
-  }
+  for (const auto& table : tables) spaces.push_back(&held(table));
   py::gil_scoped_release unlocked;
   return legal_spaces(spaces, Rule(rule), limits);
 }
@@ -190,7 +196,7 @@ PYBIND11_MODULE(_space, m) {
       .def("count", &count, "subnets"_a, "measure"_a)
       .def("within", &within, "limits"_a);
   py::class_<FittingSubnets, std::shared_ptr<FittingSubnets>>(m, "FittingSubnets", py::is_final())
-      .def("share", [](const FittingSubnets& fitting) { return fitting.share(); })
+      .def("share", [](const std::shared_ptr<FittingSubnets>& self) { return held(self).share(); })
       .def("sample", &sample, "count"_a, "seed"_a)
       .def("first", &first, "limit"_a);
   m.def("size_table", &make_table, "choices"_a, "used"_a, "fixed"_a, "options"_a);

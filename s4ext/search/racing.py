@@ -4,8 +4,8 @@ Only candidates that may become parents need a full score. Two things find them 
 
 - Good subnets agree on most images, and those images tell them apart least. So the images on which
   the best finishers so far disagree come first.
-- After each slice a paired test places each candidate against the score that it must beat. Near-equal
-  candidates stay undecided almost to the last image, so only the better half goes on.
+- After each slice a paired test places each candidate against the score that it must beat. Close
+  candidates stay undecided almost to the last image, so only the better half of the field goes on.
 """
 
 from __future__ import annotations

@@ -105,7 +105,7 @@ def size(family, subnet, what="params"):
         else item
         for item in family.layout(subnet.embed_dim, subnet.depth)
     )
-    return sum(getattr(step, what) for step in steps)
+    return int(sum(getattr(step, what) for step in steps))
 
 
 def fits(family, subnet, budget):

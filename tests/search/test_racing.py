@@ -1,0 +1,67 @@
+import numpy as np
+import pytest
+
+from s4ext.search import evolve
+from s4ext.search.racing import Race
+from s4ext.space import Budget
+from tests.search.scorers import SharedWeights, Thresholds
+from tests.space.layouts import plain_space, size
+
+SPACE = plain_space()
+BUDGET = Budget(params=size(SPACE.family, SPACE.center) * 1.1)
+
+
+@pytest.mark.parametrize("churn", [0.12, 0.25, 0.4])
+def test_an_equal_winner_for_a_fraction_of_the_work(churn):
+    """The last generation's subnets disagree on about 5%, 10% and 15% of the images."""
+    losses, shares = [], []
+    for seed in range(5):
+        scorer = SharedWeights(5000, seed, churn, merit=0.01)
+        raced = evolve(SPACE, BUDGET, scorer, seed=seed)
+        shares.append(scorer.work / (1000 * 5000))
+        losses.append(evolve(SPACE, BUDGET, scorer, seed=seed, racing=False).score - raced.score)
+    assert np.mean(losses) < 0.002
+    assert max(shares) < 0.22
+
+
+@pytest.mark.parametrize("images", [1, 3, 127, 128, 300, 2001])
+def test_no_image_runs_twice_and_only_full_scores_are_shown(images):
+    scorer = SharedWeights(images, seed=0)
+    result = evolve(SPACE, BUDGET, scorer, generations=5, population=30)
+    seen = scorer.images_by_subnet()
+    assert len(seen) == 150 and all(len(set(own)) == len(own) for own in seen.values())
+    assert {c.subnet: c.score for c in result.history} == {
+        subnet: scorer.marks(subnet).mean() for subnet, own in seen.items() if len(own) == images
+    }
+    dropped = {subnet for generation in result.generations for subnet in generation.dropped}
+    assert dropped == {subnet for subnet, own in seen.items() if len(own) < images}
+    assert bool(dropped) == (images >= 128)
+    assert sum(generation.subnet_images for generation in result.generations) == scorer.work
+    assert result == evolve(SPACE, BUDGET, scorer, generations=5, population=30)
+
+
+def test_switched_off_or_in_a_small_space_all_get_every_image():
+    for space, racing in ((SPACE, False), (plain_space(per_block=False), True)):
+        scorer = SharedWeights(1000, seed=0)
+        result = evolve(space, BUDGET, scorer, generations=3, racing=racing)
+        assert scorer.work == 1000 * len(result.history) == 1000 * len(scorer.images_by_subnet())
+
+
+def race_after_a_level_field(accuracies):
+    """Ten places are held at an accuracy near 0.6 when these candidates arrive."""
+    subnets = SPACE.all_subnets(BUDGET)[: 10 + len(accuracies)]
+    truth = dict(zip(subnets, [0.6] * 10 + accuracies, strict=True))
+    race = Race(Thresholds(truth.get, 4096, seed=0), 10, np.random.default_rng(0))
+    race.run(subnets[:10])
+    return race.run(subnets[10:])
+
+
+def test_those_clearly_behind_stop_after_the_first_slice():
+    outcome = race_after_a_level_field([0.2] * 20)
+    assert np.isnan(outcome.scores).all() and set(outcome.images) == {256}
+
+
+def test_those_clearly_ahead_all_finish():
+    outcome = race_after_a_level_field([0.2] * 12 + [0.9] * 8)
+    assert outcome.images.tolist() == [256] * 12 + [4096] * 8
+    assert outcome.scores[12:] == pytest.approx([0.9] * 8, abs=0.02)
