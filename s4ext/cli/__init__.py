@@ -1,0 +1,53 @@
+"""The command line: one module a command.
+
+Each imports PyTorch and pydantic inside its function, so that `--help` is quick.
+"""
+
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+import s4ext
+from s4ext.cli.doctor import doctor
+from s4ext.cli.output import complain, show_warning
+from s4ext.cli.run import run
+from s4ext.cli.space import space
+from s4ext.errors import S4Error
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(run)
+app.command()(space)
+app.command()(doctor)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"s4ext {s4ext.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Size-aware search for vision transformers. Try 's4ext run' for a demo."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exits with 2 after a user's mistake, and with 1 if the machine fails, as a full disk does."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = show_warning
+            app(arguments, prog_name="s4ext")
+    except (S4Error, OSError) as error:
+        complain("error", str(error))
+        sys.exit(2 if isinstance(error, S4Error) else 1)

@@ -1,0 +1,50 @@
+"""Writes to the terminal. Markup is off, so paths and names from the user stay as they are."""
+
+import json
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+
+def console(*, stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def table(title: str, *columns: str, numeric: tuple[str, ...] = ()) -> Table:
+    """A table with these column headers, or with none, for 'name, value' rows."""
+    made = Table(
+        title=title,
+        title_justify="left",
+        title_style="bold",
+        min_width=len(title),
+        box=box.SIMPLE_HEAD if columns else None,
+        show_header=bool(columns),
+        show_edge=False,
+    )
+    for name in columns or ("", ""):
+        made.add_column(name, justify="right" if name in numeric else "left", overflow="fold")
+    return made
+
+
+def print_sections(*sections: Table | str) -> None:
+    out = console()
+    for position, section in enumerate(sections):
+        if position:
+            out.print()
+        out.print(section, soft_wrap=isinstance(section, str))
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=1))
+
+
+def complain(level: str, message: str) -> None:
+    label = (f"{level}: ", "bold red" if level == "error" else "bold yellow")
+    console(stderr=True).print(Text.assemble(label, message), soft_wrap=True)
+
+
+def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    complain("warning", str(message))

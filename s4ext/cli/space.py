@@ -1,0 +1,70 @@
+"""`s4ext space`"""
+
+from typing import Annotated, Any
+
+import typer
+
+from s4ext.cli import options
+from s4ext.cli.output import complain, print_json, print_sections, table
+from s4ext.cli.wording import budget_text, move_text, values_text
+
+_WITHOUT_DATA = {"num_classes": 10, "in_chans": 3}
+
+
+def space(
+    config: Annotated[str, typer.Argument(metavar="CONFIG", help=options.CONFIG_HELP)],
+    data: options.Data = None,
+    overrides: options.Overrides = None,
+    json: options.Json = False,
+) -> None:
+    """Show a space's sizes, its share within the budget, and its legal neighbours."""
+    loaded = options.load_config(config, overrides, data=data)
+
+    from s4ext.run.overview import overview
+    from s4ext.run.preparation import space_on_data
+
+    if loaded.data is not None:
+        start = space_on_data(loaded, loaded.data)
+    else:
+        start = loaded.space.build(loaded.build_family(**_WITHOUT_DATA))
+        if guessed := [
+            f"family.{k}={v}" for k, v in _WITHOUT_DATA.items() if k not in loaded.family
+        ]:
+            complain("warning", f"with no --data, the sizes assume {' and '.join(guessed)}")
+    budget = loaded.budget.build()
+    described = overview(start, budget)
+    if json:
+        print_json(described)
+    else:
+        _print(described)
+    # After the figures, which help to mend a space that `s4ext run` would refuse.
+    start.check_legal(budget)
+
+
+def _print(described: dict[str, Any]) -> None:
+    choices = table("Space", "Dimension", "Choices", "Step")
+    for name, step in described["steps"].items():
+        choices.add_row(
+            name, values_text(described["space"][name]), f"{step:g}" if step else "fixed"
+        )
+
+    figures = ("Parameters", "Multiply-adds")
+    sizes = table("Sizes", "Subnet", *figures, numeric=figures)
+    for name, size in described["sizes"].items():
+        sizes.add_row(name, f"{size['params']:,}", f"{size['macs']:,}")
+
+    fit, count = table("Budget"), described["subnets"]
+    fit.add_row("Limit", budget_text(described["budget"]))
+    fit.add_row("Subnets", f"{count:,}" if count < 10**12 else f"about 10^{len(str(count)) - 1}")
+    fit.add_row("Within the budget", f"{100 * described['share_within']:.3g}% of random draws")
+    fit.add_row(
+        "Legal", f"{'yes' if described['legal'] else 'no'}, by its {described['rule']} subnet"
+    )
+
+    legal, figures = described["neighbors"], ("Centre's parameters", "Within")
+    title = f"Legal neighbours: {len(legal)} of {len(legal) + described['blocked']}"
+    neighbors = table(title, "Move", *figures, numeric=figures)
+    for each in legal:
+        share = f"{100 * each['share_within']:.3g}%"
+        neighbors.add_row(move_text(each["direction"]), f"{each['center']['params']:,}", share)
+    print_sections(choices, sizes, fit, neighbors)

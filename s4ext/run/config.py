@@ -1,0 +1,166 @@
+"""The schema of a run's config. docs/cli.md describes each key."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    create_model,
+    field_validator,
+    model_validator,
+)
+
+from s4ext.errors import S4Error
+from s4ext.families import FAMILIES, Family
+from s4ext.run.files import check_format
+from s4ext.run.validation import validated
+from s4ext.search import evolution, exploration
+from s4ext.search.gradient import MAX_SAMPLES
+from s4ext.search.scoring import check_option
+from s4ext.space import Budget, SearchSpace, parse_size
+from s4ext.training.recipe import Recipe, recipe_settings
+
+FORMAT = 1
+
+
+def _listed(choices: Any) -> Any:
+    if isinstance(choices, str) and "," in choices:
+        raise S4Error(f"put the choices in brackets, as in [2, 3, 4], not {choices!r}")
+    return choices if isinstance(choices, list) else [choices]
+
+
+Choices = Annotated[list[float], BeforeValidator(_listed)]
+Size = Annotated[int, BeforeValidator(parse_size)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class SpaceConfig(Section):
+    embed_dim: Choices
+    depth: Choices
+    num_heads: Choices | None = None
+    mlp_ratio: Choices
+    steps: dict[str, float] = {}
+    per_block: bool = True
+
+    def build(self, family: Family) -> SearchSpace:
+        return SearchSpace.from_dict(family, self.model_dump(exclude_none=True))
+
+
+class BudgetConfig(Section):
+    params: Size | None = None
+    macs: Size | None = None
+    min_params: Size | None = None
+    rule: str = "center"
+
+    def build(self) -> Budget:
+        return Budget(**self.model_dump())
+
+
+class ExploreConfig(Section):
+    method: str = "s4"
+    iterations: int = Field(3, ge=0)
+    samples: int = Field(100, ge=2, le=MAX_SAMPLES)
+    estimator: str = "default"
+    survey: int = Field(300, ge=0, le=MAX_SAMPLES)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        check_option("method", self.method, exploration.METHODS)
+        return self
+
+
+class SearchConfig(Section):
+    method: str = "evolution"
+    generations: int = Field(20, ge=1)
+    population: int = Field(50, ge=1, le=evolution.MAX_POPULATION)
+    parents: int = Field(10, ge=1)
+    racing: bool = True
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        check_option("method", self.method, evolution.METHODS)
+        if self.generations * self.population > evolution.MAX_CANDIDATES:
+            raise S4Error(f"generations x population is at most {evolution.MAX_CANDIDATES:,}")
+        return self
+
+
+class EvaluateConfig(Section):
+    backend: Literal["native", "torch", "auto"] | None = None
+    dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Retraining(Recipe):
+    finetune: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.sampling != "single":
+            raise S4Error("sampling is for supernets: set train.sampling instead")
+
+    def settings(self) -> dict[str, Any]:
+        """The keywords of `train`."""
+        return {name: value for name, value in asdict(self).items() if name != "finetune"}
+
+
+class Config(Section):
+    format: int = Field(FORMAT, ge=1)
+    data: str | None = Field(None, min_length=1)
+    seed: int = Field(0, ge=0, lt=2**64)
+    device: str = "auto"
+    family: dict[str, Any]
+    space: SpaceConfig
+    budget: BudgetConfig
+    explore: ExploreConfig = ExploreConfig()
+    train: Recipe = Recipe()
+    search: SearchConfig = SearchConfig()
+    retrain: Retraining = Retraining()
+    evaluate: EvaluateConfig = EvaluateConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_format(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        """First of all: a newer format's keys would otherwise be called unknown."""
+        if (found := str(settings.get("format"))).isdecimal():
+            check_format("the config", int(found), FORMAT)
+        return settings
+
+    @field_validator("explore", "search", "evaluate", mode="before")
+    @classmethod
+    def _allow_empty(cls, section: Any) -> Any:
+        return {} if section is None else section
+
+    @field_validator("train", "retrain", mode="before")
+    @classmethod
+    def _expand_recipe(cls, section: Any) -> Any:
+        if not isinstance(section, dict | None):
+            return section
+        overrides = dict(section or {})
+        if "batch_size" in overrides:
+            # A recipe's learning rate may follow it, so it is needed as a number already.
+            overrides["batch_size"] = _whole_number("batch_size", overrides["batch_size"])
+        return recipe_settings(overrides.pop("recipe", "default"), overrides)
+
+    def build_family(self, **from_data: int) -> Family:
+        """The family with its options typed. Those of the config come before `from_data`."""
+        options = from_data | self.family
+        name = options.pop("name", "vit")
+        check_option("family.name", name, list(FAMILIES))
+        holder = create_model("Holder", __base__=Section, family=(FAMILIES[name], ...))
+        return dict(validated(holder, {"family": options}))["family"]
+
+
+def _whole_number(name: str, value: Any) -> int:
+    try:
+        return TypeAdapter(int).validate_python(value)
+    except ValueError:
+        raise S4Error(f"{name} must be a whole number, not {value!r}") from None

@@ -1,0 +1,90 @@
+"""Reads a config from a YAML file or a preset, and applies `--set` overrides."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, ClassVar
+
+import yaml
+
+from s4ext.errors import S4Error
+
+MAX_BYTES = 64 * 1024
+
+_PRESETS = Path(__file__).with_name("presets")
+_IMPLICIT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves scalars as text for the schema to type. YAML 1.1 would read 010 as 8."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        first: [(tag, pattern) for tag, pattern in resolvers if tag in _IMPLICIT_TAGS]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        lines: dict[str, int] = {}
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+            if key.value in lines:
+                problem = f"{key.value} is already set on line {lines[key.value]}: keep one of them"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            lines[key.value] = key.start_mark.line + 1
+        return node
+
+
+def read_settings(source: str, overrides: Iterable[str] = ()) -> dict[str, Any]:
+    """The settings of a file, or else of the preset with that name, with each `key=value` set."""
+    path = _find(source)
+    try:
+        with path.open("rb") as file:
+            contents = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise S4Error(f"cannot read the config {source}: {error.strerror}") from None
+    if len(contents) > MAX_BYTES:
+        raise S4Error(f"{source} is over {MAX_BYTES // 1024} KiB, too large to be a config")
+    settings = _parsed(contents, source)
+    if not isinstance(settings, dict):
+        raise S4Error(f"{source} has no settings: write lines such as 'budget: {{params: 150k}}'")
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not (equals and key.strip()):
+            raise S4Error(f"--set takes key=value, such as train.epochs=3, not {override!r}")
+        settings = _with(settings, key.strip().split("."), _parsed(text, f"--set {override}"))
+    return settings
+
+
+def _find(source: str) -> Path:
+    path = Path(source).expanduser()
+    presets = {preset.stem: preset for preset in sorted(_PRESETS.glob("*.yaml"))}
+    if source in presets and not path.is_file():
+        return presets[source]
+    if path.is_dir():
+        raise S4Error(f"{source} is a folder: the config is a YAML file, and images go in --data")
+    if not path.exists():
+        raise S4Error(f"{source} is neither a file nor a preset ({', '.join(presets)})")
+    return path
+
+
+def _parsed(contents: bytes | str, origin: str) -> Any:
+    try:
+        return yaml.load(contents, _Loader)
+    except yaml.MarkedYAMLError as error:
+        place = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        cause = ", ".join(filter(None, [error.context, error.problem]))
+        fix = ": use spaces, not tabs" if "'\\t'" in cause else ""
+        raise S4Error(f"{origin}{place}: {cause}{fix}") from None
+    except yaml.reader.ReaderError as error:
+        raise S4Error(
+            f"{origin} is not plain text at position {error.position} ({error.reason}): "
+            "save it as UTF-8"
+        ) from None
+
+
+def _with(settings: Any, keys: list[str], value: Any) -> dict[str, Any]:
+    """A copy with one value set. A YAML alias may share the original with another section."""
+    settings = settings if isinstance(settings, dict) else {}
+    first, *rest = keys
+    return {**settings, first: _with(settings.get(first), rest, value) if rest else value}

@@ -1,0 +1,36 @@
+"""The names in a run's folder, and what its stored formats share."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from s4ext.errors import S4Error
+
+CONFIG = "config.yaml"
+JOURNAL = "journal.jsonl"
+RESULT = "result.json"
+MODEL = "model.safetensors"
+SUPERNET = "supernets/{number}/supernet.safetensors"
+LOCK = ".s4ext.lock"
+PARTIAL = ".s4ext.partial"
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Write the file whole or not at all. The folder's lock keeps other writers away."""
+    partial = path.with_name(PARTIAL)
+    try:
+        with partial.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def check_format(what: object, found: int, newest: int) -> None:
+    if found > newest:
+        raise S4Error(
+            f"{what} has format {found}, and this s4ext reads formats up to {newest}: upgrade s4ext"
+        )

@@ -1,0 +1,22 @@
+"""Loads what a run was for."""
+
+from __future__ import annotations
+
+from os import PathLike
+from pathlib import Path
+
+from s4ext.errors import S4Error
+from s4ext.run.files import JOURNAL, MODEL
+from s4ext.supernet import Model
+
+
+def load_model(run_folder: str | PathLike[str]) -> Model:
+    """A run's final model: a plain `nn.Module`, on the CPU and in evaluation mode."""
+    folder = Path(run_folder).expanduser()
+    if folder.is_file():
+        raise S4Error(f"{folder} is a file: pass the run's folder")
+    if (folder / JOURNAL).exists() and not (folder / MODEL).exists():
+        raise S4Error(
+            f"the run in {folder} has no final model yet: repeat its command to finish it"
+        )
+    return Model.load(folder)

@@ -1,0 +1,38 @@
+"""What can be said of a space and a budget without training."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from s4ext.space import Budget, SearchSpace, Subnet, count
+from s4ext.space.budget import RULES
+
+FORMAT = 1
+
+
+def overview(space: SearchSpace, budget: Budget) -> dict[str, Any]:
+    def size(subnet: Subnet) -> dict[str, int]:
+        return {what: int(count(space.family, subnet, what)) for what in ("params", "macs")}
+
+    legal = [
+        {
+            "direction": dict(zip(space.dimensions, direction, strict=True)),
+            "center": size(neighbor.center),
+            "share_within": neighbor.share_within(budget),
+        }
+        for direction, neighbor in space.neighbors(budget).items()
+    ]
+    return {
+        "format": FORMAT,
+        "family": space.family.to_dict(),
+        "space": {name: list(choices) for name, choices in space.choices.items()},
+        "steps": space.steps,
+        "subnets": space.num_subnets,
+        "sizes": {rule: size(getattr(space, rule)) for rule in RULES},
+        "budget": budget.to_dict(),
+        "rule": budget.rule,
+        "legal": space.is_legal(budget),
+        "share_within": space.share_within(budget),
+        "neighbors": sorted(legal, key=lambda each: each["center"]["params"], reverse=True),
+        "blocked": len(space.neighbors()) - len(legal),
+    }

@@ -1,0 +1,18 @@
+"""What a run tells whoever is watching."""
+
+from __future__ import annotations
+
+from s4ext.search import Iteration
+
+
+class Progress:
+    """Ignores everything. The command line overrides it."""
+
+    def advance(self, task: str, done: int = 0, total: int | None = None) -> None:
+        """A task is under way, and the one before it is over. `total` may be unknown."""
+
+    def reused(self, task: str) -> None:
+        """The folder already held this task's outcome."""
+
+    def explored(self, number: int, iteration: Iteration) -> None:
+        """An iteration of the exploration has ended."""
