@@ -37,6 +37,7 @@ S4EXT_INLINE Floats exp2(Floats x) {
 S4EXT_INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
 
 // gelu(x) = max(x, 0) - |x| Q(|x|), where Q is the normal distribution's upper tail.
+#ifndef S4EXT_AVX512
 template <class Op>
 class Gelu {
  public:
@@ -51,11 +52,11 @@ class Gelu {
     return fma(-a, tail, max(Floats{}, x));
   }
 };
-
-#ifdef S4EXT_BF16_DOT
-// Q as 16 cubic pieces, to within 5e-6. Each coefficient is one permutation of a register.
-template <>
-class Gelu<Bf16> {
+#else
+// Q as 16 polynomial pieces, to within 5e-6 for bf16 and 2e-7 for fp32. Each coefficient is one
+// permutation of a register.
+template <class Op>
+class Gelu {
  public:
   S4EXT_INLINE Floats operator()(Floats x) const {
     const Floats a = min(splat((kPieces - 1) * kPieceWidth), magnitude(x));
@@ -69,7 +70,7 @@ class Gelu<Bf16> {
   }
 
  private:
-  static constexpr int kPieces = 16, kTerms = 4;
+  static constexpr int kPieces = 16, kTerms = std::is_same_v<Op, Bf16> ? 4 : 5;
   static constexpr float kPieceWidth = 0.36f;
 
   struct alignas(64) Table {

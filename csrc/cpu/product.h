@@ -63,6 +63,13 @@ S4EXT_INLINE Words broadcast_word(const void* from) {
   return (Words)splat(load_vector<float>(from));
 }
 
+// Into the second-level cache. The address may lie past the array's end: a prefetch never faults.
+template <class Op>
+S4EXT_INLINE void prefetch(const Op* array, int64_t index) {
+  const uintptr_t address = reinterpret_cast<uintptr_t>(array) + index * sizeof(Op);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
 // One row of a tile's sums. Lanes of the last vector from `last_lanes` on lie outside the slice,
 // and hold anything.
 template <int kVectors>
@@ -114,7 +121,7 @@ using Cuts = std::span<const int64_t>;
 template <int kVectors, class Op, class CutList, class Emit>
 S4EXT_INLINE void multiply_tile(Matrix<Op> a, int64_t row, int64_t rows, const Panels<Op>& b,
                                 int64_t column, const TileRow<kVectors>& start, CutList cuts,
-                                const Emit& emit) {
+                                int64_t upcoming, const Emit& emit) {
   constexpr int kStep = kPair<Op>;
   Floats sums[kTileRows][kVectors];
   const Op* weights[kVectors];
@@ -126,6 +133,7 @@ S4EXT_INLINE void multiply_tile(Matrix<Op> a, int64_t row, int64_t rows, const P
   }
   const Op* inputs = a.row(row);
   const auto add_word = S4EXT_VISITOR(Floats(&to)[kTileRows][kVectors], int64_t k, uint32_t mask) {
+    prefetch(weights[0], upcoming + k * kPanelWidth);
     Words w[kVectors];
     S4EXT_UNROLL
     for (int v = 0; v < kVectors; ++v)
@@ -182,7 +190,12 @@ __attribute__((noinline)) void multiply_strip(const Matrix<Op>& a, int64_t rows,
   // Copies, which the compiler then knows that no store can change.
   const auto [own_a, own_b, own_emit] = std::tuple(a, b, emit);
   for (int64_t row = 0; row < rows; row += kTileRows) {
-    multiply_tile(own_a, row, rows, own_b, strip.begin, start, cuts, own_emit);
+    // Each of the last tiles fetches one panel of the next strip, which would else wait on memory.
+    constexpr int kPanels = ceil_div(kTileVectors * kLanes, kPanelWidth);
+    const int64_t tiles_left = (rows - 1 - row) / kTileRows;
+    const int64_t panel =
+        tiles_left < kPanels ? ceil_div(kVectors * kLanes, kPanelWidth) + tiles_left : 0;
+    multiply_tile(own_a, row, rows, own_b, strip.begin, start, cuts, panel * own_b.ld, own_emit);
   }
 }
 

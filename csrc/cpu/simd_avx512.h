@@ -1,6 +1,8 @@
 // The operations that differ between instruction sets, for AVX-512.
 #pragma once
 
+#define S4EXT_AVX512
+
 namespace s4ext::cpu {
 namespace {
 constexpr int kLanes = 16;
@@ -40,6 +42,11 @@ S4EXT_INLINE void store(Bf16* to, Floats v, int count) {
   const auto rounded = _mm512_cvtepi32_epi16((__m512i)round_to_bf16(v));
 #endif
   _mm256_mask_storeu_epi16(to, lane_mask(count), rounded);
+}
+
+// table[index % 16] for a table of 16.
+S4EXT_INLINE Floats permute(const float* table, Ints index) {
+  return _mm512_permutexvar_ps((__m512i)index, _mm512_loadu_ps(table));
 }
 
 // table[index] for a table of 32.

@@ -22,10 +22,5 @@ S4EXT_INLINE void store_pairs(Bf16* to, Floats low, Floats high, int count) {
   _mm512_mask_storeu_epi16(to, pair_mask(count), (__m512i)_mm512_cvtne2ps_pbh(high, low));
 }
 
-// table[index % 16] for a table of 16.
-S4EXT_INLINE Floats permute(const float* table, Ints index) {
-  return _mm512_permutexvar_ps((__m512i)index, _mm512_loadu_ps(table));
-}
-
 }  // namespace
 }  // namespace s4ext::cpu

@@ -13,9 +13,9 @@ from tests.reference import assert_same_bits, assert_within_tolerance
 
 def native_evaluator(target, supernet, **options):
     supernet = copy.deepcopy(supernet).to(target.device)
-    if target.kind != "emulator":
+    if target.kind not in ("emulator", "software_bf16_dot"):
         return s4ext.Evaluator(supernet, target.dtype, "native", **options)
-    # The emulator takes CPU tensors in CUDA's types, which the constructor would refuse.
+    # These are libraries of their own, and the emulator takes types that a CPU's would refuse.
     evaluator = s4ext.Evaluator(supernet, torch.bfloat16, "native", **options)
     evaluator._backend.dtype, evaluator._backend.kernels = target.dtype, target.kernels
     return evaluator
