@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from s4ext.errors import S4Warning
 from s4ext.evaluation.batching import preferred_batch
+from s4ext.evaluation.timing import fastest_runs
 from s4ext.evaluation.weights import PreparedWeights
 from s4ext.families.step import Step
 from s4ext.ops.pytorch import PYTORCH
@@ -21,7 +21,7 @@ from s4ext.ops.tolerance import allowed_error, largest_error
 from s4ext.supernet.network import Network
 
 _CHECKED_IMAGES = 2
-_TIMED_RUNS = 3
+_TIMED_RUNS = 4
 # Only the kernels give the same bits in every batch, so PyTorch must win by more than timing noise:
 # by this share of the step's time, and by this share of a whole subnet's.
 _STEP_MARGIN, _SUBNET_MARGIN = 0.1, 0.02
@@ -29,22 +29,6 @@ _STEP_MARGIN, _SUBNET_MARGIN = 0.1, 0.02
 
 def kind_of(step: Step) -> str:
     return type(step).__name__.lower()
-
-
-def _seconds(work: Callable[[], object], device: torch.device) -> float:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    start = time.perf_counter()
-    work()
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter() - start
-
-
-def _fastest_runs(works: Sequence[Callable[[], object]], device: torch.device) -> list[float]:
-    """Taken in turns, so that a busy moment costs every contender alike."""
-    rounds = [[_seconds(work, device) for work in works] for _ in range(_TIMED_RUNS + 1)]
-    return [min(times) for times in zip(*rounds, strict=True)]
 
 
 def _fault(
@@ -92,7 +76,9 @@ def calibrate(
                 warnings.warn(f"{message}: using PyTorch for them", S4Warning, stacklevel=2)
             else:
                 works = [partial(step.run, each.ops, each, x) for each in (native, pytorch)]
-                seconds[kind] = [occurrences[kind] * t for t in _fastest_runs(works, device)]
+                seconds[kind] = [
+                    occurrences[kind] * t for t in fastest_runs(works, device, _TIMED_RUNS)
+                ]
         weights = native if choices.get(kind) == "native" else pytorch
         x = step.run(weights.ops, weights, x)
 

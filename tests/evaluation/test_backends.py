@@ -17,11 +17,11 @@ def logits(evaluator):
 
 
 def fake_timings(monkeypatch, **torch_over_native):
-    def fastest_runs(works, device):
+    def fastest_runs(works, device, runs):
         kind = calibration.kind_of(works[0].func.__self__)
         return [1.0, torch_over_native.get(kind, 2.0)]
 
-    monkeypatch.setattr(calibration, "_fastest_runs", fastest_runs)
+    monkeypatch.setattr(calibration, "fastest_runs", fastest_runs)
 
 
 def break_mlp(monkeypatch):

@@ -1,0 +1,108 @@
+"""The benchmark's rows by name, and the machine that they ran on."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+
+from s4ext import __version__
+from s4ext.benchmark.contest import Contest, Setting
+from s4ext.benchmark.operators import against_strided_views
+from s4ext.benchmark.subnets import against_plain_loop, relative_against_absolute
+from s4ext.benchmark.workloads import CIFAR, SMALL, Workload
+from s4ext.devices import named_device
+from s4ext.errors import S4Error
+from s4ext.evaluation.backend import Backend
+from s4ext.ops import library
+
+_RANDOM_SUBNETS = 300
+_DTYPES = {
+    "auto": None,
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+    "float32": torch.float32,
+}
+Builder = Callable[[str, Setting], Contest]
+
+
+def _one(workload: Workload, name: str, setting: Setting, compiled: bool = False) -> Contest:
+    # With nothing shared and every token computed, only the kernels count.
+    subnets = [workload.space.center]
+    return against_plain_loop(name, workload, subnets, setting, share=False, compiled=compiled)
+
+
+def _random(workload: Workload, name: str, setting: Setting, compiled: bool = False) -> Contest:
+    subnets = workload.space.sample(_RANDOM_SUBNETS, seed=0)
+    return against_plain_loop(name, workload, subnets, setting, compiled=compiled)
+
+
+def _uniform(workload: Workload, name: str, setting: Setting) -> Contest:
+    return against_plain_loop(name, workload, workload.uniform_subnets(), setting)
+
+
+def _operator(workload: Workload, kind: str, name: str, setting: Setting) -> Contest:
+    return against_strided_views(name, workload, kind, setting)
+
+
+GROUPS: dict[str, dict[str, Builder]] = {
+    "evaluator": {
+        "small-one": partial(_one, SMALL),
+        "small-random": partial(_random, SMALL),
+        "small-uniform": partial(_uniform, SMALL),
+        "cifar-random": partial(_random, CIFAR),
+        "small-relative": lambda name, setting: relative_against_absolute(name, SMALL, setting),
+    },
+    "operators": {
+        f"{workload.name}-{kind}": partial(_operator, workload, kind)
+        for workload in (SMALL, CIFAR)
+        for kind in ("linear", "mlp", "attention")
+    },
+    "compiled": {
+        "small-one-compiled": partial(_one, SMALL, compiled=True),
+        "small-random-compiled": partial(_random, SMALL, compiled=True),
+    },
+}
+ROWS = {name: builder for group in GROUPS.values() for name, builder in group.items()}
+
+
+def row_names(requested: Sequence[str]) -> list[str]:
+    """The rows that these names of rows and groups stand for."""
+    names: list[str] = []
+    for name in requested:
+        if name not in GROUPS and name not in ROWS:
+            raise S4Error(
+                f"there is no benchmark {name!r}. The groups are {', '.join(GROUPS)}, and the "
+                f"rows are {', '.join(ROWS)}"
+            )
+        names += GROUPS.get(name, [name])
+    return list(dict.fromkeys(names))
+
+
+def named_setting(device: str, dtype: str, backend: str) -> Setting:
+    """From a user's words. What the back end cannot run is refused before any work."""
+    if dtype not in _DTYPES:
+        raise S4Error(f"dtype is one of {', '.join(_DTYPES)}, not {dtype!r}")
+    chosen = Backend(backend, named_device(device), _DTYPES[dtype], None)
+    return Setting(chosen.device, chosen.dtype, backend)
+
+
+def prepare(name: str, setting: Setting) -> Contest:
+    return ROWS[name](name, setting)
+
+
+def machine(setting: Setting) -> dict[str, object]:
+    if setting.device.type == "cuda":
+        device = torch.cuda.get_device_name(setting.device)
+    else:
+        device = f"{platform.machine()} CPU with {library.instruction_set()}"
+    return {
+        "device": device,
+        "threads": torch.get_num_threads(),
+        "dtype": str(setting.dtype).removeprefix("torch."),
+        "backend": setting.backend,
+        "torch": torch.__version__,
+        "s4ext": __version__,
+    }

@@ -1,0 +1,23 @@
+"""The device that a user names."""
+
+from __future__ import annotations
+
+import re
+
+import torch
+
+from s4ext.errors import S4Error
+
+
+def named_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device("cpu")
+    if not (match := re.fullmatch(r"cuda(?::([0-9]+))?", name)):
+        raise S4Error(f"device is auto, cpu, cuda or cuda:N, not {name!r}")
+    index, count = int(match[1] or 0), torch.cuda.device_count()
+    if index >= count:
+        fix = f"use cuda:0 to cuda:{count - 1}" if count else "use --device cpu"
+        raise S4Error(f"there is no device {name}, since PyTorch sees {count} GPUs: {fix}")
+    return torch.device("cuda", index)

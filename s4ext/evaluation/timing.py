@@ -1,0 +1,26 @@
+"""Wall time of work that may be queued on a GPU."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+
+def seconds(work: Callable[[], object], device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    start = time.perf_counter()
+    work()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter() - start
+
+
+def fastest_runs(
+    works: Sequence[Callable[[], object]], device: torch.device, runs: int
+) -> list[float]:
+    """Taken in turns, so that a busy moment costs every contender alike."""
+    rounds = [[seconds(work, device) for work in works] for _ in range(runs)]
+    return [min(times) for times in zip(*rounds, strict=True)]
