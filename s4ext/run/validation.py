@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from s4ext.errors import S4Error
 from s4ext.space.values import shown
+from s4ext.training.recipe import Recipe
 
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
@@ -23,14 +24,14 @@ def validated(model: type[ModelT], settings: Mapping[str, Any]) -> ModelT:
     try:
         return model.model_validate(settings)
     except ValidationError as error:
-        known = list(_keys(model))
+        known = list(setting_names(model))
         # A misspelt key also leaves the right one missing, and is the better thing to read first.
         problems = sorted(error.errors(), key=lambda problem: problem["type"] == "missing")
         lines = [_worded(problem, known) for problem in problems[:_MOST_PROBLEMS]]
         raise S4Error("\n".join(lines)) from None
 
 
-def _keys(section: Any, prefix: str = "") -> Iterator[str]:
+def setting_names(section: Any, prefix: str = "") -> Iterator[str]:
     """The dotted name of every setting in this section."""
     types: dict[str, Any] = {}
     if isinstance(section, type) and issubclass(section, BaseModel):
@@ -38,9 +39,11 @@ def _keys(section: Any, prefix: str = "") -> Iterator[str]:
     elif dataclasses.is_dataclass(section):
         hints = get_type_hints(section)
         types = {field.name: hints[field.name] for field in dataclasses.fields(section)}
+        if isinstance(section, type) and issubclass(section, Recipe):
+            types["recipe"] = str
     for name, inner in types.items():
         yield prefix + name
-        yield from _keys(inner, f"{prefix}{name}.")
+        yield from setting_names(inner, f"{prefix}{name}.")
 
 
 def _worded(problem: Mapping[str, Any], known: list[str]) -> str:

@@ -1,0 +1,68 @@
+"""What a fresh interpreter loads."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import s4ext
+
+IMPORT = """
+import random, sys, warnings
+import numpy, torch
+
+def settings():
+    return (
+        torch.get_num_threads(), torch.get_default_dtype(), torch.is_grad_enabled(),
+        torch.get_float32_matmul_precision(), torch.are_deterministic_algorithms_enabled(),
+        torch.get_rng_state().tolist(), numpy.random.get_state()[1].tolist(), random.getstate(),
+        numpy.geterr(), list(warnings.filters), sys.excepthook,
+    )
+
+before = settings()
+import s4ext
+assert settings() == before
+assert not torch.cuda.is_initialized()
+assert torch.ops.s4ext.instruction_set()
+assert set(s4ext.__all__) <= set(vars(s4ext))
+print(*sys.modules)
+"""
+
+AS_COMMAND_WITHOUT_PYDANTIC = """
+import sys
+sys.modules["pydantic"] = None
+import s4ext
+assert "torch" not in sys.modules
+assert s4ext.ops.sliced_linear and all(getattr(s4ext, name) for name in s4ext.__all__)
+# Past typer's parser, whose newer releases need pydantic themselves.
+from s4ext.cli import doctor
+doctor()
+"""
+
+
+def python(*arguments):
+    home = Path(s4ext.__file__).parents[1]
+    environment = os.environ | {"PYTHONPATH": str(home)}
+    done = subprocess.run(
+        [sys.executable, *arguments], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_importing_changes_no_setting_and_loads_no_extras():
+    loaded = set(python("-c", IMPORT).stdout.split())
+    assert "s4ext.search" in loaded
+    assert not loaded & {"typer", "rich", "pydantic", "matplotlib", "timm", "pyarrow"}
+
+
+def test_help_does_not_wait_for_pytorch():
+    done = python("-X", "importtime", "-m", "s4ext", "run", "--help")
+    loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "Fashion-MNIST" in done.stdout and "typer" in loaded
+    assert not loaded & {"torch", "numpy"}
+
+
+def test_the_script_loads_names_on_use_and_doctor_needs_no_pydantic(tmp_path):
+    (tmp_path / "s4ext").write_text(AS_COMMAND_WITHOUT_PYDANTIC)
+    assert "checks passed" in python(tmp_path / "s4ext").stdout

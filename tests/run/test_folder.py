@@ -1,0 +1,144 @@
+import json
+import os
+import shutil
+
+import pytest
+from filelock import FileLock
+
+import s4ext
+from s4ext.run.files import write_whole
+from s4ext.run.progress import Progress
+from tests.run import tiny
+
+
+class InterruptAt(Progress):
+    def __init__(self, task, done):
+        self.point = task, done
+
+    def advance(self, task, done=0, total=None):
+        if (task, done) == self.point:
+            raise KeyboardInterrupt
+
+
+def journal_keys(folder):
+    lines = (folder / "journal.jsonl").read_text().splitlines()[1:]
+    return [json.loads(line)["key"] for line in lines]
+
+
+def assert_refused_untouched(folder, message, run):
+    before = tiny.contents(folder)
+    with pytest.raises(s4ext.S4Error, match=message):
+        run()
+    assert tiny.contents(folder) == before
+
+
+def test_a_run_interrupted_in_every_stage_ends_the_same_and_repeats_no_work(
+    job, finished, tmp_path
+):
+    points = [
+        ("Train supernet 1", 3),
+        ("Measure gradient 1", 0),
+        ("Train supernet 2", 7),
+        ("Search", 1),
+        ("Retrain the winner", 5),
+    ]
+    for point in points:
+        with pytest.raises(KeyboardInterrupt):
+            tiny.run(job, tmp_path, progress=InterruptAt(*point))
+        with (tmp_path / "journal.jsonl").open("a") as file:
+            file.write('{"kind":"scores","key":"torn')
+    with pytest.raises(s4ext.S4Error, match="no final model yet"):
+        s4ext.load_model(tmp_path)
+    assert tiny.untimed(tiny.run(job, tmp_path)) == tiny.untimed(finished[1])
+    assert journal_keys(tmp_path) == journal_keys(finished[0])
+
+
+def test_a_finished_run_is_returned_as_it_is_even_if_the_data_moved(
+    job, finished, copied, tmp_path
+):
+    moved = shutil.copytree(job, tmp_path / "moved")
+    assert tiny.run(moved, copied, "budget.params=4_500") == finished[1]
+    assert tiny.contents(copied) == tiny.contents(finished[0])
+
+
+def test_reused_work_still_counts_in_the_timings(job, copied):
+    journal = copied / "journal.jsonl"
+    header, *records = map(json.loads, journal.read_text().splitlines())
+    lines = [header, *(record | {"seconds": 1000} for record in records)]
+    journal.write_text("".join(json.dumps(line) + "\n" for line in lines))
+    (copied / "result.json").unlink()
+    timings = tiny.run(job, copied)["timings"]
+    assert sum(timing["seconds"] // 1000 for timing in timings.values()) == len(records)
+    assert (timings["retrain"]["seconds"] // 1000, timings["test"]["seconds"] // 1000) == (1, 2)
+    assert sum(timing["share"] for timing in timings.values()) == pytest.approx(1)
+
+
+def test_a_deleted_model_is_trained_again(job, finished, copied):
+    (copied / "model.safetensors").unlink()
+    assert tiny.untimed(tiny.run(job, copied)) == tiny.untimed(finished[1])
+    assert journal_keys(copied) == [*journal_keys(finished[0]), "model.safetensors"]
+
+
+def test_weights_that_the_user_replaced_are_neither_used_nor_overwritten(job, copied):
+    (copied / "result.json").unlink()
+    shutil.copytree(copied / "supernets/2", copied / "supernets/1", dirs_exist_ok=True)
+    assert_refused_untouched(copied, "has changed since", lambda: tiny.run(job, copied))
+
+
+def test_a_changed_config_is_refused_with_the_difference(job, copied):
+    message = "train.epochs was 2 and is now 3"
+    assert_refused_untouched(copied, message, lambda: tiny.run(job, copied, "train.epochs=3"))
+
+
+def test_changed_images_are_refused(copied, tmp_path):
+    other = tiny.write_job(tmp_path / "other", seed=1)
+    assert_refused_untouched(copied, "not those it began with", lambda: tiny.run(other, copied))
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "config.yaml", "journal.jsonl"])
+def test_someone_elses_folder_is_left_alone(job, tmp_path, name):
+    (tmp_path / name).write_text('{"format": 1}\n')
+    assert_refused_untouched(tmp_path, f"such as {name}", lambda: tiny.run(job, tmp_path))
+    assert os.listdir(tmp_path) == [name]
+
+
+def test_a_file_is_no_folder(job, tmp_path):
+    (tmp_path / "file").write_text("mine")
+    for out, message in [("file", "takes a folder"), ("file/run", "pass another --out")]:
+        with pytest.raises(s4ext.S4Error, match=message):
+            tiny.run(job, tmp_path / out)
+
+
+def test_the_folder_is_locked_for_as_long_as_a_run_uses_it(job, tmp_path):
+    class SecondRun(Progress):
+        def explored(self, number, iteration):
+            tiny.run(job, tmp_path)
+
+    with pytest.raises(s4ext.S4Error, match="another s4ext process"):
+        tiny.run(job, tmp_path, progress=SecondRun())
+    with FileLock(tmp_path / ".s4ext.lock", timeout=0) as lock:
+        assert lock.is_locked
+
+
+@pytest.mark.parametrize("name", ["journal.jsonl", "result.json"])
+def test_a_newer_format_is_refused_by_name(job, copied, name):
+    path = copied / name
+    path.write_text(path.read_text().replace('"format": 1', '"format": 2', 1))
+    assert_refused_untouched(copied, f"{name} has format 2", lambda: tiny.run(job, copied))
+
+
+def test_a_damaged_journal_line_is_named(job, copied):
+    path = copied / "journal.jsonl"
+    path.write_text(path.read_text().replace('{"kind":"training"', "{", 1))
+    assert_refused_untouched(copied, "line 2 is damaged", lambda: tiny.run(job, copied))
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
+    def disk_full(_):
+        raise OSError("No space left on device")
+
+    write_whole(tmp_path / "result.json", "old")
+    monkeypatch.setattr(os, "fsync", disk_full)
+    with pytest.raises(OSError, match="No space"):
+        write_whole(tmp_path / "result.json", "new")
+    assert tiny.contents(tmp_path) == {"result.json": b"old"}
