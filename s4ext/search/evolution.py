@@ -128,8 +128,9 @@ def evolve(
     with `method="random"` all are random. If no more than `generations * population` subnets fit,
     each is scored in full instead. No subnet is scored twice.
 
-    `racing` stops scoring candidates that trail; it needs an `ImageScorer`. `accept(subnet)` adds a
-    limit of the caller's own, and is asked once about a subnet, before that is scored.
+    `racing` stops scoring candidates that trail, which leaves them out of `history` and `pareto`;
+    it needs an `ImageScorer`. `accept(subnet)` adds a limit of the caller's own, and is asked once
+    about a subnet, before that is scored.
     """
     scoring.check_space(space)
     scoring.check_callable("score", score)

@@ -4,14 +4,13 @@ Only candidates that may become parents need a full score. Two things find them 
 
 - Good subnets agree on most images, and those images tell them apart least. So the images on which
   the best finishers so far disagree come first.
-- After each slice a paired test places each candidate against the score that it must beat. Close
-  candidates stay undecided almost to the last image, so only the better half of the field goes on.
+- After each slice a paired test drops the candidates that should finish outside the places.
 """
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +22,7 @@ from s4ext.space import Subnets
 
 _MAX_HALVINGS = 4
 _MIN_IMAGES = 64
-_STANDARD_ERRORS = 1.64  # 95%, one-sided
+_STANDARD_ERRORS = 2
 _PANEL_SIZE = 24
 
 
@@ -49,15 +48,26 @@ class Race:
         self._panel = np.zeros((0, images), dtype=np.bool_)
 
     def run(self, subnets: Subnets) -> Outcome:
+        # A test needs a score to beat, so the places are filled first.
+        unopposed = max(self._places - len(self._panel), 0)
+        images = len(self._shuffled)
+        heats = (
+            self._heat(subnets[:unopposed], [images]),
+            self._heat(subnets[unopposed:], self._stops),
+        )
+        return Outcome(
+            np.concatenate([heat.scores for heat in heats]),
+            np.concatenate([heat.images for heat in heats]),
+        )
+
+    def _heat(self, subnets: Subnets, stops: list[int]) -> Outcome:
         order = self._contested_first()
         marks = np.zeros((len(subnets), len(order)), dtype=np.bool_)
         images = np.zeros(len(subnets), dtype=np.int64)
         running = np.arange(len(subnets))
-        quota = len(subnets)
-        for start, stop in zip([0, *self._stops], self._stops, strict=False):
-            if start:
-                quota = math.ceil(quota / 2)
-                running = running[self._going_on(marks[running], order[:start], quota)]
+        for start, stop in pairwise([0, *stops]):
+            if start and len(running):
+                running = running[self._may_place(marks[running], order[:start])]
             if not len(running):
                 break
             indices = np.sort(order[start:stop])
@@ -75,34 +85,24 @@ class Race:
         right = self._panel.sum(axis=0)[self._shuffled]
         return self._shuffled[np.argsort(-right * (len(self._panel) - right), kind="stable")]
 
-    def _going_on(
-        self, marks: NDArray[np.bool_], seen: NDArray[np.int64], quota: int
-    ) -> NDArray[np.int64]:
-        """The rows of `marks` that get the next slice."""
-        marks = marks[:, seen]
-        ranking = np.argsort(-marks.sum(axis=1), kind="stable")
-        open_places = self._places - len(self._panel)
-        if open_places > 0:
-            return np.sort(ranking[: max(quota, open_places)])
+    def _may_place(self, marks: NDArray[np.bool_], seen: NDArray[np.int64]) -> NDArray[np.bool_]:
+        """Whether each candidate's best case reaches the last place, given its rivals' worst."""
+        total, error = self._forecast(marks, seen)
+        margin = _STANDARD_ERRORS * error
+        assured = np.concatenate([self._panel.sum(axis=1), total - margin])
+        return total + margin >= np.sort(assured)[-self._places]
 
-        lead, error = self._lead(marks, seen)
-        rank = np.argsort(ranking)
-        clearly_in = (lead > _STANDARD_ERRORS * error) & (rank < self._places)
-        clearly_out = lead < -_STANDARD_ERRORS * error
-        return np.flatnonzero(clearly_in | (~clearly_out & (rank < quota)))
-
-    def _lead(self, marks: NDArray[np.bool_], seen: NDArray[np.int64]) -> tuple[Floats, Floats]:
-        """By how many images each candidate should finish ahead of the last place, and the standard
-        error of that. Candidates are paired, image by image, with the panel's average."""
+    def _forecast(self, marks: NDArray[np.bool_], seen: NDArray[np.int64]) -> tuple[Floats, Floats]:
+        """How many images each candidate should get right in all, and the standard error of that.
+        Candidates are paired, image by image, with the panel's average."""
         average = self._panel.mean(axis=0)
-        differences = marks - average[seen]
+        differences = marks[:, seen] - average[seen]
         # The slice is measured by its share of the disagreement, not of the images.
         disagreement = self._disagreement()
         share = disagreement[seen].sum() / disagreement.sum()
-        total = average.sum() + differences.sum(axis=1) / share
         # One more difference than was seen: agreeing so far does not prove agreeing everywhere.
         variance = (np.square(differences).sum(axis=1) + 1) * (1 - share) / share**2
-        return total - self._panel[self._places - 1].sum(), np.sqrt(variance)
+        return average.sum() + differences.sum(axis=1) / share, np.sqrt(variance)
 
     def _disagreement(self) -> Floats:
         """For each image, the variance of a new candidate's mark."""

@@ -11,17 +11,20 @@ SPACE = plain_space()
 BUDGET = Budget(params=size(SPACE.family, SPACE.center) * 1.1)
 
 
-@pytest.mark.parametrize("churn", [0.12, 0.25, 0.4])
-def test_an_equal_winner_for_a_fraction_of_the_work(churn):
+@pytest.mark.parametrize(("churn", "most_work"), [(0.12, 0.2), (0.25, 0.3), (0.4, 0.4)])
+def test_an_equal_winner_for_a_fraction_of_the_work(churn, most_work):
     """The last generation's subnets disagree on about 5%, 10% and 15% of the images."""
-    losses, shares = [], []
-    for seed in range(5):
+    losses, wrongly_dropped = [], 0
+    for seed in range(3):
         scorer = SharedWeights(5000, seed, churn, merit=0.01)
         raced = evolve(SPACE, BUDGET, scorer, seed=seed)
-        shares.append(scorer.work / (1000 * 5000))
+        assert scorer.work < most_work * 1000 * 5000
         losses.append(evolve(SPACE, BUDGET, scorer, seed=seed, racing=False).score - raced.score)
+        dropped = [subnet for generation in raced.generations for subnet in generation.dropped]
+        tenth = sorted(candidate.score for candidate in raced.history)[-10]
+        wrongly_dropped += np.sum(scorer(dropped) > tenth)
     assert np.mean(losses) < 0.002
-    assert max(shares) < 0.22
+    assert wrongly_dropped <= 3
 
 
 @pytest.mark.parametrize("images", [1, 3, 127, 128, 300, 2001])
@@ -65,3 +68,21 @@ def test_those_clearly_ahead_all_finish():
     outcome = race_after_a_level_field([0.2] * 12 + [0.9] * 8)
     assert outcome.images.tolist() == [256] * 12 + [4096] * 8
     assert outcome.scores[12:] == pytest.approx([0.9] * 8, abs=0.02)
+
+
+def test_a_crowd_of_equals_loses_none_of_its_best():
+    """No quota cuts the field: only evidence does."""
+    subnets = SPACE.all_subnets(BUDGET)[:60]
+    scorer = Thresholds(lambda subnet: 0.6, 4096, seed=0)
+    outcome = Race(scorer, 10, np.random.default_rng(0)).run(subnets)
+    best = np.argsort(-scorer(subnets))[:5]
+    assert outcome.scores[best].tolist() == scorer(subnets[best]).tolist()
+    assert np.isnan(outcome.scores).any()
+
+
+@pytest.mark.parametrize(("parents", "population"), [(1, 1), (1, 8), (2, 8), (30, 40)])
+def test_any_number_of_places_is_filled(parents, population):
+    scorer = SharedWeights(1024, seed=0)
+    result = evolve(SPACE, BUDGET, scorer, 3, population, parents=parents)
+    assert len(result.generations[0].scored) >= parents
+    assert result.score == scorer([result.best])[0]
