@@ -64,7 +64,7 @@ def _by_first_block(subnets: Sequence[Subnet]) -> dict[str, list[Subnet]]:
     """Subnets that start differently share little, so splitting there loses little."""
     parts = defaultdict(list)
     for subnet in sorted(subnets, key=lambda s: (s.depth, s.num_heads, s.mlp_ratio)):
-        first = (np.ravel(values)[0] for values in (subnet.num_heads, subnet.mlp_ratio))
+        first = (values[0] for values in (subnet.num_heads, subnet.mlp_ratio) if values)
         parts["-".join(map(str, (subnet.embed_dim, *first)))].append(subnet)
     return parts
 

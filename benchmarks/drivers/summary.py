@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import reduce
-from operator import getitem
 from statistics import fmean
+from typing import Any
 
 from rich.table import Table
 
@@ -75,4 +74,7 @@ def _means(runs: Sequence[Figures], *path: str) -> tuple[float, float]:
 
 
 def _mean(runs: Sequence[Figures], *path: str) -> float:
-    return fmean(reduce(getitem, path, run) for run in runs)  # type: ignore[misc]
+    values: Sequence[Any] = runs
+    for key in path:
+        values = [value[key] for value in values]
+    return fmean(values)
