@@ -16,6 +16,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if targets.needs_gpu.mark in item.iter_markers("skipif"):
+            item.add_marker("gpu")
+
+
 @pytest.fixture(params=targets.ALL)
 def target(request):
     with targets.open_target(*request.param) as opened:

@@ -54,9 +54,10 @@ class PlainLoop:
     def forward_of(self, subnet: Subnet) -> Forward:
         """Copies the subnet's slices out."""
         width = subnet.embed_dim
+        choices = zip(subnet.num_heads or (), subnet.mlp_ratio, strict=True)
         blocks = [
             self._block(f"blocks.{i}", width, heads, math.floor(width * ratio))
-            for i, (heads, ratio) in enumerate(zip(subnet.num_heads, subnet.mlp_ratio, strict=True))
+            for i, (heads, ratio) in enumerate(choices)
         ]
         stem, norm = self._slice("patch_embed.proj", width), self._slice("norm", width)
         head = self._slice("head", self._vit.num_classes, width)

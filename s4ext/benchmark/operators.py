@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from statistics import median_low
 
 import torch
 import torch.nn.functional as F
@@ -39,11 +40,11 @@ def _tokens(workload: Workload) -> int:
 
 def _operators(workload: Workload) -> dict[str, Operator]:
     """The centre subnet's slices of the largest subnet's weights."""
-    centre, largest = workload.space.center, workload.space.largest
-    width, heads, head_dim = centre.embed_dim, centre.num_heads[0], workload.family.head_dim
-    inner, hidden = heads * head_dim, math.floor(width * centre.mlp_ratio[0])
-    full_width, full_inner = largest.embed_dim, largest.num_heads[0] * head_dim
-    full_hidden = math.floor(full_width * largest.mlp_ratio[0])
+    width, heads = median_low(workload.embed_dim), median_low(workload.num_heads)
+    head_dim, full_width = workload.family.head_dim, max(workload.embed_dim)
+    inner, full_inner = heads * head_dim, max(workload.num_heads) * head_dim
+    hidden = math.floor(width * median_low(workload.mlp_ratio))
+    full_hidden = math.floor(full_width * max(workload.mlp_ratio))
 
     def attention(x: Tensor, *w: Tensor) -> Tensor:
         projected = _view(x, w[0], w[1], 3 * inner).unflatten(2, (heads, 3, head_dim))

@@ -67,7 +67,7 @@ class Workload:
             supernet = Supernet(self.space)
             for parameter in supernet.parameters():
                 if parameter.dim() == 1:
-                    parameter += 0.02 * torch.randn_like(parameter)
+                    parameter.add_(torch.randn_like(parameter), alpha=0.02)
         return supernet.to(device).eval().requires_grad_(False)
 
     def images(self, count: int, device: torch.device, dtype: torch.dtype) -> Tensor:
