@@ -23,10 +23,12 @@ struct AttentionTraits {
   static constexpr int kTileBytes = kKeys * Swizzled<Dim>::kRowBytes;
   static constexpr int kStageBytes =
       2 * kTileBytes + (kRelative ? kKeys * Padded<Slots>::kRowBytes : 0);
-  // A warp's own memory holds its queries, then its scratch, then its outputs.
-  static constexpr int kWarpBytes =
-      std::max(kStep * Swizzled<Dim>::kRowBytes, RelativeTerms<Bf16, Dim, Slots>::kScratchBytes);
+  // A warp's own memory holds its queries, followed by the scratch of its relative terms.
+  static constexpr int kQueryBytes = kStep * Swizzled<Dim>::kRowBytes;
+  static constexpr int kWarpBytes = kQueryBytes + RelativeTerms<Bf16, Dim, Slots>::kScratchBytes;
   static constexpr int kBlocksPerMultiprocessor = Dim <= 64 && Slots <= kFewSlots ? 2 : 1;
+  // Keys scored between two rescalings. Relative terms leave no registers for a whole stage.
+  static constexpr int kSpan = kRelative ? kKeys / 2 : kKeys;
   static_assert(kKeys == 2 * kTableRows);
 };
 
@@ -42,15 +44,28 @@ struct Queries {
   using Layout = Swizzled<Traits::kDim>;
   static constexpr int kSquares = Traits::kDim / kStep;
 
+  Shared tile;  // the queries, and in the end the outputs
   RelativeTerms<Type, Traits::kDim, Traits::kSlots> relative;
   Fragment q[kSquares] = {};
   Square out[kSquares] = {};
   float peak[2] = {-INFINITY, -INFINITY};  // the largest score so far, as a power of two
   float total[2] = {};                     // this lane's share of the weights' sum
 
-  S4EXT_DEVICE void load(Shared tile) {
+  S4EXT_DEVICE void load() {
 #pragma unroll
     for (int k = 0; k < kSquares; ++k) q[k] = load_left<Layout>(tile, 0, k * kStep);
+  }
+
+  // Takes the `valid` keys of a stage: whole spans, and then the rest 16 at a time.
+  S4EXT_DEVICE void consume(Shared stage, int valid, float log2_scale) {
+    constexpr int kSpan = Traits::kSpan;
+    int first = 0;
+#pragma unroll 1
+    for (; first < kKeys && valid - first > kSpan - kStep; first += kSpan) {
+      attend<kSpan / kStep>(stage, first, valid, log2_scale);
+    }
+#pragma unroll 1
+    for (; first < valid; first += kStep) attend<1>(stage, first, valid, log2_scale);
   }
 
   // Takes `Count` steps of 16 keys from row `first` of a stage whose first `valid` rows exist.
@@ -60,14 +75,15 @@ struct Queries {
     Square scores[Count] = {};
 #pragma unroll
     for (int k = 0; k < kSquares; ++k) {
+      // Beside the relative terms, the queries do not fit in registers.
+      const Fragment left = Traits::kRelative ? load_left<Layout>(tile, 0, k * kStep) : q[k];
 #pragma unroll
       for (int n = 0; n < Count; ++n) {
         scores[n].template add_product<Type>(
-            q[k], load_right<Layout>(stage, first + n * kStep, k * kStep));
+            left, load_right<Layout>(stage, first + n * kStep, k * kStep));
       }
     }
-#pragma unroll
-    for (int n = 0; n < Count; ++n) relative.add_to_scores(scores[n], marks, first + n * kStep);
+    relative.add_to_scores(scores, marks, first);
     mask(scores[Count - 1], valid - first - (Count - 1) * kStep);
     exponentiate(scores, log2_scale);
 #pragma unroll
@@ -89,7 +105,7 @@ struct Queries {
   }
 
   // Goes through shared memory so that each lane stores whole vectors.
-  S4EXT_DEVICE void store(Shared tile, Element* to, int64_t ld, int rows, int columns) const {
+  S4EXT_DEVICE void store(Element* to, int64_t ld, int rows, int columns) const {
     constexpr int kPerRow = Traits::kDim / kVector;
     warp_barrier();
 #pragma unroll
@@ -158,11 +174,6 @@ struct Assignment {
   }
 };
 
-template <class Traits>
-S4EXT_DEVICE Shared warp_memory() {
-  return shared_memory() + pinned(warp_index()) * Traits::kWarpBytes;
-}
-
 template <class Type, class Traits>
 __global__ void __launch_bounds__(kMaxWarps* kWarp, Traits::kBlocksPerMultiprocessor)
     attention_kernel(const __grid_constant__ AttentionParams p) {
@@ -172,9 +183,10 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, Traits::kBlocksPerMultiproce
   const int ld = p.heads * 3 * p.padded;
   const Element* qkv = p.qkv + task.image * p.tokens * ld + task.head * 3 * p.padded;
 
-  Queries<Type, Traits> state{{p, task.block_query, task.query, warp_memory<Traits>()}};
-  copy_rows_async<kDim>(warp_memory<Traits>(), kStep, {qkv + int64_t{task.query} * ld, ld},
-                        p.queries - task.query, p.head_dim, lane_index(), kWarp);
+  const Shared own = shared_memory() + warp_index() * Traits::kWarpBytes;
+  Queries<Type, Traits> state{own, {p, task.block_query, task.query, own + Traits::kQueryBytes}};
+  copy_rows_async<kDim>(own, kStep, {qkv + int64_t{task.query} * ld, ld}, p.queries - task.query,
+                        p.head_dim, lane_index(), kWarp);
 
   int next = Traits::kRelative ? -kKeys : 0;
   const auto copy = [&](Shared stage) {
@@ -200,7 +212,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, Traits::kBlocksPerMultiproce
 
   // The queries arrive with the first stage.
   Shared stage = pipeline.acquire();
-  if (active) state.load(warp_memory<Traits>());
+  if (active) state.load();
   if constexpr (Traits::kRelative) {
     pipeline.fill(copy);
     if (active) state.relative.start(state.q, stage);
@@ -209,14 +221,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, Traits::kBlocksPerMultiproce
 #pragma unroll 1
   for (int left = p.tokens; left > 0; left -= kKeys) {
     pipeline.fill(copy);
-    if (active && left > kKeys - kStep) {
-      state.template attend<kKeys / kStep>(stage, 0, left, p.log2_scale);
-    } else if (active) {
-#pragma unroll 1
-      for (int first = 0; first < left; first += kStep) {
-        state.template attend<1>(stage, first, left, p.log2_scale);
-      }
-    }
+    if (active) state.consume(stage, rows_within(left, kKeys), p.log2_scale);
     if (Traits::kRelative || left > kKeys) stage = pipeline.acquire();
   }
   if (!active) return;
@@ -224,7 +229,7 @@ __global__ void __launch_bounds__(kMaxWarps* kWarp, Traits::kBlocksPerMultiproce
   if constexpr (Traits::kRelative) state.relative.finish(state.out, stage);
   const Assignment done(p);  // worked out again, to free its registers for the loop
   Element* out = p.out + ((done.image * p.queries + done.query) * p.heads + done.head) * p.padded;
-  state.store(warp_memory<Traits>(), out, p.heads * p.padded, p.queries - done.query, p.head_dim);
+  state.store(out, p.heads * p.padded, p.queries - done.query, p.head_dim);
 }
 
 int64_t grid_slots(const AttentionParams& p) { return int64_t{p.grid_rows} + p.grid_columns + 2; }

@@ -24,6 +24,8 @@ constexpr int kMaxSlots = 80;
 struct Axis {
   int low, high, gap, skipped;
 
+  static S4EXT_DEVICE Axis whole(int length) { return {0, length - 1, length - 1, 0}; }
+
   static S4EXT_DEVICE Axis around(int first, int last, int length) {
     const int high = clamp(last + kMaxOffset, 0, length - 1);
     return {clamp(first - kMaxOffset, 0, length - 1), high, high, 0};
@@ -63,13 +65,13 @@ struct Position {
 };
 
 // The row slots, then the column slots, for the block whose queries start at `first_query`.
+template <int Slots>
 struct SlotMap {
   Axis rows, columns;
 
   S4EXT_DEVICE SlotMap(const AttentionParams& p, int first_query)
-      : rows(Axis::around(0, p.grid_rows, p.grid_rows)),
-        columns(Axis::around(0, p.grid_columns, p.grid_columns)) {
-    if (rows.slots() + columns.slots() <= kMaxSlots) return;
+      : rows(Axis::whole(p.grid_rows)), columns(Axis::whole(p.grid_columns)) {
+    if (Slots < kMaxSlots || rows.slots() + columns.slots() <= kMaxSlots) return;
     const Position first(first_query > 0 ? first_query : 1, p.grid_columns);
     const Position last(clamp(first_query + kStep - 1, 1, p.tokens - 1), p.grid_columns);
     rows = Axis::around(first.row, last.row, p.grid_rows);
@@ -104,7 +106,7 @@ class RelativeTerms {
 
   // The whole block writes `count` rows of H.
   S4EXT_DEVICE void mark_keys(Shared tile, int first_key, int count) const {
-    const SlotMap map(p_, pinned(block_query_));
+    const SlotMap<Slots> map(p_, pinned(block_query_));
 #pragma unroll 1
     for (int row = pinned(thread_index()); row < count; row += block_threads()) {
       const Position key(first_key + row, p_.grid_columns);
@@ -124,8 +126,8 @@ class RelativeTerms {
   }
 
   // Builds U. The lanes look up one query's slots at a time: its 64 entries span the 32 banks.
+  // A block barrier must follow.
   S4EXT_DEVICE void start(const Fragment (&q)[Dim / kStep], Shared key_tables) {
-    warp_barrier();  // the scratch held q
 #pragma unroll
     for (int entry = 0; entry < 2 * kTableRows; entry += kStep) {
       Square products{};
@@ -136,7 +138,7 @@ class RelativeTerms {
       products.store<Type, ByEntry>(by_entry_, entry);
     }
     warp_barrier();
-    const SlotMap map(p_, pinned(block_query_));
+    const SlotMap<Slots> map(p_, pinned(block_query_));
 #pragma unroll 1
     for (int slot = lane_index(); slot < Slots; slot += kWarp) {
       const bool is_row = slot < map.rows.slots();
@@ -153,15 +155,19 @@ class RelativeTerms {
                              load_shared_element(by_entry_ + from));
       }
     }
-    warp_barrier();
-#pragma unroll
-    for (int s = 0; s < kSquares; ++s) terms_[s] = load_left<BySlot>(by_slot(), 0, s * kStep);
   }
 
-  S4EXT_DEVICE void add_to_scores(Square& scores, Shared marks, int key) const {
+  // U stays in the scratch: holding it in registers would spill them.
+  template <int Count>
+  S4EXT_DEVICE void add_to_scores(Square (&scores)[Count], Shared marks, int first_key) const {
 #pragma unroll
     for (int s = 0; s < kSquares; ++s) {
-      scores.add_product<Type>(terms_[s], load_right<BySlot>(marks, key, s * kStep));
+      const Fragment terms = load_left<BySlot>(by_slot(), 0, s * kStep);
+#pragma unroll
+      for (int n = 0; n < Count; ++n) {
+        scores[n].template add_product<Type>(
+            terms, load_right<BySlot>(marks, first_key + n * kStep, s * kStep));
+      }
     }
   }
 
@@ -178,14 +184,13 @@ class RelativeTerms {
     for (Square& square : weights_) square.scale_rows(factor);
   }
 
-  // Adds E times the value tables, once the weights sum to one.
+  // Adds E times the value tables, once the weights sum to one and a block barrier has passed.
   S4EXT_DEVICE void finish(Square (&out)[Dim / kStep], Shared value_tables) const {
-    warp_barrier();
 #pragma unroll
     for (int s = 0; s < kSquares; ++s)
       weights_[s].template store<Type, BySlot>(by_slot(), s * kStep);
     warp_barrier();
-    const SlotMap map(p_, pinned(block_query_));
+    const SlotMap<Slots> map(p_, pinned(block_query_));
     Position query(warp_query_, p_.grid_columns);
 #pragma unroll 1
     for (int row = 0; row < kStep; ++row, query.advance(p_.grid_columns)) {
@@ -227,10 +232,15 @@ class RelativeTerms {
       begin = offset == -kMaxOffset ? 1 : axis.slot(key);
       end = offset == kMaxOffset ? axis.slots() : axis.slot(key) + 1;
     }
+    // All lanes take as many turns as the longest sum, that of a clipped offset, and stay in step.
+    const int before = axis.slot(query - kMaxOffset);
+    const int after = axis.slots() - axis.slot(query + kMaxOffset);
+    const int turns = is_class ? axis.slots() : before > after ? before : after;
     float sum = 0;
 #pragma unroll 1
-    for (int slot = begin; slot < end; ++slot) {
-      sum += Type::widen(load_shared_element(weights + 2 * slot));
+    for (int slot = begin; slot < begin + turns; ++slot) {
+      const Element weight = load_shared_element(weights + 2 * (slot < end ? slot : 0));
+      if (slot < end) sum += Type::widen(weight);
     }
     return Element(Type::pack(sum, 0));
   }
@@ -238,7 +248,6 @@ class RelativeTerms {
   const AttentionParams& p_;
   int block_query_, warp_query_;
   Shared by_entry_;
-  Fragment terms_[kSquares];
   Square weights_[kSquares] = {};
 };
 
@@ -249,7 +258,7 @@ class RelativeTerms<Type, Dim, 0> {
   static constexpr int kScratchBytes = 0;
   S4EXT_DEVICE RelativeTerms(const AttentionParams&, int, int, Shared) {}
   S4EXT_DEVICE void mark_keys(Shared, int, int) const {}
-  S4EXT_DEVICE void add_to_scores(Square&, Shared, int) const {}
+  S4EXT_DEVICE void add_to_scores(Square*, Shared, int) const {}
   S4EXT_DEVICE void add_weights(const Fragment&, Shared, int) {}
   S4EXT_DEVICE void scale_rows(const float (&)[2]) {}
 };

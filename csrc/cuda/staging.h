@@ -20,7 +20,8 @@ inline Matrix padded_copy(Rows from, int64_t rows, int columns, const Launcher& 
 
 // For kernels that stop reading at the end of a row.
 inline Matrix aligned(Rows from, int64_t rows, int columns, const Launcher& launcher) {
-  if (from.data && !(is_aligned(from.data) && (rows == 1 || from.ld % kVector == 0))) {
+  if (rows == 1) from.ld = 0;  // a tile still forms the addresses of the rows that it skips
+  if (from.data && !(is_aligned(from.data) && from.ld % kVector == 0)) {
     return padded_copy(from, rows, columns, launcher);
   }
   return {static_cast<const Element*>(from.data), from.ld};

@@ -5,11 +5,11 @@ project(s4ext_emulator LANGUAGES CXX)
 option(S4EXT_SANITIZE "Build with ASan and UBSan" OFF)
 include(../../cmake/common.cmake)
 set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
-set(CMAKE_CXX_FLAGS_RELEASE -O1)
+set(CMAKE_CXX_FLAGS_RELEASE -O0)  # the rest runs once a launch, and compiles faster so
 
 file(GLOB kernels CONFIGURE_DEPENDS "${S4EXT_CSRC}/cuda/*.cu")
 set(checked ${kernels} broken_kernels.cpp memory.cpp)
-set(hot fiber.cpp instructions.cpp simt.cpp)
+set(hot fiber.cpp instructions.cpp races.cpp simt.cpp)
 s4ext_add_operators(emulated s4ext_emulated)
 target_sources(emulated PRIVATE ${checked} ${hot} control.cpp devices.cpp runtime.cpp)
 # include/ comes first, so that its cuda/ptx.h replaces the real one.
@@ -19,6 +19,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   target_compile_options(emulated PRIVATE -mavx2 -mfma -mf16c -fcf-protection=none)
 endif()
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
+set_source_files_properties(${checked} PROPERTIES COMPILE_OPTIONS -O1)
 set_source_files_properties(${hot} PROPERTIES COMPILE_OPTIONS -O3)
 
 if(S4EXT_SANITIZE)

@@ -16,6 +16,7 @@ import torch
 
 NAMESPACE = "s4ext_emulated"
 SANITIZE_VARIABLE = "S4EXT_EMULATOR_SANITIZE"
+TYPE_NAMES = {torch.bfloat16: "Bf16", torch.float16: "Fp16"}  # as in the names of kernels
 ROOT = Path(__file__).parents[2]
 
 _ORDERS = ("forward", "reversed", "shuffled")
@@ -147,7 +148,10 @@ def fault(site):
 
 @contextmanager
 def recording():
-    """Yield a list that holds, once the block ends, a Launch for each kernel it ran."""
+    """Yield a list that holds, once the block ends, a Launch for each kernel it ran.
+
+    Races in shared memory are errors while recording.
+    """
     launches = []
     try:
         with _changed(recording=True):

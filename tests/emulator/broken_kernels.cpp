@@ -22,6 +22,7 @@ const std::map<std::string, Kernel> kKernels = {
     {"misaligned ldmatrix", [](float*) { load_matrices(own_word(8)); }},
     {"shared overrun", [](float*) { store_shared_word(shared_memory() + kUsualBytes, 0); }},
     {"global overrun", [](float* data) { load_global(data + 64); }},
+    {"signed overflow", [](float* data) { data[0] = int(thread_index()) * (1 << 30); }},
     {"divergent shuffle",
      [](float*) {
        if (thread_index() % 2) shuffle_xor(0, 1);
@@ -32,6 +33,12 @@ const std::map<std::string, Kernel> kKernels = {
      }},
     {"unwritten shared",
      [](float* data) { data[thread_index()] = float_of(load_shared(own_word(16)).word[0]); }},
+    {"racing counter",
+     [](float* data) {
+       const Element turn = load_shared_element(shared_memory()) + 1;  // the poison is -1
+       store_shared_element(shared_memory(), turn);
+       data[thread_index()] = turn;
+     }},
     {"word stride 1", [](float*) { store_shared_word(own_word(4), 0); }},
     {"word stride 2", [](float*) { store_shared_word(own_word(8), 0); }},
     {"ldmatrix stride 64", [](float*) { load_matrices(own_word(64)); }},

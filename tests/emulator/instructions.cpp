@@ -4,6 +4,7 @@
 
 #include "layouts.h"
 #include "memory.h"
+#include "races.h"
 #include "settings.h"
 
 namespace simt {
@@ -81,7 +82,9 @@ void execute_mma(void* const* operands, Site) {
 }  // namespace
 
 void warp_barrier(Site site) {
-  if (!is_faulty(site)) warp_collective([](void* const*, Site) {}, nullptr, site);
+  if (settings.recording && thread.index == 0) record().barriers.insert(describe(site));
+  if (is_faulty(site)) return;
+  warp_collective([](void* const*, Site) { races::pass_warp_barrier(); }, nullptr, site);
 }
 
 float shuffle_xor(float value, int mask, Site site) {
@@ -92,6 +95,8 @@ float shuffle_xor(float value, int mask, Site site) {
 
 void ldmatrix(uint32_t (&to)[4], uint32_t row, bool transposed, Site site) {
   MatrixLoad own{shared_address(row, sizeof(to), site), row, {}};
+  if (settings.recording)
+    races::check(races::Access::warp_read, row - kSharedBase, sizeof(to), site);
   warp_collective(transposed ? execute_ldmatrix<true> : execute_ldmatrix<false>, &own, site);
   std::memcpy(to, own.result, sizeof(to));
 }

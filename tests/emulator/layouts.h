@@ -1,5 +1,5 @@
 // Which matrix element each lane holds, after the PTX manual. `i` counts a lane's elements in
-// register order. tests/cuda/cute_layouts.cu compares these with CuTe's.
+// register order. tests/cuda/cute_layouts.cpp compares these with CuTe's.
 #pragma once
 
 namespace simt {

@@ -4,10 +4,13 @@
 #include <cstring>
 #include <unordered_set>
 
+#include "races.h"
 #include "settings.h"
 
 namespace simt {
 namespace {
+
+using races::Access;
 
 constexpr unsigned kBanks = 32, kCopyBytes = 16, kSectorBytes = 32;
 constexpr char kPoison = '\xff';  // NaN in bf16, fp16 and fp32
@@ -45,8 +48,9 @@ std::vector<Copies> copies;
 std::map<std::pair<const char*, unsigned>, SiteAccesses> lane_accesses;
 std::unordered_set<uintptr_t> sectors_read;
 
-void note_shared(uint32_t address, unsigned bytes, Site site) {
+void note_shared(Access access, uint32_t address, unsigned bytes, Site site) {
   if (!settings.recording) return;
+  races::check(access, address - kSharedBase, bytes, site);
   SiteAccesses& accesses =
       lane_accesses.try_emplace({site.file_name(), site.line()}, SiteAccesses{site, bytes})
           .first->second;
@@ -76,7 +80,10 @@ void begin_launch(unsigned threads, size_t shared_bytes) {
   sectors_read.clear();
 }
 
-void begin_block() { std::ranges::fill(shared, kPoison); }
+void begin_block() {
+  std::ranges::fill(shared, kPoison);
+  if (settings.recording) races::begin_block(shared.size());
+}
 
 void end_thread() {
   if (!copies[thread.index].pending.empty()) fail("cp.async still in flight", Site::current());
@@ -92,12 +99,12 @@ char* shared_address(uint32_t address, unsigned bytes, Site site) {
 
 void read_shared(void* to, uint32_t from, unsigned bytes, Site site) {
   std::memcpy(to, shared_address(from, bytes, site), bytes);
-  note_shared(from, bytes, site);
+  note_shared(Access::read, from, bytes, site);
 }
 
 void write_shared(uint32_t to, const void* from, unsigned bytes, Site site) {
   std::memcpy(shared_address(to, bytes, site), from, bytes);
-  note_shared(to, bytes, site);
+  note_shared(Access::write, to, bytes, site);
 }
 
 void read_global(void* to, const void* from, unsigned bytes, Site site) {
@@ -116,10 +123,10 @@ void write_global(void* to, const void* from, unsigned bytes, Site site) {
 void copy_async(uint32_t to, const void* from, int bytes, Site site) {
   if (bytes < 0 || bytes > int{kCopyBytes}) fail("a cp.async size outside 0 to 16", site);
   check_global(from, kCopyBytes, site);
-  note_shared(to, kCopyBytes, site);
   note_read(from, bytes, kCopyBytes);
   Copies& own = copies[thread.index];
   const Copy copy{shared_address(to, kCopyBytes, site), from, bytes, own.committed};
+  note_shared(settings.late_copies ? Access::start_copy : Access::write, to, kCopyBytes, site);
   if (!settings.late_copies) return copy.land();
   // In flight, the destination holds neither the old bytes nor the new.
   std::memset(copy.to, kPoison, kCopyBytes);
@@ -133,7 +140,11 @@ void wait_for_copies(unsigned pending, Site site) {
   if (is_faulty(site)) ++pending;
   Copies& own = copies[thread.index];
   auto copy = own.pending.begin();
-  for (; copy != own.pending.end() && copy->group + pending < own.committed; ++copy) copy->land();
+  for (; copy != own.pending.end() && copy->group + pending < own.committed; ++copy) {
+    copy->land();
+    if (settings.recording)
+      races::check(Access::land_copy, copy->to - shared.data(), kCopyBytes, site);
+  }
   own.pending.erase(own.pending.begin(), copy);
 }
 

@@ -10,6 +10,7 @@
 
 #include "fiber.h"
 #include "memory.h"
+#include "races.h"
 #include "settings.h"
 
 namespace simt {
@@ -106,6 +107,7 @@ void run_block(unsigned warps) {
   do {
     for (unsigned warp : in_schedule_order(warps)) run_warp(warp);
     for (unsigned warp = 1; warp < warps; ++warp) require_together(lanes[0], lanes[warp * kLanes]);
+    races::pass_block_barrier();
   } while (lanes[0].stop != Stop::exit);
 }
 

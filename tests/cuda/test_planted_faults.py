@@ -1,0 +1,70 @@
+"""Breaks each barrier and each wait of the real kernels in turn. The emulator must see it."""
+
+import itertools
+import re
+
+import pytest
+import torch
+
+from tests import emulator
+from tests.cuda.workloads import WORKLOADS, result
+
+# These give "norm and product" pipelines of four, three and two stages.
+CARDS = [emulator.Card(shared_limit=kilobytes * 1024) for kilobytes in (227, 140, 120)]
+CANDIDATES = ["norm and product", "mean norm", "head 16", "grid 8x8, head 64"]
+
+
+def sites(call):
+    """Every "file:line" where the kernels make this call."""
+    found = [
+        f"{path.name}:{number}"
+        for path in sorted((emulator.ROOT / "csrc" / "cuda").iterdir())
+        for number, line in enumerate(path.read_text().splitlines(), start=1)
+        if re.search(call + r"\(\);", line) and path.name != "ptx.h"
+    ]
+    assert found
+    return found
+
+
+BLOCK_BARRIERS, WAITS = sites("block_barrier"), sites(r"wait_for_copies<\d>")
+
+
+def first_to_reach(target, site):
+    """A card and a case that pass `site`, with no race while it is intact."""
+    for name, card in itertools.product(CANDIDATES, CARDS):
+        case = WORKLOADS[name](target)
+        with emulator.card(card), emulator.recording() as launches:
+            case.run()
+        if any(site in launch.barriers + launch.waits for launch in launches):
+            return card, case
+    pytest.fail(f"no workload reaches {site}")
+
+
+@pytest.mark.parametrize("site", BLOCK_BARRIERS + sites("warp_barrier") + WAITS)
+def test_a_missing_barrier_or_a_wait_count_too_high_is_reported_as_a_race(emulated, site):
+    card, case = first_to_reach(emulated, site)
+    with (
+        pytest.raises(RuntimeError, match="a race with"),
+        emulator.card(card),
+        emulator.fault(site),
+        emulator.recording(),
+    ):
+        case.run()
+
+
+def changes_the_result(target, site, schedule):
+    card, case = first_to_reach(target, site)
+    with emulator.card(card), emulator.schedule(schedule):
+        sound = result(case)
+        with emulator.fault(site):
+            return not torch.equal(result(case), sound)
+
+
+@pytest.mark.parametrize("site", BLOCK_BARRIERS)
+def test_a_missing_block_barrier_also_gives_wrong_numbers(emulated, site):
+    assert changes_the_result(emulated, site, emulator.SCHEDULES[0])
+
+
+def test_a_wrong_wait_count_gives_wrong_numbers_only_if_copies_land_late(emulated):
+    assert changes_the_result(emulated, WAITS[0], "late-forward")
+    assert not changes_the_result(emulated, WAITS[0], "early-forward")

@@ -1,0 +1,70 @@
+"""Small ragged calls that together reach every kernel on the emulator's cards."""
+
+from functools import partial
+
+import torch
+
+from tests import emulator
+from tests.ops.cases import AttentionCase, Case, LinearCase, MlpCase, normalised
+from tests.reference import assert_within_tolerance
+
+# One width for each variant of the fused MLP.
+FUSED_MLP_WIDTHS = [54, 100, 192, 216, 320, 384, 448]
+
+
+class NormCase(Case):
+    def __init__(self, target, groups, rows, width, **case):
+        super().__init__(target, **case)
+        self.x, self.affine = self.random(groups, rows, width, shift=1.0), self.random_norm(width)
+
+    def run(self):
+        return self.target.kernels.norm(self.input(self.x), self.norm(self.affine))
+
+    def expected(self, dtype):
+        return normalised(self.x.to(dtype), self.affine).mean(1)
+
+    def check(self):
+        assert_within_tolerance(self.run(), self.expected, self.target.dtype)
+
+
+def _call(case, *sizes, **options):
+    return lambda target, **more: case(target, *sizes, **options, **more)
+
+
+_linear, _norm, _mlp, _attention = (
+    partial(_call, case) for case in (LinearCase, NormCase, MlpCase, AttentionCase)
+)
+
+# Each is deep enough for its pipeline to wrap around. Call one with a target to get its case.
+WORKLOADS = {
+    "small tiles": _linear(70, 330, 20, residual_rows=7),
+    "large tiles": _linear(130, 270, 70),
+    "norm and product": _linear(130, 200, 210, fused=True),
+    "misaligned": _linear(9, 54, 75, fused=True, residual_rows=3, layout="misaligned"),
+    "row norm": _norm(37, 1, 70),
+    "mean norm": _norm(2, 70, 300),
+    **{f"mlp {width}": _mlp(20, width, [45, 140]) for width in FUSED_MLP_WIDTHS},
+    "mlp of two blocks": _mlp(200, 64, [260]),
+    "head 16": _attention(2, 17, 24, [1, 2], 16),
+    "head 64": _attention(1, 197, 24, [1], 64),
+    "eight warps": _attention(1, 128, 24, [1], 32),
+    "head 100": _attention(1, 50, 24, [1], 100),
+    "grid 8x8, head 64": _attention(1, (8, 8), 24, [1, 2], 64),
+    "grid 4x4, head 128": _attention(1, (4, 4), 24, [1], 128),
+    "grid 2x40, head 24": _attention(1, (2, 40), 24, [1], 24),
+    "grid 1x82, head 72": _attention(1, (1, 82), 24, [1], 72),
+}
+
+
+def result(case):
+    """All of a case's outputs as one tensor."""
+    outputs = case.run()
+    return torch.stack(outputs) if isinstance(outputs, list) else outputs
+
+
+def record_all(target):
+    """The launches of every workload on an emulated target."""
+    with emulator.recording() as launches:
+        for workload in WORKLOADS.values():
+            assert result(workload(target)).isfinite().all()
+    return launches
