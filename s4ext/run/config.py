@@ -67,10 +67,10 @@ class BudgetConfig(Section):
 
 class ExploreConfig(Section):
     method: str = "s4"
-    iterations: int = Field(3, ge=0)
-    samples: int = Field(100, ge=2, le=MAX_SAMPLES)
+    iterations: int = Field(default=3, ge=0)
+    samples: int = Field(default=100, ge=2, le=MAX_SAMPLES)
     estimator: str = "default"
-    survey: int = Field(300, ge=0, le=MAX_SAMPLES)
+    survey: int = Field(default=300, ge=0, le=MAX_SAMPLES)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -80,9 +80,9 @@ class ExploreConfig(Section):
 
 class SearchConfig(Section):
     method: str = "evolution"
-    generations: int = Field(20, ge=1)
-    population: int = Field(50, ge=1, le=evolution.MAX_POPULATION)
-    parents: int = Field(10, ge=1)
+    generations: int = Field(default=20, ge=1)
+    population: int = Field(default=50, ge=1, le=evolution.MAX_POPULATION)
+    parents: int = Field(default=10, ge=1)
     racing: bool = True
 
     @model_validator(mode="after")
@@ -113,9 +113,9 @@ class Retraining(Recipe):
 
 
 class Config(Section):
-    format: int = Field(FORMAT, ge=1)
-    data: str | None = Field(None, min_length=1)
-    seed: int = Field(0, ge=0, lt=2**64)
+    format: int = Field(default=FORMAT, ge=1)
+    data: str | None = Field(default=None, min_length=1)
+    seed: int = Field(default=0, ge=0, lt=2**64)
     device: str = "auto"
     family: dict[str, Any]
     space: SpaceConfig
@@ -152,7 +152,7 @@ class Config(Section):
 
     def build_family(self, **from_data: int) -> Family:
         """The family with its options typed. Those of the config come before `from_data`."""
-        options = from_data | self.family
+        options: dict[str, Any] = from_data | self.family
         name = options.pop("name", "vit")
         check_option("family.name", name, list(FAMILIES))
         holder = create_model("Holder", __base__=Section, family=(FAMILIES[name], ...))

@@ -1,4 +1,4 @@
-"""Reads a config from a YAML file or a preset, and applies `--set` overrides."""
+"""A config as YAML: read from a file or a preset, with `--set` overrides, and written back."""
 
 from __future__ import annotations
 
@@ -24,6 +24,11 @@ class _Loader(yaml.SafeLoader):
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
+    def __init__(self, contents: bytes | str) -> None:
+        super().__init__(contents)
+        # Text copied from a web page has no-break spaces, which YAML would take for letters.
+        self.buffer: str = self.buffer.replace("\N{NO-BREAK SPACE}", " ")
+
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
         lines: dict[str, int] = {}
@@ -33,6 +38,19 @@ class _Loader(yaml.SafeLoader):
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
             lines[key.value] = key.start_mark.line + 1
         return node
+
+
+class _Dumper(yaml.SafeDumper):
+    """One setting a line, lists included."""
+
+
+_Dumper.add_representer(
+    list, lambda dumper, values: dumper.represent_sequence("tag:yaml.org,2002:seq", values, True)
+)
+
+
+def as_yaml(settings: dict[str, Any]) -> str:
+    return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def read_settings(source: str, overrides: Iterable[str] = ()) -> dict[str, Any]:

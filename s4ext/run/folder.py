@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import yaml
 from filelock import FileLock, Timeout
 
 import s4ext
 from s4ext.errors import S4Error
 from s4ext.run import files
+from s4ext.run.config_file import as_yaml
 from s4ext.run.journal import Journal, read_header, write_header
 from s4ext.run.result import FORMAT as RESULT_FORMAT
 
@@ -84,10 +84,7 @@ class RunFolder:
                 f"which came from {header['config']['data']}"
             )
         if not (self.path / files.CONFIG).exists():
-            text = yaml.safe_dump(
-                self._config, sort_keys=False, default_flow_style=None, allow_unicode=True
-            )
-            files.write_whole(self.path / files.CONFIG, text)
+            files.write_whole(self.path / files.CONFIG, as_yaml(self._config))
         return Journal(path)
 
     def stored_result(self) -> dict[str, Any] | None:

@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from s4ext.data import Data
 from s4ext.data.statistics import channel_statistics
 from s4ext.errors import S4Error
@@ -28,7 +30,10 @@ _FINAL_MODEL = 0  # Supernets are numbered from 1.
 
 
 class Networks:
-    """`records` holds the journal's record of each network asked for so far."""
+    """Every network is read back from its file, so a fresh run and a resumed one score the same.
+
+    `records` holds the journal's record of each network asked for so far.
+    """
 
     def __init__(
         self,
@@ -95,7 +100,15 @@ class Networks:
         with seeded(seed(_WEIGHTS)):
             network = build().to(self._setup.device)
         on_step = partial(self._progress.advance, task)
-        epochs = train(network, self._data.train, seed=seed(_TRAINING), on_step=on_step, **settings)
+        try:
+            epochs = train(
+                network, self._data.train, seed=seed(_TRAINING), on_step=on_step, **settings
+            )
+        except torch.OutOfMemoryError:
+            raise S4Error(
+                f"{self._setup.device} ran out of memory in training: free it and repeat the "
+                f"command, or lower batch_size from {settings['batch_size']} and pass another --out"
+            ) from None
         path = self._folder / key
         network.save(path.parent)
         record = {

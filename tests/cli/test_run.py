@@ -3,6 +3,7 @@ import re
 
 import pyarrow.parquet as pq
 import pytest
+import torch
 
 from tests.run import tiny
 
@@ -75,9 +76,10 @@ def test_a_mistake_is_one_line_and_status_2(command, tmp_path, arguments, messag
     [
         (KeyboardInterrupt(), 130, "the same command resumes"),
         (OSError(28, "No space left on device"), 1, "No space left"),
+        (torch.OutOfMemoryError(), 2, "lower batch_size from 128"),
     ],
 )
-def test_an_interruption_or_a_full_disk_ends_cleanly(
+def test_an_interruption_or_a_full_device_ends_cleanly(
     command, monkeypatch, failure, expected, message
 ):
     def fail(*_, **__):

@@ -39,6 +39,7 @@ def test_the_example_means_what_it_says(load):
     [
         *(("150k", size) for size in ("0.15M", "1.5e5", "150_000", "150 K", "'150000'")),
         ("\n", "\r\n"),
+        (" ", "\N{NO-BREAK SPACE}"),
         ("epochs: 12", "epochs: 012"),
         ("epochs: 6", 'epochs: "6", lr: 2e-3, flip: yes'),
         ("retrain: {epochs: 12}", "retrain:\n  <<: {epochs: 6}\n  epochs: 12\nevaluate:"),
@@ -129,4 +130,4 @@ def test_another_encoding_is_named(load):
 def test_the_manuals_name_every_setting():
     manuals = "".join((ROOT / "docs" / name).read_text() for name in ("cli.md", "training.md"))
     names = {key.rpartition(".")[2] for key in setting_names(Config)}
-    assert {name for name in names if not re.search(rf"`(\w+\.)?{name}`", manuals)} == set()
+    assert {name for name in names if not re.search(rf"[`.]{name}[`.]", manuals)} == set()
