@@ -13,6 +13,10 @@ struct LinearOutput {
   const T* const* residual_rows;
   Gelu<float> gelu = {};
 
+  S4EXT_INLINE void expect(size_t, int64_t row, int64_t column) const {
+    if (!out_fp32) prefetch_tile_row(static_cast<T*>(out) + (first_row + row) * width + column);
+  }
+
   S4EXT_INLINE void operator()(size_t, int64_t row, int64_t column, auto values) const {
     if (with_gelu) values.apply(gelu);
     if (residual_rows) values.add(residual_rows[row] + column);

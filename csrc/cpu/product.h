@@ -21,6 +21,7 @@ template <class Op>
 constexpr int kPair = 4 / sizeof(Op);
 
 constexpr int kTileRows = 6;
+constexpr int64_t kCacheLine = 64;
 
 // Scratch rows. They are padded to whole tiles and vectors, so that products need no edge cases.
 template <class Element>
@@ -68,6 +69,12 @@ template <class Op>
 S4EXT_INLINE void prefetch(const Op* array, int64_t index) {
   const uintptr_t address = reinterpret_cast<uintptr_t>(array) + index * sizeof(Op);
   __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
+template <class T>
+S4EXT_INLINE void prefetch_tile_row(const T* row) {
+  S4EXT_UNROLL
+  for (int i = 0; i < kTileVectors * kLanes; i += kCacheLine / sizeof(T)) prefetch(row, i);
 }
 
 // One row of a tile's sums. Lanes of the last vector from `last_lanes` on lie outside the slice,
@@ -131,6 +138,11 @@ S4EXT_INLINE void multiply_tile(Matrix<Op> a, int64_t row, int64_t rows, const P
     S4EXT_UNROLL
     for (int r = 0; r < kTileRows; ++r) sums[r][v] = start.values[v];
   }
+  if constexpr (requires { emit.expect(0, row, column); }) {
+    for (size_t cut = 0; cut < cuts.size(); ++cut) {
+      for (int64_t r = row; r < std::min(row + kTileRows, rows); ++r) emit.expect(cut, r, column);
+    }
+  }
   const Op* inputs = a.row(row);
   const auto add_word = S4EXT_VISITOR(Floats(&to)[kTileRows][kVectors], int64_t k, uint32_t mask) {
     prefetch(weights[0], upcoming + k * kPanelWidth);
@@ -160,7 +172,9 @@ S4EXT_INLINE void multiply_tile(Matrix<Op> a, int64_t row, int64_t rows, const P
   constexpr uint32_t kWholeWord = ~0u, kFirstOfPair = 0xffff;
   int64_t k = 0;
   for (size_t cut = 0; cut < cuts.size(); ++cut) {
-    for (; k + kStep <= cuts[cut]; k += kStep) add_word(sums, k, kWholeWord);
+    const int64_t whole_words_end = cuts[cut] / kStep * kStep;
+#pragma GCC unroll 2
+    for (; k < whole_words_end; k += kStep) add_word(sums, k, kWholeWord);
     const bool is_odd = kStep == 2 && k < cuts[cut];
     if constexpr (std::is_same_v<CutList, OneCut>) {
       if (is_odd) add_word(sums, k, kFirstOfPair);
@@ -208,7 +222,8 @@ S4EXT_INLINE void with_strip_width(int64_t vectors, const Arguments&... argument
 }
 
 // Calls emit(cut, row, column, tile_row) for all of bias + a b^T, at each cut. An emitter that
-// sets kTakesPadding also gets the rows that fill up the last tile.
+// sets kTakesPadding also gets the rows that fill up the last tile. One that reaches main memory
+// has expect(cut, row, column), which is called a tile's work earlier so that it can prefetch.
 template <class Op, class Bias, class CutList, class Emit>
 S4EXT_INLINE void multiply(Matrix<Op> a, int64_t rows, Panels<Op> b, Columns columns,
                            const Bias* bias, CutList cuts, const Emit& emit) {
@@ -244,6 +259,11 @@ struct IntoOutputs {
   const Cut* cuts;
   int64_t first_row, width;
   Matrix<const T> residual;
+
+  S4EXT_INLINE void expect(size_t cut, int64_t row, int64_t column) const {
+    if (residual.data && cut == 0) prefetch_tile_row(residual.row(row) + column);
+    prefetch_tile_row(static_cast<T*>(cuts[cut].out) + (first_row + row) * width + column);
+  }
 
   S4EXT_INLINE void operator()(size_t cut, int64_t row, int64_t column, auto values) const {
     if (residual.data) values.add(residual.row(row) + column);

@@ -9,8 +9,6 @@ constexpr int64_t kItemBytes = 512 << 10;
 // More rows than this gain nothing: a strip of weights is already reused 32 times.
 constexpr int64_t kItemRows = 32 * kTileRows;
 
-constexpr int64_t kCacheLine = 64;
-
 // Hands out aligned pieces of a block. With no block it only adds up their sizes.
 class Arena {
  public:

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 import s4ext
+from s4ext.cli.bench import bench
 from s4ext.cli.doctor import doctor
 from s4ext.cli.output import complain, show_warning
 from s4ext.cli.run import run
@@ -24,6 +25,7 @@ app = typer.Typer(
 )
 app.command()(run)
 app.command()(space)
+app.command()(bench)
 app.command()(doctor)
 
 
