@@ -1,10 +1,23 @@
 """Size-aware search for vision transformers, on native CUDA and CPU kernels."""
 
-# ruff: noqa: F403, F405
-import sys as _sys
-import typing as _typing
-from importlib import import_module as _import_module
-from pathlib import Path as _Path
+from s4ext import ops
+from s4ext.data import Data, load_data
+from s4ext.errors import BackendError, BudgetError, S4Error, S4Warning
+from s4ext.evaluation import Evaluator
+from s4ext.families import ViT
+from s4ext.run.final_model import load_model
+from s4ext.search import (
+    Candidate,
+    Exploration,
+    Generation,
+    Iteration,
+    SearchResult,
+    evolve,
+    explore,
+)
+from s4ext.space import Budget, SearchSpace, Subnet, Subnets
+from s4ext.supernet import Model, Preprocessing, Supernet
+from s4ext.training import Epoch, train
 
 __version__ = "0.1.0"
 
@@ -36,23 +49,3 @@ __all__ = [
     "ops",
     "train",
 ]
-
-
-def _started_as_command() -> bool:
-    """Whether Python was told to run the `s4ext` script, or `-m s4ext`."""
-    program = _sys.orig_argv[-len(_sys.argv) :][:1]
-    return [_Path(name).name for name in program] == ["s4ext"]
-
-
-# A program may use `torch.ops.s4ext` right after importing this package, so all of it loads now.
-# Only the command line waits until a name is used: `--help` should not take PyTorch's seconds.
-if _typing.TYPE_CHECKING or not _started_as_command():
-    from s4ext._public import *
-else:
-
-    def __getattr__(name: str) -> object:
-        if name == "ops":
-            return _import_module("s4ext.ops")
-        if name not in __all__:
-            raise AttributeError(f"module 's4ext' has no attribute {name!r}")
-        return getattr(_import_module("s4ext._public"), name)

@@ -1,4 +1,4 @@
-"""The device that a user names."""
+"""The device and the type that a user names."""
 
 from __future__ import annotations
 
@@ -7,6 +7,15 @@ import re
 import torch
 
 from s4ext.errors import S4Error
+
+_DTYPES = {"auto": None, "bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+def named_dtype(name: str) -> torch.dtype | None:
+    """None leaves the choice to the device."""
+    if name not in _DTYPES:
+        raise S4Error(f"dtype is one of {', '.join(_DTYPES)}, not {name!r}")
+    return _DTYPES[name]
 
 
 def named_device(name: str) -> torch.device:

@@ -13,18 +13,12 @@ from s4ext.benchmark.contest import Contest, Setting
 from s4ext.benchmark.operators import against_strided_views
 from s4ext.benchmark.subnets import against_plain_loop, relative_against_absolute
 from s4ext.benchmark.workloads import CIFAR, SMALL, Workload
-from s4ext.devices import named_device
+from s4ext.devices import named_device, named_dtype
 from s4ext.errors import S4Error
 from s4ext.evaluation.backend import Backend
 from s4ext.ops import library
 
 _RANDOM_SUBNETS = 300
-_DTYPES = {
-    "auto": None,
-    "bfloat16": torch.bfloat16,
-    "float16": torch.float16,
-    "float32": torch.float32,
-}
 Builder = Callable[[str, Setting], Contest]
 
 
@@ -83,9 +77,7 @@ def row_names(requested: Sequence[str]) -> list[str]:
 
 def named_setting(device: str, dtype: str, backend: str) -> Setting:
     """From a user's words. What the back end cannot run is refused before any work."""
-    if dtype not in _DTYPES:
-        raise S4Error(f"dtype is one of {', '.join(_DTYPES)}, not {dtype!r}")
-    chosen = Backend(backend, named_device(device), _DTYPES[dtype], None)
+    chosen = Backend(backend, named_device(device), named_dtype(dtype), None)
     return Setting(chosen.device, chosen.dtype, backend)
 
 

@@ -1,6 +1,6 @@
 """The command line: one module a command.
 
-Each imports PyTorch and pydantic inside its function, so that `--help` is quick.
+Those that read a config import pydantic when they run, since `bench` and `doctor` work without it.
 """
 
 import sys

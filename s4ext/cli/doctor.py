@@ -7,11 +7,14 @@ from importlib import metadata
 from itertools import groupby
 from typing import Any
 
+import torch
 import typer
 
 import s4ext
 from s4ext.cli import options
-from s4ext.cli.output import complain, print_json, print_sections, table
+from s4ext.cli.output import print_json, print_sections, table
+from s4ext.evaluation.checks import check_kernels
+from s4ext.ops import library
 
 FORMAT = 1
 
@@ -20,11 +23,7 @@ _PACKAGES = ("torch", "numpy", "timm", "safetensors", "pillow", "pyarrow", "pyda
 
 def doctor(json: options.Json = False) -> None:
     """Show versions and the back ends built, and check each kernel on this hardware."""
-    try:
-        report = _examine()
-    except ImportError as error:
-        complain("error", str(error))
-        raise typer.Exit(1) from None
+    report = _examine()
     if json:
         print_json(report)
     else:
@@ -34,11 +33,6 @@ def doctor(json: options.Json = False) -> None:
 
 
 def _examine() -> dict[str, Any]:
-    import torch
-
-    from s4ext.evaluation.checks import check_kernels
-    from s4ext.ops import library
-
     def described(device: torch.device, name: str) -> dict[str, Any]:
         dtype = library.fastest_dtype(device)
         return {

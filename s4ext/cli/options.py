@@ -24,12 +24,10 @@ Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 def load_config(source: str, overrides: list[str] | None, **flags: object) -> "Config":
     """Flags that were given come before `--set`, and that comes before the file."""
+    from s4ext.run.config import Config
     from s4ext.run.config_file import read_settings
+    from s4ext.run.validation import validated
 
     settings = read_settings(source, overrides or ())
     settings |= {name: value for name, value in flags.items() if value is not None}
-
-    from s4ext.run.config import Config
-    from s4ext.run.validation import validated
-
     return validated(Config, settings)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,13 @@ import torch
 
 from s4ext.data.demo import DEMO
 from s4ext.data.load import classes_and_channels
+from s4ext.devices import named_device, named_dtype
 from s4ext.errors import BackendError, S4Error
 from s4ext.ops import library
 from s4ext.run.config import Config
 from s4ext.search.gradient import check_gradient_arguments
 from s4ext.space import Budget, SearchSpace
 
-_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 # A float32 weight, its gradient and AdamW's two moments.
 _TRAINING_BYTES_A_PARAMETER = 16
 
@@ -47,11 +46,11 @@ def set_up(config: Config) -> Setup:
     space, budget = space_on_data(config, config.data, ("train", "test")), config.budget.build()
     space.check_legal(budget)
     check_gradient_arguments(space, config.explore.samples, config.explore.estimator)
-    device = _device(config.device)
+    device = named_device(config.device)
     _check_memory(space, device)
     # "auto" reads a clock, and on a CPU a seed should repeat a run exactly.
     backend = config.evaluate.backend or ("native" if device.type == "cpu" else "auto")
-    dtype = _DTYPES.get(config.evaluate.dtype) or library.fastest_dtype(device)
+    dtype = named_dtype(config.evaluate.dtype) or library.fastest_dtype(device)
     if backend == "native" and (obstacle := library.why_unsupported(device, dtype)):
         raise BackendError(f"{obstacle}. --set evaluate.backend=torch runs anywhere")
     data = DEMO if config.data == DEMO else str(Path(config.data).expanduser().resolve())
@@ -70,20 +69,6 @@ def space_on_data(config: Config, data: str, splits: tuple[str, ...] = ()) -> Se
     if family.in_chans not in (1, 3):
         raise S4Error(f"family.in_chans is 1 or 3 for image files, not {family.in_chans}")
     return config.space.build(family)
-
-
-def _device(name: str) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cpu":
-        return torch.device("cpu")
-    if not (match := re.fullmatch(r"cuda(?::([0-9]+))?", name)):
-        raise S4Error(f"device is auto, cpu, cuda or cuda:N, not {name!r}")
-    index, count = int(match[1] or 0), torch.cuda.device_count()
-    if index >= count:
-        fix = f"use cuda:0 to cuda:{count - 1}" if count else "use --device cpu"
-        raise S4Error(f"there is no device {name}, since PyTorch sees {count} GPUs: {fix}")
-    return torch.device("cuda", index)
 
 
 def _check_memory(space: SearchSpace, device: torch.device) -> None:

@@ -109,7 +109,7 @@ def test_the_command_prints_json_or_a_table(monkeypatch, capsys):
     [
         (["smal"], "small-random"),
         (["--dtype", "int8"], "'int8'"),
-        (["--dtype", "float16"], "float16"),
+        (["--dtype", "fp16"], "float16"),
         (["--backend", "cublas"], "'cublas'"),
     ],
 )

@@ -28,12 +28,9 @@ assert set(s4ext.__all__) <= set(vars(s4ext))
 print(*sys.modules)
 """
 
-AS_COMMAND_WITHOUT_PYDANTIC = """
+WITHOUT_PYDANTIC = """
 import sys
 sys.modules["pydantic"] = None
-import s4ext
-assert "torch" not in sys.modules
-assert s4ext.ops.sliced_linear and all(getattr(s4ext, name) for name in s4ext.__all__)
 # Past typer's parser, whose newer releases need pydantic themselves.
 from s4ext.cli import doctor
 doctor()
@@ -56,13 +53,5 @@ def test_importing_changes_no_setting_and_loads_no_extras():
     assert not loaded & {"typer", "rich", "pydantic", "matplotlib", "timm", "pyarrow"}
 
 
-def test_help_does_not_wait_for_pytorch():
-    done = python("-X", "importtime", "-m", "s4ext", "run", "--help")
-    loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "Fashion-MNIST" in done.stdout and "typer" in loaded
-    assert not loaded & {"torch", "numpy"}
-
-
-def test_the_script_loads_names_on_use_and_doctor_needs_no_pydantic(tmp_path):
-    (tmp_path / "s4ext").write_text(AS_COMMAND_WITHOUT_PYDANTIC)
-    assert "checks passed" in python(tmp_path / "s4ext").stdout
+def test_doctor_needs_no_pydantic():
+    assert "checks passed" in python("-c", WITHOUT_PYDANTIC).stdout

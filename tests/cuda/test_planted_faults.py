@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests import emulator
+from tests.building import ROOT
 from tests.cuda.workloads import WORKLOADS, result
 
 # These give "norm and product" pipelines of four, three and two stages.
@@ -18,7 +19,7 @@ def sites(call):
     """Every "file:line" where the kernels make this call."""
     found = [
         f"{path.name}:{number}"
-        for path in sorted((emulator.ROOT / "csrc" / "cuda").iterdir())
+        for path in sorted((ROOT / "csrc" / "cuda").iterdir())
         for number, line in enumerate(path.read_text().splitlines(), start=1)
         if re.search(call + r"\(\);", line) and path.name != "ptx.h"
     ]

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 from tests import emulator
+from tests.building import ROOT
 
 SEPARATOR = "Faults from here on are planted."
 PLANTED = {"global overrun": "heap-buffer-overflow", "signed overflow": "signed integer overflow"}
@@ -29,9 +30,7 @@ def test_the_sanitizers_pass_the_kernels_and_catch_planted_faults():
         "OMP_NUM_THREADS": "1",
     }
     command = [sys.executable, "-m", "tests.cuda.sanitized_run", SEPARATOR, *PLANTED]
-    done = subprocess.run(
-        command, cwd=emulator.ROOT, env=environment, capture_output=True, text=True
-    )
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     real, planted = done.stderr.split(SEPARATOR)
     for sign in ("AddressSanitizer", "runtime error"):

@@ -14,10 +14,11 @@ from pathlib import Path
 
 import torch
 
+from tests import building
+
 NAMESPACE = "s4ext_emulated"
 SANITIZE_VARIABLE = "S4EXT_EMULATOR_SANITIZE"
 TYPE_NAMES = {torch.bfloat16: "Bf16", torch.float16: "Fp16"}  # as in the names of kernels
-ROOT = Path(__file__).parents[2]
 
 _ORDERS = ("forward", "reversed", "shuffled")
 # When cp.async lands, and the order of blocks, warps and lanes. The first is the default.
@@ -70,21 +71,8 @@ _devices: dict[Card, int] = {Card(): 0}
 
 def build(sanitize=False):
     """Bring the library up to date and return its path."""
-    folder = ROOT / "build" / ("emulator-sanitized" if sanitize else "emulator")
-    folder.mkdir(parents=True, exist_ok=True)
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    environment = {**os.environ, "PATH": path, "LD_PRELOAD": ""}
-    options = [f"-DS4EXT_TORCH_DIR={Path(torch.__file__).parent}", f"-DS4EXT_SANITIZE={sanitize}"]
-    jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL", str(os.cpu_count()))
-    with open(folder / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        for command in (
-            ["cmake", "-S", Path(__file__).parent, "-B", folder, "-G", "Ninja", *options],
-            ["cmake", "--build", folder, "--parallel", jobs],
-        ):
-            done = subprocess.run(command, env=environment, capture_output=True, text=True)
-            if done.returncode != 0:
-                raise RuntimeError(f"the emulator did not build:\n{done.stdout}{done.stderr}")
+    name = "emulator-sanitized" if sanitize else "emulator"
+    folder = building.build(Path(__file__).parent, name, f"-DS4EXT_SANITIZE={sanitize}")
     return folder / "emulated.so"
 
 
