@@ -48,7 +48,7 @@ struct Queries {
   RelativeTerms<Type, Traits::kDim, Traits::kSlots> relative;
   Fragment q[kSquares] = {};
   Square out[kSquares] = {};
-  float peak[2] = {-INFINITY, -INFINITY};  // the largest score so far, as a power of two
+  float peak[2] = {-INFINITY, -INFINITY};  // the largest score so far, unscaled
   float total[2] = {};                     // this lane's share of the weights' sum
 
   S4EXT_DEVICE void load() {
@@ -127,7 +127,8 @@ struct Queries {
     }
   }
 
-  // Turns scores into weights relative to the new peak, and rescales the sums to match.
+  // Turns scores into weights relative to the new peak, and rescales the sums to match. The peak is
+  // subtracted before scaling: the rounding error of a huge scaled peak would overflow the power.
   template <int Count>
   S4EXT_DEVICE void exponentiate(Square (&scores)[Count], float log2_scale) {
     float decay[2];
@@ -140,13 +141,13 @@ struct Queries {
 #pragma unroll
       for (int i = 1; i < 4 * Count; ++i) largest = fmaxf(largest, score(i));
       largest = across_quad(largest, [](float a, float b) { return fmaxf(a, b); });
-      const float new_peak = fmaxf(peak[half], largest * log2_scale);
-      decay[half] = fast_exp2(peak[half] - new_peak);
+      const float new_peak = fmaxf(peak[half], largest);
+      decay[half] = fast_exp2((peak[half] - new_peak) * log2_scale);
       peak[half] = new_peak;
       total[half] *= decay[half];
 #pragma unroll
       for (int i = 0; i < 4 * Count; ++i) {
-        score(i) = fast_exp2(fmaf(score(i), log2_scale, -new_peak));
+        score(i) = fast_exp2((score(i) - new_peak) * log2_scale);
         total[half] += score(i);
       }
     }

@@ -81,6 +81,14 @@ def test_grids_at_the_edges_of_the_slot_counts(target, grid):
     assert_same_bits(case.run(queries=19)[0], case.run()[0][:, :19])
 
 
+def test_huge_scores_do_not_overflow(target):
+    """Queries and keys near the top of fp16's range, and values that stay small."""
+    case = AttentionCase(target, 1, 70, 32, [1], 64, fused=False)
+    case.w_qkv[: 2 * 64] *= 2**13 if target.dtype == torch.float16 else 2**17
+    case.x = case.x.sign() * 1.5
+    case.check()
+
+
 def test_more_head_siblings_than_one_launch_takes(target):
     AttentionCase(target, 1, 5, 16, list(range(1, 11)), 8).check()
 
