@@ -34,8 +34,6 @@ class Backend:
             raise BackendError(f"backend is one of {', '.join(BACKENDS)}, not {name!r}")
         if dtype is not None and dtype not in _DTYPES:
             raise BackendError(f"dtype is one of {', '.join(map(str, _DTYPES))}, not {dtype!r}")
-        if choices is not None and not set(choices.values()) <= {"native", "torch"}:
-            raise BackendError(f'choices are "native" or "torch" for each step, not {choices!r}')
         self.device = device
         self.dtype = dtype or library.fastest_dtype(device)
         self.choices = dict(choices) if choices and name == "auto" else None

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 import warnings
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from s4ext.errors import S4Warning
+from s4ext.errors import BackendError, S4Warning
 from s4ext.evaluation.batching import preferred_batch
 from s4ext.evaluation.timing import fastest_runs
 from s4ext.evaluation.weights import PreparedWeights
@@ -29,6 +29,19 @@ _STEP_MARGIN, _SUBNET_MARGIN = 0.1, 0.02
 
 def kind_of(step: Step) -> str:
     return type(step).__name__.lower()
+
+
+def check_choices(choices: Mapping[str, str] | None, network: Network) -> None:
+    """Refuse any choices but those that `calibrate` could make for this network."""
+    if not choices:
+        return
+    kinds = {kind_of(step) for step in network.steps(network.typical_subnet) if step.params}
+    complete = isinstance(choices, Mapping) and choices.keys() == kinds
+    if not complete or any(choice not in ("native", "torch") for choice in choices.values()):
+        raise BackendError(
+            f'choices are "native" or "torch" for each of {", ".join(sorted(kinds))}, '
+            f"not {choices!r}"
+        )
 
 
 def _fault(

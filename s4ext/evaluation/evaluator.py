@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import islice
 from numbers import Integral
@@ -18,6 +18,7 @@ from s4ext.errors import S4Error
 from s4ext.evaluation import metrics
 from s4ext.evaluation.backend import Backend, Session
 from s4ext.evaluation.batching import LEAVES_AT_ONCE, Memory, even_batch, preferred_batch
+from s4ext.evaluation.calibration import check_choices
 from s4ext.evaluation.plan import Plan, StepTable
 from s4ext.evaluation.selection import Selection
 from s4ext.evaluation.walk import walk
@@ -31,6 +32,15 @@ def _positive(name: str, value: Any) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
         raise S4Error(f"{name} must be a positive whole number, not {value!r}")
     return int(value)
+
+
+def _from_array(images: NDArray[Any]) -> Tensor:
+    try:
+        return torch.from_numpy(np.require(images, images.dtype.newbyteorder("="), ["C", "W"]))
+    except TypeError:
+        raise S4Error(
+            f"images must be uint8, or floats once normalised, not {images.dtype}"
+        ) from None
 
 
 class Evaluator:
@@ -68,8 +78,10 @@ class Evaluator:
         self._batch_size = None if batch_size is None else _positive("batch_size", batch_size)
         self._share = share
         self._requested = backend, dtype
+        check_choices(choices, supernet)
         self._backend = Backend(backend, self.device, dtype, choices)
-        self._frozen: Session | None = None
+        # One entry for each open `frozen()`. Those of different threads may close in any order.
+        self._frozen: list[Session] = []
 
     @property
     def device(self) -> torch.device:
@@ -92,14 +104,15 @@ class Evaluator:
 
     def logits(self, subnets: SubnetList, images: Tensor) -> Tensor:
         """float32 of [subnets, images, classes], on the supernet's device."""
-        images = torch.as_tensor(images) if isinstance(images, np.ndarray) else images
+        images = _from_array(images) if isinstance(images, np.ndarray) else images
         self.supernet.check_images(images)
         metric = metrics.all_logits(self.supernet.family.num_classes)
         return self._evaluate(subnets, Selection.of_images(images), metric)
 
     def accuracy(self, subnets: SubnetList, data: Any, top_k: int = 1) -> NDArray[np.float64]:
         """Each subnet's share of images whose label is among its `top_k` classes."""
-        return self._mean(subnets, data, metrics.hits(_positive("top_k", top_k), summed=True))
+        top_k = min(_positive("top_k", top_k), self.supernet.family.num_classes)
+        return self._mean(subnets, data, metrics.hits(top_k, summed=True))
 
     def loss(self, subnets: SubnetList, data: Any) -> NDArray[np.float64]:
         """Each subnet's mean cross-entropy."""
@@ -119,11 +132,12 @@ class Evaluator:
     @contextmanager
     def frozen(self) -> Iterator[None]:
         """Prepare the weights once for all calls inside. The supernet must not change meanwhile."""
-        outer, self._frozen = self._frozen, self._session()
+        session = self._session()
+        self._frozen.append(session)
         try:
             yield
         finally:
-            self._frozen = outer
+            self._frozen.remove(session)
 
     def _current_backend(self) -> Backend:
         if self._backend.device != self.device:
@@ -132,7 +146,7 @@ class Evaluator:
         return self._backend
 
     def _session(self) -> Session:
-        return self._frozen or Session(self.supernet, self._current_backend())
+        return next(iter(self._frozen), None) or Session(self.supernet, self._current_backend())
 
     def _memory(self) -> Memory:
         backend = self._current_backend()
@@ -155,10 +169,16 @@ class Evaluator:
 
     def _mean(self, subnets: SubnetList, data: Any, metric: metrics.Metric) -> NDArray[np.float64]:
         selection = Selection.of(self._resident(data), None)
+        if not selection.count:
+            raise S4Error("the data holds 0 images")
         return self._evaluate(subnets, selection, metric).cpu().numpy() / selection.count
 
     @torch.no_grad()
     def _evaluate(self, subnets: SubnetList, images: Selection, metric: metrics.Metric) -> Tensor:
+        if not isinstance(subnets, Subnet | Iterable):
+            raise S4Error(
+                f"subnets must be a Subnet or a list of them, not {type(subnets).__name__}"
+            )
         table = StepTable(self.supernet, [subnets] if isinstance(subnets, Subnet) else subnets)
         session, device = self._session(), self.device
         results = metric.zeros(len(table), images.count, device)

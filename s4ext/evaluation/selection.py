@@ -15,7 +15,10 @@ from s4ext.errors import S4Error
 
 
 def _positions(indices: ArrayLike) -> Tensor:
-    chosen = np.asarray(indices.cpu() if isinstance(indices, Tensor) else indices)
+    try:
+        chosen = np.asarray(indices.detach().cpu() if isinstance(indices, Tensor) else indices)
+    except (TypeError, ValueError):
+        raise S4Error(f"indices must be a list of whole numbers, not {indices!r:.60}") from None
     if chosen.ndim != 1 or (chosen.dtype.kind not in "iu" and len(chosen)):
         raise S4Error(
             f"indices must be a list of whole numbers, not {chosen.dtype} of {list(chosen.shape)}"

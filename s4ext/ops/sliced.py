@@ -2,16 +2,19 @@
 
 The forward pass runs on the native kernels: bfloat16 or float32 on the CPU, bfloat16 or float16 on
 CUDA. Anything else raises. The backward pass recomputes the same function in PyTorch.
+There is no forward-mode derivative.
 """
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from s4ext.errors import S4Error
 from s4ext.ops.kernels import Kernels
@@ -21,9 +24,13 @@ from s4ext.ops.operators import Operators
 from s4ext.ops.pytorch import PYTORCH
 
 _KERNELS = Kernels()
+_AUTOCAST_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def _linear(ops: Operators, x: Tensor, weight: Tensor, bias: Tensor | None, size: int) -> Tensor:
+    # The kernels check this too, but only after an output of that size is allocated.
+    if weight is not None and weight.dim() == 2 and not 1 <= size <= weight.shape[0]:
+        raise S4Error(f"out_features must be from 1 to weight's {weight.shape[0]} rows, not {size}")
     return ops.linear(x[None], Layer(weight, bias), size).view(*x.shape[:-1], size)
 
 
@@ -59,8 +66,26 @@ def _with_contiguous_rows(value: Any) -> Any:
     return value.contiguous() if is_strided else value
 
 
+def _check_weights(x: Tensor, *others: Any) -> None:
+    for weight in others:
+        if not isinstance(weight, Tensor):
+            continue
+        if weight.device != x.device:
+            raise S4Error(f"x is on {x.device}, but a weight or bias is on {weight.device}")
+        # The kernels would read four dimensions as packed panels.
+        if weight.dim() > 2:
+            raise S4Error(f"weights are matrices and biases are vectors, not {list(weight.shape)}")
+
+
 def _forward(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    _check_weights(*arguments)
     return function(_KERNELS, *map(_with_contiguous_rows, arguments))
+
+
+def _shape_only(fake: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    # One meta weight sends a real x here, and its result would be uninitialised memory.
+    _check_weights(*arguments)
+    return fake(*arguments)
 
 
 def _save_arguments(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -86,7 +111,7 @@ def _register(
 ) -> None:
     torch.library.define(f"s4ext::{name}", f"(Tensor x, {arguments}) -> Tensor")
     torch.library.impl(f"s4ext::{name}", ("cpu", "cuda"), partial(_forward, function))
-    torch.library.register_fake(f"s4ext::{name}", fake)
+    torch.library.register_fake(f"s4ext::{name}", partial(_shape_only, fake))
     torch.library.register_autograd(
         f"s4ext::{name}", partial(_backward, function), setup_context=_save_arguments
     )
@@ -112,19 +137,34 @@ _register(
 )
 
 
+def _size(name: str, value: Any) -> Any:
+    try:
+        size = value if isinstance(value, int | torch.SymInt) else operator.index(value)
+    except TypeError:
+        size = None
+    if size is None or isinstance(size, bool) or not 1 <= size <= MAX_SIZE:
+        raise S4Error(f"{name} must be a whole number from 1 to {MAX_SIZE}, not {value!r}")
+    return size
+
+
 def _checked(x: Tensor, dims: int, *weights: Tensor | None, **sizes: int) -> list[Any]:
     """The operator's arguments, in autocast's type where that is on."""
     if not isinstance(x, Tensor) or x.dim() < dims:
         shown = f"shape {list(x.shape)}" if isinstance(x, Tensor) else type(x).__name__
         raise S4Error(f"x must be a tensor of {dims} or more dimensions, not {shown}")
-    for name, size in sizes.items():
-        if not 1 <= size <= MAX_SIZE:
-            raise S4Error(f"{name} must be from 1 to {MAX_SIZE}, not {size}")
     tensors = [x, *weights]
-    if torch.is_autocast_enabled(x.device.type):
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor | None):
+            raise S4Error(f"weights and biases must be tensors, not {type(tensor).__name__}")
+        # PyTorch would report a derivative of zero.
+        if tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None:
+            raise S4Error("the sliced operators have no forward-mode derivative: use backward()")
+    if not x.is_meta and torch.is_autocast_enabled(x.device.type):
         dtype = torch.get_autocast_dtype(x.device.type)
-        tensors = [t.to(dtype) if t is not None and t.is_floating_point() else t for t in tensors]
-    return [*tensors, *sizes.values()]
+        tensors = [
+            t.to(dtype) if t is not None and t.dtype in _AUTOCAST_TYPES else t for t in tensors
+        ]
+    return [*tensors, *(_size(name, size) for name, size in sizes.items())]
 
 
 def sliced_linear(x: Tensor, weight: Tensor, bias: Tensor | None, out_features: int) -> Tensor:

@@ -76,7 +76,10 @@ def test_fp32_on_a_gpu_goes_to_pytorch():
         ({"backend": "cuda"}, "'cuda'"),
         ({"dtype": torch.int8}, "int8"),
         ({"batch_size": 0}, "batch_size"),
-        ({"choices": {"mlp": "fast"}}, "fast"),
+        ({"choices": ALL_NATIVE | {"mlp": "fast"}}, "fast"),
+        ({"choices": ALL_NATIVE | {"atention": "torch"}}, "atention"),
+        ({"choices": {"mlp": "torch"}}, "each of attention, head, mlp, stem"),
+        ({"choices": ["torch"]}, "torch"),
     ],
 )
 def test_wrong_options_are_named(options, message):

@@ -1,3 +1,5 @@
+from contextlib import ExitStack
+
 import numpy as np
 import pytest
 import torch
@@ -78,6 +80,18 @@ def test_each_call_reads_the_current_weights(evaluator, subnets, data):
     assert torch.equal(evaluator.logits(subnets[:3], images), fresh)
 
 
+def test_frozen_blocks_may_end_in_any_order(evaluator, subnets, data):
+    first, second = ExitStack(), ExitStack()
+    for block in (first, second):
+        block.enter_context(evaluator.frozen())
+    evaluator.logits(subnets[:3], data[0])
+    first.close()
+    second.close()
+    evaluator.supernet.head.weight.data.neg_()
+    fresh = s4ext.Evaluator(evaluator.supernet, backend="native").logits(subnets[:3], data[0])
+    assert torch.equal(evaluator.logits(subnets[:3], data[0]), fresh)
+
+
 def test_frozen_packs_each_weight_once(evaluator, subnets, data, monkeypatch):
     kernels, packed = evaluator._backend.kernels, []
     prepare = kernels.prepare
@@ -104,7 +118,8 @@ def test_a_label_out_of_range_is_named(evaluator, subnets, data, label):
 
 
 @pytest.mark.parametrize(
-    ("indices", "message"), [([37], "37"), ([-1], "-1"), ([0.5], "float"), ([True], "bool")]
+    ("indices", "message"),
+    [([37], "37"), ([-1], "-1"), ([0.5], "float"), ([True], "bool"), ([[1], [1, 2]], "whole")],
 )
 def test_wrong_indices_are_named(evaluator, subnets, data, indices, message):
     with pytest.raises(s4ext.S4Error, match=message):
@@ -115,3 +130,25 @@ def test_logits_that_are_not_finite_give_no_score(evaluator, subnets, data):
     data[0][20, 0, 0, 0] = torch.nan
     with pytest.raises(s4ext.S4Error, match="not finite"):
         evaluator.accuracy(subnets[:2], data)
+
+
+@pytest.mark.parametrize("top_k", [7, 8, 2**63, 10**30])
+def test_every_label_is_among_all_classes(evaluator, subnets, data, top_k):
+    assert evaluator.accuracy(subnets[:2], data, top_k=top_k).tolist() == [1, 1]
+
+
+def test_arrays_of_any_layout_give_the_same_logits(evaluator, subnets, data):
+    array = data[0].numpy()
+    expected = evaluator.logits(subnets[:2], data[0])
+    mirrored, read_only = array[..., ::-1].copy(), np.broadcast_to(array, array.shape)
+    for same in (mirrored[..., ::-1], array.astype(">f4"), read_only):
+        assert torch.equal(evaluator.logits(subnets[:2], same), expected)
+
+
+def test_wrong_subnets_and_images_are_named(evaluator, subnets, data):
+    with pytest.raises(s4ext.S4Error, match="not SearchSpace"):
+        evaluator.accuracy(evaluator.supernet.space, data)
+    with pytest.raises(s4ext.S4Error, match="not object"):
+        evaluator.logits(subnets, data[0].numpy().astype(object))
+    with pytest.raises(s4ext.S4Error, match="0 images"):
+        evaluator.accuracy(subnets, s4ext.data.source.TensorSource(data[0][:0], data[1][:0]))

@@ -105,6 +105,7 @@ def test_strides_and_leading_dimensions_do_not_matter(name):
     x, *weights = tensors
     assert torch.equal(operator(x[1], *weights, *sizes), expected[1])
     assert torch.equal(operator(x[::2][None], *weights, *sizes), expected[::2][None])
+    assert torch.equal(operator(*tensors, *torch.tensor(sizes)), expected)
     assert operator(x[:0], *weights, *sizes).shape == expected[:0].shape
 
 
@@ -122,6 +123,12 @@ def test_wrong_sizes_and_types_are_named(name):
     x, *weights = tensors_for(name)
     for arguments, message in [
         ((x, *weights, 0, *sizes[1:]), "not 0"),
+        ((x, *weights, 2.0, *sizes[1:]), "not 2.0"),
+        ((x, *weights, None, *sizes[1:]), "not None"),
+        ((x, *weights, True, *sizes[1:]), "not True"),
+        ((x, weights[0].numpy(), *weights[1:], *sizes), "ndarray"),
+        ((x, None, *weights[1:], *sizes), "missing"),
+        ((x, torch.ones(9, 24, 16, 1), *weights[1:], *sizes), "matrices"),
         ((x, *weights, 41, *sizes[1:]), "41|984"),
         ((torch.ones(1, 2, 25), *weights, *sizes), "25"),
         ((x.bfloat16(), *weights, *sizes), "Float"),
@@ -131,3 +138,47 @@ def test_wrong_sizes_and_types_are_named(name):
     ]:
         with pytest.raises(s4ext.S4Error, match=message):
             operator(*arguments)
+
+
+def test_too_many_features_are_refused_before_they_are_allocated():
+    x, *weights = tensors_for("sliced_linear")
+    with pytest.raises(s4ext.S4Error, match="40 rows"):
+        sliced_linear(x[0, 0].expand(1 << 30, WIDTH), *weights, 1 << 24)
+
+
+@each_operator
+def test_meta_tensors_give_a_shape_and_never_mix_with_real_ones(name):
+    operator, _, sizes, definition = OPERATORS[name]
+    real, meta = tensors_for(name), tensors_for(name, device="meta")
+    out = operator(*meta, *sizes)
+    assert (out.is_meta, out.shape) == (True, definition(*real).shape)
+    for place in range(len(real)):
+        for call in (operator, getattr(torch.ops.s4ext, name)):
+            with pytest.raises(s4ext.S4Error, match="meta"):
+                call(*real[:place], meta[place], *real[place + 1 :], *sizes)
+
+
+@each_operator
+def test_autocast_does_not_narrow_float64(name):
+    operator, _, sizes, _ = OPERATORS[name]
+    with torch.autocast("cpu", torch.bfloat16), pytest.raises(s4ext.S4Error, match="Double"):
+        operator(*tensors_for(name, dtype=torch.float64), *sizes)
+
+
+@each_operator
+@pytest.mark.filterwarnings("ignore:`torch.jit.script`")
+def test_a_forward_mode_derivative_is_refused(name):
+    operator, _, sizes, _ = OPERATORS[name]
+    x, weight, *rest = tensors_for(name)
+    with pytest.raises(s4ext.S4Error, match="forward-mode"):
+        torch.func.jvp(lambda x: operator(x, weight, *rest, *sizes), (x,), (x,))
+    with pytest.raises(s4ext.S4Error, match="forward-mode"):
+        torch.func.jvp(lambda weight: operator(x, weight, *rest, *sizes), (weight,), (weight,))
+
+
+@each_operator
+def test_operators_compile_to_one_graph(name):
+    operator, _, sizes, _ = OPERATORS[name]
+    tensors = tensors_for(name)
+    compiled = torch.compile(operator, backend="eager", fullgraph=True, dynamic=True)
+    assert torch.equal(compiled(*tensors, *sizes), operator(*tensors, *sizes))
