@@ -14,6 +14,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +64,9 @@ class Step:
 
 def _sanitizer(tool: str) -> Step:
     options = ["--tool", tool, "--error-exitcode", "1", "--kernel-name", "kns=s4ext"]
-    command = ["compute-sanitizer", *options, *PYTEST, "tests/ops", "-k", "bfloat16"]
+    # Only the first file's calls are large enough to take the fused kernels.
+    tests = ["tests/cuda/test_kernels.py", "tests/ops", "-k", "bfloat16 and not 64_bit"]
+    command = ["compute-sanitizer", *options, *PYTEST, *tests]
     # PyTorch's allocator would hide an overrun inside one of its blocks.
     return Step(tool, command, 150, {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
 
@@ -75,11 +78,12 @@ def _benchmark(name: str, *arguments: str) -> Step:
 def _stages(architecture: str) -> list[list[Step]]:
     """The steps of one stage run side by side. Whatever is timed has a stage to itself."""
     build = [sys.executable, "setup.py", "build_ext", "--inplace"]
+    folders = ["ops", "evaluation", "cuda", "training", *(["run"] if find_spec("pydantic") else [])]
     return [
         [Step("build", build, 240, {"S4EXT_CUDA": "1", "CUDAARCHS": architecture})],
         [
             Step("doctor", [*S4EXT, "doctor", "--json"], 150),
-            Step("tests", [*PYTEST, "tests/ops", "tests/evaluation", "tests/cuda"], 150),
+            Step("tests", [*PYTEST, *(f"tests/{name}" for name in folders)], 150),
             *map(_sanitizer, ("memcheck", "racecheck", "synccheck")),
         ],
         [_benchmark("native", "evaluator", "operators")],

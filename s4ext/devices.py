@@ -1,4 +1,4 @@
-"""The device and the type that a user names."""
+"""Devices and types: their names, and what a device has free."""
 
 from __future__ import annotations
 
@@ -30,3 +30,9 @@ def named_device(name: str) -> torch.device:
         fix = f"use cuda:0 to cuda:{count - 1}" if count else "use --device cpu"
         raise S4Error(f"there is no device {name}, since PyTorch sees {count} GPUs: {fix}")
     return torch.device("cuda", index)
+
+
+def free_gpu_bytes(device: torch.device) -> int:
+    """With what PyTorch holds but does not use, which after training is most of the card."""
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached

@@ -77,10 +77,11 @@ class Gelu {
     float terms[kTerms][kPieces];
   };
 
-  // Interpolates -Q at each piece's Chebyshev nodes, by expanding Lagrange's polynomials.
+  // Interpolates -Q at each piece's Chebyshev nodes, by expanding Lagrange's polynomials. The last
+  // piece stays 0, since it serves all larger inputs too.
   static Table fit() {
     Table table{};
-    for (int piece = 0; piece < kPieces; ++piece) {
+    for (int piece = 0; piece < kPieces - 1; ++piece) {
       double nodes[kTerms], sum[kTerms] = {};
       for (int i = 0; i < kTerms; ++i) {
         nodes[i] = (piece + std::cos((i + 0.5) * std::numbers::pi / kTerms) / 2) * kPieceWidth;

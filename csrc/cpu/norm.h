@@ -13,19 +13,24 @@ S4EXT_INLINE void for_each_vector(int64_t width, const Visit& visit) {
 }
 
 // Calls emit(r, column, values) for a tile's rows, normalised. Working on all of them at once
-// hides the latency of the sums. The variance takes a second pass, since a mean can dwarf it.
+// hides the latency of the sums. A mean can dwarf the spread, so it is summed as an offset from the
+// row's first value, and the variance takes a second pass.
 template <class T, class Emit>
 S4EXT_INLINE void normalise_tile(const T* const (&rows)[kTileRows], int64_t width, const Norm& norm,
                                  const Emit& emit) {
   const float share = 1.0f / static_cast<float>(width);
-  Floats mean[kTileRows] = {}, scale[kTileRows] = {};
+  Floats mean[kTileRows], offset[kTileRows] = {}, scale[kTileRows] = {};
+  S4EXT_UNROLL
+  for (int r = 0; r < kTileRows; ++r) mean[r] = splat(load(rows[r], 1)[0]);
   for_each_vector(
       width, S4EXT_VISITOR(int64_t column, int lanes) {
         S4EXT_UNROLL
-        for (int r = 0; r < kTileRows; ++r) mean[r] += load(rows[r] + column, lanes);
+        for (int r = 0; r < kTileRows; ++r) {
+          offset[r] += first_lanes(load(rows[r] + column, lanes) - mean[r], lanes, 0);
+        }
       });
   S4EXT_UNROLL
-  for (int r = 0; r < kTileRows; ++r) mean[r] = sum_lanes(mean[r]) * share;
+  for (int r = 0; r < kTileRows; ++r) mean[r] += sum_lanes(offset[r]) * share;
   for_each_vector(
       width, S4EXT_VISITOR(int64_t column, int lanes) {
         S4EXT_UNROLL

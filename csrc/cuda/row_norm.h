@@ -40,8 +40,11 @@ S4EXT_DEVICE void measure_rows(Load load, int width, const RowNorm& norm,
     }
   }
 #pragma unroll
-  for (int row = 0; row < Count; ++row)
-    moments[row].mean = team_sum(sums[row]) * norm.inverse_width;
+  for (int row = 0; row < Count; ++row) {
+    // One Newton step makes the quotient exact for a row of equal values.
+    const float sum = team_sum(sums[row]), mean = sum * norm.inverse_width;
+    moments[row].mean = fmaf(fmaf(-mean, float(width), sum), norm.inverse_width, mean);
+  }
 #pragma unroll 1
   for (int column = team_column(); column < width; column += kTeamColumns) {
 #pragma unroll

@@ -66,16 +66,20 @@ struct Tiling {
     static_assert(Count % kRowsAtOnce == 0 && kWideColumns % kRowsAtOnce == 0);
     const unsigned thread = pinned(thread_index()), row = thread / kPerRow;
     const int column = thread % kPerRow * kVector;
-    const int bytes = bytes_within(depth - column);
     const Shared to = tile + Swizzled<Depth>::offset(row, column);
+    const auto copy_each = [&](auto bytes_of_row) {
 #pragma unroll
-    for (int first = 0; first < Count; first += kRowsAtOnce) {
-      const bool wide = first < kWideColumns;
-      const int base = source(first, wide), own = source(row, wide);
-      copy_async(to + first * Swizzled<Depth>::kRowBytes,
-                 from.data + (own * from.ld + column) + base * from.ld,
-                 own < rows - base ? bytes : 0);
-    }
+      for (int first = 0; first < Count; first += kRowsAtOnce) {
+        const bool wide = first < kWideColumns;
+        const int base = source(first, wide), own = source(row, wide);
+        copy_async(to + first * Swizzled<Depth>::kRowBytes,
+                   from.data + (own * from.ld + column) + base * from.ld, bytes_of_row(base, own));
+      }
+    };
+    // Most tiles are whole, and their copies take half the instructions with no bounds to check.
+    if (rows >= Count && depth >= Depth) return copy_each([](int, int) { return 16; });
+    const int bytes = bytes_within(depth - column);
+    copy_each([&](int base, int own) { return own < rows - base ? bytes : 0; });
   }
 };
 

@@ -53,8 +53,8 @@ class Row:
 
 def matrix_product(setting: Setting) -> Side:
     size = 2048 if setting.device.type == "cpu" else 8192
-    generator = torch.Generator().manual_seed(0)
-    a = torch.randn(size, size, generator=generator).to(setting.device, setting.dtype)
+    generator = torch.Generator(setting.device).manual_seed(0)
+    a = torch.randn(size, size, generator=generator, device=setting.device, dtype=setting.dtype)
     out = torch.mm(a, a)
     return Side(lambda: torch.mm(a, a, out=out), 1, 2 * size**3)
 

@@ -18,7 +18,7 @@ from s4ext.space import Subnet
 from s4ext.supernet import Supernet
 
 _UNIT = "subnet-images"
-_CHECKED_IMAGES = 2
+_CHECKED_IMAGES = [0, -1]
 _RELATIVE_SUBNETS = 12
 
 
@@ -67,11 +67,13 @@ def _check(
     images: Tensor,
     reference: Callable[[torch.dtype], Callable[[Subnet], Forward]],
 ) -> None:
-    def logits(dtype: torch.dtype) -> Tensor:
-        forward_of = reference(dtype)
-        return torch.stack([forward_of(subnet)(images.to(dtype)) for subnet in subnets])
+    """The evaluator gets all the images, since their number decides which kernels a GPU takes."""
 
-    ours = evaluator.logits(subnets, images)
+    def logits(dtype: torch.dtype) -> Tensor:
+        forward_of, few = reference(dtype), images[_CHECKED_IMAGES].to(dtype)
+        return torch.stack([forward_of(subnet)(few) for subnet in subnets])
+
+    ours = evaluator.logits(subnets, images)[:, _CHECKED_IMAGES]
     require_agreement(name, ours, logits(images.dtype), logits(torch.float64))
 
 
@@ -96,7 +98,7 @@ def against_plain_loop(
         name,
         evaluator,
         few,
-        images[:_CHECKED_IMAGES],
+        images,
         lambda to: PlainLoop(supernet, to).forward_of,
     )
 
@@ -142,7 +144,7 @@ def relative_against_absolute(name: str, workload: Workload, setting: Setting) -
         supernet = each.supernet(device)
         evaluator = Evaluator(supernet, setting.dtype, setting.backend)
         reference = functools.partial(_extracted, supernet)
-        _check(name, evaluator, subnets[:1], images[:_CHECKED_IMAGES], reference)
+        _check(name, evaluator, subnets[:1], images, reference)
         sides.append(_evaluator_side(evaluator, subnets, images, share=True))
     details: dict[str, object] = {"subnets": len(subnets), "images": len(images)}
     return Contest(name, _UNIT, "no relative positions", setting, sides[0], sides[1], details)

@@ -74,6 +74,11 @@ def _version(package: str) -> str | None:
         return None
 
 
+def _cause(check: dict[str, Any]) -> str:
+    error = check["error"] or "not finite"
+    return check["failure"] or f"the error is {error}, and {check['allowed']:.3g} is allowed"
+
+
 def _print(report: dict[str, Any]) -> None:
     versions = table("Versions")
     for name, version in report["versions"].items():
@@ -93,8 +98,7 @@ def _print(report: dict[str, Any]) -> None:
         kernels.add_row(*row, *("ok" if check["passed"] else "FAILED" for check in checks))
 
     failures = [
-        f"{check['operator']} on {check['target']} in {check['dtype']}: the error is "
-        f"{check['error'] or 'not finite'}, and {check['allowed']:.3g} is allowed"
+        f"{check['operator']} on {check['target']} in {check['dtype']}: {_cause(check)}"
         for check in report["checks"]
         if not check["passed"]
     ]

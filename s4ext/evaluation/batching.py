@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
+from s4ext.devices import free_gpu_bytes
 from s4ext.errors import S4Error
 from s4ext.evaluation.plan import Plan
 from s4ext.families.step import Step
@@ -18,7 +19,8 @@ LEAVES_AT_ONCE = 32
 _MIB = 1 << 20
 # The largest activation should stay in the last-level cache from one step to the next.
 _ACTIVATION_BYTES_PER_THREAD = 2 * _MIB
-_ACTIVATION_BYTES_ON_GPU = 24 * _MIB
+# The fused kernels run one block on a multiprocessor, so a GPU needs several waves of them.
+_ACTIVATION_BYTES_ON_GPU = 64 * _MIB
 _DEFAULT_HOST_BYTES = 4096 * _MIB
 # Each CPU thread's own scratch, which the kernels size to its cache.
 _SCRATCH_BYTES_PER_THREAD = 2 * _MIB
@@ -58,7 +60,7 @@ class Memory:
         if limit is not None:
             self._limit = limit
         elif device.type == "cuda":
-            self._limit = self._fixed + torch.cuda.mem_get_info(device)[0] // 2
+            self._limit = self._fixed + free_gpu_bytes(device) // 2
         else:
             self._limit = self._fixed + _DEFAULT_HOST_BYTES
 

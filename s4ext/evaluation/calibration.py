@@ -20,8 +20,10 @@ from s4ext.ops.pytorch import PYTORCH
 from s4ext.ops.tolerance import allowed_error, largest_error
 from s4ext.supernet.network import Network
 
-_CHECKED_IMAGES = 2
+_CHECKED_IMAGES = [0, -1]
 _TIMED_RUNS = 4
+# In real use a GPU has work queued, which hides the time that a launch takes.
+_QUEUED_CALLS = 10
 # Only the kernels give the same bits in every batch, so PyTorch must win by more than timing noise:
 # by this share of the step's time, and by this share of a whole subnet's.
 _STEP_MARGIN, _SUBNET_MARGIN = 0.1, 0.02
@@ -47,11 +49,15 @@ def check_choices(choices: Mapping[str, str] | None, network: Network) -> None:
 def _fault(
     network: Network, step: Step, x: Tensor, native: PreparedWeights, pytorch: PreparedWeights
 ) -> str | None:
-    """What is wrong with the kernels' result for this step, if anything."""
-    exact = step.run(PYTORCH, PreparedWeights(network, PYTORCH, torch.float64), x.double())
-    allowed = allowed_error(step.run(PYTORCH, pytorch, x), exact, x.dtype)
+    """What is wrong with the kernels' result for this step, if anything.
+
+    They run on the whole batch, since its size decides which kernels a GPU launches.
+    """
+    few = x[_CHECKED_IMAGES]
+    exact = step.run(PYTORCH, PreparedWeights(network, PYTORCH, torch.float64), few.double())
+    allowed = allowed_error(step.run(PYTORCH, pytorch, few), exact, x.dtype)
     try:
-        error = largest_error(step.run(native.ops, native, x), exact)
+        error = largest_error(step.run(native.ops, native, x)[_CHECKED_IMAGES], exact)
     except RuntimeError as failure:
         return str(failure)
     # Weights that are not finite say nothing about the kernels, and are reported with the logits.
@@ -76,22 +82,22 @@ def calibrate(
         device, dtype
     )
 
+    calls = 1 if device.type == "cpu" else _QUEUED_CALLS
     occurrences = Counter(map(kind_of, steps))
     choices: dict[str, str] = {}
     seconds: dict[str, list[float]] = {}
     for step in steps:
         kind = kind_of(step)
         if step.params and kind not in choices:
-            fault = _fault(network, step, x[:_CHECKED_IMAGES], native, pytorch)
+            fault = _fault(network, step, x, native, pytorch)
             choices[kind] = "torch" if fault else "native"
             if fault:
                 message = f"the native {kind} kernels failed their check on {device} ({fault})"
                 warnings.warn(f"{message}: using PyTorch for them", S4Warning, stacklevel=2)
             else:
                 works = [partial(step.run, each.ops, each, x) for each in (native, pytorch)]
-                seconds[kind] = [
-                    occurrences[kind] * t for t in fastest_runs(works, device, _TIMED_RUNS)
-                ]
+                fastest = fastest_runs(works, device, _TIMED_RUNS, calls)
+                seconds[kind] = [occurrences[kind] * each for each in fastest]
         weights = native if choices.get(kind) == "native" else pytorch
         x = step.run(weights.ops, weights, x)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +20,9 @@ from s4ext.ops.tolerance import allowed_error, largest_error
 # Sizes that fill no tile, of weights that are larger still.
 _GRID, _WIDTH, _FULL_WIDTH, _HEAD_DIM, _FULL_HIDDEN = 7, 216, 240, 64, 800
 _HEADS, _HIDDEN = [2, 3], [648, 756]
+_FEW_IMAGES = 3
+# A GPU takes other kernels once there is a tile of this many rows for each multiprocessor.
+_LARGE_TILE_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -28,16 +32,18 @@ class KernelCheck:
     operator: str
     error: float
     allowed: float
+    failure: str | None = None
+    """Why the kernel did not run."""
 
     @property
     def passed(self) -> bool:
         return self.error <= self.allowed
 
 
-def _outputs(
-    ops: Operators, device: torch.device, rounded_to: torch.dtype, dtype: torch.dtype
-) -> dict[str, Tensor]:
-    """Every operator's result on the same seeded values, computed in `dtype`."""
+def _calls(
+    ops: Operators, device: torch.device, images: int, rounded_to: torch.dtype, dtype: torch.dtype
+) -> dict[str, Callable[[], Tensor]]:
+    """Every operator on the same seeded values, computing in `dtype`."""
     generator = torch.Generator().manual_seed(0)
 
     def random(*shape: int, scale: float = 1.0) -> Tensor:
@@ -47,34 +53,34 @@ def _outputs(
     def layer(outputs: int, inputs: int) -> Layer:
         return Layer(ops.prepare(random(outputs, inputs, scale=inputs**-0.5)), random(outputs))
 
-    x = random(3, _GRID**2 + 1, _WIDTH)
+    x = random(images, _GRID**2 + 1, _WIDTH)
     norm = Norm(random(_FULL_WIDTH), random(_FULL_WIDTH), 1e-5)
     up, down = layer(_FULL_HIDDEN, _FULL_WIDTH), layer(_FULL_WIDTH, _FULL_HIDDEN)
     tables = [random(2, OFFSET_ENTRIES, _HEAD_DIM) for _ in range(2)]
     attention = partial(ops.attention, x, up, down, _HEADS, _HEAD_DIM, norm=norm, add_input=True)
+    relative = RelativePositions(tables[0], tables[1], _GRID)
     return {
-        "linear": ops.linear(x, up, _HIDDEN[-1], gelu=True),
-        "norm": ops.norm(x, norm),
-        "mlp": torch.stack(ops.mlp(x, up, down, _HIDDEN, norm=norm, add_input=True)),
-        "attention": torch.stack(attention()),
-        "relative attention": torch.stack(
-            attention(relative=RelativePositions(tables[0], tables[1], _GRID))
-        ),
+        "linear": lambda: ops.linear(x, up, _HIDDEN[-1], gelu=True),
+        "norm": lambda: ops.norm(x, norm),
+        "mlp": lambda: torch.stack(ops.mlp(x, up, down, _HIDDEN, norm=norm, add_input=True)),
+        "attention": lambda: torch.stack(attention()),
+        "relative attention": lambda: torch.stack(attention(relative=relative)),
     }
 
 
-def _check(target: str, device: torch.device) -> Iterator[KernelCheck]:
+def _check(target: str, device: torch.device, images: int) -> Iterator[KernelCheck]:
     for dtype in library.DTYPES[device.type]:
-        run: Callable[..., dict[str, Tensor]] = partial(_outputs, device=device, rounded_to=dtype)
-        exact, pytorch = run(PYTORCH, dtype=torch.float64), run(PYTORCH, dtype=dtype)
-        for operator, result in run(Kernels(), dtype=dtype).items():
-            yield KernelCheck(
-                target,
-                str(dtype).removeprefix("torch."),
-                operator,
-                largest_error(result, exact[operator]),
-                allowed_error(pytorch[operator], exact[operator], dtype),
-            )
+        calls = partial(_calls, device=device, images=images, rounded_to=dtype)
+        in_float64, in_pytorch = calls(PYTORCH, dtype=torch.float64), calls(PYTORCH, dtype=dtype)
+        for operator, native in calls(Kernels(), dtype=dtype).items():
+            exact = in_float64[operator]()
+            allowed = allowed_error(in_pytorch[operator](), exact, dtype)
+            names = target, str(dtype).removeprefix("torch."), operator
+            try:
+                check = KernelCheck(*names, largest_error(native(), exact), allowed)
+            except RuntimeError as failure:
+                check = KernelCheck(*names, math.nan, allowed, str(failure))
+            yield check
 
 
 def check_kernels() -> list[KernelCheck]:
@@ -82,9 +88,12 @@ def check_kernels() -> list[KernelCheck]:
     checks: list[KernelCheck] = []
     for name in library.instruction_sets():
         with library.using_instruction_set(name):
-            checks += _check(f"cpu {name}", torch.device("cpu"))
+            checks += _check(f"cpu {name}", torch.device("cpu"), _FEW_IMAGES)
     for index in range(torch.cuda.device_count()):
         device = torch.device("cuda", index)
         if library.why_unsupported(device, torch.bfloat16) is None:
-            checks += _check(f"{device} {torch.cuda.get_device_name(device)}", device)
+            card = torch.cuda.get_device_properties(device)
+            many = math.ceil(_LARGE_TILE_ROWS * card.multi_processor_count / _GRID**2)
+            for images in (_FEW_IMAGES, many):
+                checks += _check(f"{device} {card.name}, {images} images", device, images)
     return checks

@@ -8,19 +8,21 @@ from collections.abc import Callable, Sequence
 import torch
 
 
-def seconds(work: Callable[[], object], device: torch.device) -> float:
+def seconds(work: Callable[[], object], device: torch.device, calls: int = 1) -> float:
+    """For one call, of so many in a row."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     start = time.perf_counter()
-    work()
+    for _ in range(calls):
+        work()
     if device.type == "cuda":
         torch.cuda.synchronize(device)
-    return time.perf_counter() - start
+    return (time.perf_counter() - start) / calls
 
 
 def fastest_runs(
-    works: Sequence[Callable[[], object]], device: torch.device, runs: int
+    works: Sequence[Callable[[], object]], device: torch.device, runs: int, calls: int = 1
 ) -> list[float]:
     """Taken in turns, so that a busy moment costs every contender alike."""
-    rounds = [[seconds(work, device) for work in works] for _ in range(runs)]
+    rounds = [[seconds(work, device, calls) for work in works] for _ in range(runs)]
     return [min(times) for times in zip(*rounds, strict=True)]

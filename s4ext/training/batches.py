@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from s4ext.data.source import Batch, ImageSource, TensorSource, to_device
+from s4ext.devices import free_gpu_bytes
 from s4ext.errors import S4Error
 from s4ext.supernet import Preprocessing
 from s4ext.training.recipe import Recipe
@@ -26,7 +27,7 @@ _RESIDENT_SHARE = 0.25
 
 def resident(source: ImageSource, device: torch.device) -> ImageSource:
     """The source on the device, or streaming to it if it would crowd out the network."""
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else float("inf")
+    free = free_gpu_bytes(device) if device.type == "cuda" else float("inf")
     return source.resident(device, _RESIDENT_SHARE * free)
 
 

@@ -21,3 +21,12 @@ def test_a_wrong_kernel_is_named_and_fails_the_command(command, monkeypatch):
     status, out, _ = command("doctor")
     assert status == 1 and "FAILED" in out
     assert "norm on cpu portable in float32: the error is" in out and "linear on" not in out
+
+
+def test_a_kernel_that_cannot_launch_is_reported_with_the_cause(command, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("CUDA could not launch a kernel")
+
+    monkeypatch.setattr(Kernels, "norm", fail)
+    status, out, _ = command("doctor")
+    assert status == 1 and "norm on cpu portable in float32: CUDA could not launch" in out

@@ -1,13 +1,11 @@
 """Runs the CUDA kernels' own source on the CPU, as `torch.ops.s4ext_emulated`."""
 
 import ctypes
-import fcntl
 import functools
 import json
 import os
 import re
 import subprocess
-import sys
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path

@@ -17,7 +17,7 @@ def logits(evaluator):
 
 
 def fake_timings(monkeypatch, **torch_over_native):
-    def fastest_runs(works, device, runs):
+    def fastest_runs(works, *_):
         kind = calibration.kind_of(works[0].func.__self__)
         return [1.0, torch_over_native.get(kind, 2.0)]
 
@@ -56,6 +56,16 @@ def test_auto_warns_of_a_wrong_kernel_and_avoids_it(monkeypatch):
         result = logits(evaluator)
     expected = logits(s4ext.Evaluator(evaluator.supernet, torch.float32, "torch"))
     torch.testing.assert_close(result, expected, rtol=0, atol=1e-4)
+
+
+def test_auto_checks_the_kernels_that_a_whole_batch_takes(monkeypatch):
+    fake_timings(monkeypatch)
+    mlp = Kernels.mlp
+    monkeypatch.setattr(
+        Kernels, "mlp", lambda *a, **k: [out + (len(out) > 8) for out in mlp(*a, **k)]
+    )
+    with pytest.warns(s4ext.S4Warning, match="native mlp kernels failed"):
+        logits(s4ext.Evaluator(small_supernet(), torch.float32))
 
 
 def test_native_raises_where_auto_warns():

@@ -55,6 +55,12 @@ def test_hidden_gelu_is_exact_to_the_rounding_of_its_type(target):
     torch.testing.assert_close(out.double(), F.gelu(x.double()), rtol=rounding, atol=2e-5)
 
 
+def test_gelu_falls_to_zero(target):
+    one = Layer(target.put(torch.ones(1, 1)))
+    (out,) = target.kernels.mlp(target.put(torch.tensor([[-10.0], [-1e4]])), one, one, [1])
+    assert out.float().abs().max() < 1e-12
+
+
 @settings(max_examples=10)
 @given(data=st.data())
 def test_random_shapes(target, data):

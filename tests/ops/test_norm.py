@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 from tests.ops.cases import Case, normalised
 from tests.reference import assert_same_bits, assert_within_tolerance
@@ -23,6 +24,15 @@ def test_a_large_mean_does_not_swamp_the_variance(target):
     x, norm = case.random(8, 1, 216, shift=100.0), case.random_norm(216)
     out = target.kernels.norm(case.input(x), case.norm(norm))
     assert_within_tolerance(out, lambda dtype: normalised(x[:, 0].to(dtype), norm), target.dtype)
+
+
+@pytest.mark.parametrize("width", [54, 448])
+def test_a_row_of_equal_values_gives_the_bias(target, width):
+    case = Case(target)
+    x = torch.linspace(1, 13000, 500)[:, None, None].repeat(1, 1, width).to(target.dtype)
+    norm = case.random_norm(width)
+    out = target.kernels.norm(case.input(x), case.norm(norm))
+    assert torch.equal(out.cpu(), norm[1].expand(500, -1))
 
 
 @pytest.mark.parametrize("rows", [1, 16])
