@@ -95,6 +95,18 @@ struct RelativePositions {
   int64_t grid_rows = 0, grid_columns = 0;
 };
 
+// Swin's windows. An image's tokens are a square map, row by row. The normalised map is rolled up
+// and left by `shift`, padded with zeros below and to the right to whole windows (so a padding
+// token's key and value are their biases), and cut into windows, each of which attends to itself:
+//   score(i, j) = q_i . k_j / sqrt(head_dim) + bias[head, i, j] + (kMasked if i and j are apart)
+// Two tokens are apart if just one lies in the padded map's last `shift` rows, or likewise columns.
+constexpr float kMasked = -100;
+
+struct Windows {
+  const void* bias = nullptr;                 // contiguous [heads, size^2, size^2]; null if absent
+  int64_t map_side = 0, size = 0, shift = 0;  // 0 <= shift < size <= map_side
+};
+
 // cut.out = (self-attention of norm?(x) with the first cut.size heads) Wproj^T + b (+ x),
 // for the first `queries` tokens of each image. The rows of `qkv` are [head, q/k/v, channel].
 struct AttentionArgs {
@@ -104,8 +116,36 @@ struct AttentionArgs {
   Norm norm;
   Layer qkv, proj;
   RelativePositions relative;
+  Windows windows;  // only with every token a query, and with no relative positions
   bool add_input;
   std::vector<Cut> cuts;  // each out is [images, queries, width]
+};
+
+// Token t of image i starts `i * image_ld + t * ld` elements after `data`.
+struct Tokens {
+  const void* data = nullptr;
+  int64_t image_ld = 0, ld = 0;
+};
+
+// out = softmax(q k^T / sqrt(head_dim)) v for each head, with no projections. A token of q, k, v
+// or out is [heads, head_dim].
+struct AttendArgs {
+  DType dtype;
+  int64_t images, queries, keys, heads, head_dim;
+  Tokens q, k, v;
+  void* out;  // [images, queries, heads * head_dim]
+};
+
+// out = gelu?(residual + bias + the depthwise 3x3 convolution of x, padded with zeros). An image's
+// tokens are a square map, row by row. `residual` may be x itself.
+struct DepthwiseArgs {
+  DType dtype;
+  int64_t images, map_side, channels;
+  Tokens x, residual;
+  Rows filter;  // [9, channels]: row 3 * (dy + 1) + (dx + 1) weighs the neighbour at (dy, dx)
+  const void* bias;
+  bool gelu;
+  void* out;  // [images, map_side^2, channels]
 };
 
 // What the host framework lends to one call.
@@ -127,6 +167,8 @@ struct Kernels {
   void (*norm)(const NormArgs&, Context&);
   void (*mlp)(const MlpArgs&, Context&);
   void (*attention)(const AttentionArgs&, Context&);
+  void (*attend)(const AttendArgs&, Context&);
+  void (*depthwise)(const DepthwiseArgs&, Context&);
 };
 
 namespace cuda {

@@ -18,7 +18,7 @@ def randomise(module, seed=0):
     with torch.no_grad():
         for name, parameter in module.named_parameters():
             noise = torch.randn(parameter.shape, generator=generator)
-            if name.endswith("weight") and parameter.dim() > 1:
+            if name.endswith("weight") and parameter.dim() > 1 and "norm" not in name:
                 parameter.copy_(noise * parameter[0].numel() ** -0.5)
             else:
                 parameter.copy_(0.3 * noise + name.endswith("weight"))

@@ -1,5 +1,8 @@
 """The operators written out from their definitions, in any type, and the tolerance rule."""
 
+import itertools
+import math
+
 import torch
 import torch.nn.functional as F
 
@@ -34,6 +37,38 @@ def attention(x, w_qkv, b_qkv, w_out, b_out, head_dim, relative=None):
         p = (scores / head_dim**0.5).softmax(-1)
         mixed = p @ v + torch.einsum("bhij,ijd->bhid", p, pair_table(value_tables, *grid))
     return F.linear(mixed.transpose(1, 2).flatten(2), w_out, b_out)
+
+
+def window_attention(x, w_qkv, b_qkv, w_out, b_out, head_dim, bias, shift):
+    """One window at a time, by each token's coordinates."""
+    side, size = math.isqrt(x.shape[1]), math.isqrt(bias.shape[1])
+    padded = math.ceil(side / size) * size
+    with_padding = torch.cat([x, torch.zeros_like(x[:, :1])], 1)
+    heads = F.linear(with_padding, w_qkv, b_qkv).unflatten(-1, (-1, 3, head_dim))
+    mixed = torch.zeros_like(heads[..., 0, :])
+    for top, left in itertools.product(range(0, padded, size), repeat=2):
+        places = torch.cartesian_prod(top + torch.arange(size), left + torch.arange(size))
+        row, column = ((places + shift) % side).T
+        tokens = torch.where((places < side).all(1), row * side + column, -1)
+        wraps = places >= padded - shift
+        mask = -100 * (wraps[:, None] != wraps).any(-1)
+        q, k, v = (heads[:, tokens, :, part].transpose(1, 2) for part in range(3))
+        scores = q @ k.mT / head_dim**0.5 + bias + mask
+        mixed[:, tokens] = (scores.softmax(-1) @ v).transpose(1, 2)
+    return F.linear(mixed[:, :-1].flatten(2), w_out, b_out)
+
+
+def attend(q, k, v, head_dim):
+    q, k, v = (each.unflatten(-1, (-1, head_dim)).transpose(1, 2) for each in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+
+
+def depthwise(x, filters, bias, residual, gelu):
+    side, channels = math.isqrt(x.shape[1]), x.shape[2]
+    maps = x.mT.unflatten(2, (side, side))
+    weight = filters.T.reshape(channels, 1, 3, 3)
+    y = residual + F.conv2d(maps, weight, bias, padding=1, groups=channels).flatten(2).mT
+    return F.gelu(y) if gelu else y
 
 
 def assert_within_tolerance(actual, compute, dtype):

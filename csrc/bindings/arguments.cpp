@@ -80,6 +80,15 @@ Rows Call::matrix(std::string_view name, const Tensor& tensor, int64_t rows, int
   return {data, tensor.stride(0)};
 }
 
+Tokens Call::tokens(std::string_view name, const Tensor& tensor,
+                    const std::vector<int64_t>& shape) {
+  const void* data = input(name, tensor, 3);
+  require(std::ranges::equal(tensor.sizes(), shape), name, " must have shape ", Shape{shape},
+          ", but has shape ", Shape{tensor.sizes()});
+  // The stride of a dimension of one is arbitrary.
+  return {data, shape[0] > 1 ? tensor.stride(0) : 0, shape[1] > 1 ? tensor.stride(1) : 0};
+}
+
 const void* Call::vector(std::string_view name, const OptionalTensor& tensor, int64_t size) {
   if (!tensor) return nullptr;
   const void* data = input(name, *tensor, 1);

@@ -43,6 +43,7 @@ class Call final : public Context {
   // A tensor of `dims` dimensions whose last one is contiguous.
   const void* input(std::string_view name, const Tensor& tensor, int64_t dims);
   Rows matrix(std::string_view name, const Tensor& tensor, int64_t rows, int64_t columns);
+  Tokens tokens(std::string_view name, const Tensor& tensor, const std::vector<int64_t>& shape);
   const void* vector(std::string_view name, const OptionalTensor& tensor, int64_t size);
   Norm norm(const OptionalTensor& weight, const OptionalTensor& bias, double eps, int64_t width);
   Layer layer(std::string_view name, const Tensor& weight, const OptionalTensor& bias,

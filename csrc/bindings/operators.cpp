@@ -1,6 +1,8 @@
 // The kernels as torch operators. Each writes to outputs that the caller allocates.
 #include <torch/csrc/stable/library.h>
 
+#include <cmath>
+
 #include "bindings/arguments.h"
 
 namespace s4ext::bindings {
@@ -87,11 +89,38 @@ RelativePositions relative_positions(Call& call, const OptionalTensor& key_table
           patches / grid_rows};
 }
 
+int64_t checked_head_dim(int64_t head_dim) {
+  require(head_dim >= 1 && head_dim <= kMaxHeadDim, "head_dim must be from 1 to ", kMaxHeadDim,
+          ", not ", head_dim);
+  return head_dim;
+}
+
+int64_t square_side(const char* what, int64_t tokens) {
+  const int64_t side = std::llround(std::sqrt(static_cast<double>(checked_size(what, tokens))));
+  require(side * side == tokens, what, " must be a square, not ", tokens);
+  return side;
+}
+
+Windows windows(Call& call, const OptionalTensor& bias, int64_t shift, int64_t heads,
+                const AttentionArgs& args) {
+  if (!bias) return {};
+  require(args.queries == args.tokens && !args.relative.key_tables,
+          "windows take every token as a query, and no relative positions");
+  const void* data = call.input("window_bias", *bias, 3);
+  require(bias->is_contiguous() && bias->size(0) >= heads && bias->size(1) == bias->size(2),
+          "window_bias must be contiguous, with a square matrix for each of ", heads, " heads");
+  const int64_t side = square_side("the number of tokens", args.tokens);
+  const int64_t size = square_side("the number of tokens in a window", bias->size(1));
+  require(size <= side, "a window of ", size, " is larger than the map of ", side);
+  require(shift >= 0 && shift < size, "shift must be from 0 to ", size - 1, ", not ", shift);
+  return {data, side, size, shift};
+}
+
 void attention_out(Tensor x, OptionalTensor norm_weight, OptionalTensor norm_bias, double eps,
                    Tensor w_qkv, OptionalTensor b_qkv, Tensor w_out, OptionalTensor b_out,
                    std::vector<int64_t> num_heads, int64_t head_dim, OptionalTensor key_tables,
-                   OptionalTensor value_tables, int64_t grid_rows, int64_t queries, bool add_input,
-                   std::vector<Tensor> outs) {
+                   OptionalTensor value_tables, int64_t grid_rows, OptionalTensor window_bias,
+                   int64_t shift, int64_t queries, bool add_input, std::vector<Tensor> outs) {
   Call call(x);
   AttentionArgs args{};
   args.dtype = call.dtype();
@@ -105,9 +134,7 @@ void attention_out(Tensor x, OptionalTensor norm_weight, OptionalTensor norm_bia
   require(queries >= 1 && queries <= args.tokens, "queries must be from 1 to ", args.tokens,
           ", not ", queries);
   args.queries = queries;
-  require(head_dim >= 1 && head_dim <= kMaxHeadDim, "head_dim must be from 1 to ", kMaxHeadDim,
-          ", not ", head_dim);
-  args.head_dim = head_dim;
+  args.head_dim = checked_head_dim(head_dim);
   require(!num_heads.empty(), "num_heads is empty");
   const int64_t inner =
       checked_size("num_heads * head_dim", checked_size("num_heads", num_heads.back()) * head_dim);
@@ -115,9 +142,47 @@ void attention_out(Tensor x, OptionalTensor norm_weight, OptionalTensor norm_bia
   args.qkv = call.layer("w_qkv", w_qkv, b_qkv, 3 * inner, args.width);
   args.proj = call.layer("w_out", w_out, b_out, args.width, inner);
   args.relative = relative_positions(call, key_tables, value_tables, grid_rows, args);
+  args.windows = windows(call, window_bias, shift, num_heads.back(), args);
   args.add_input = add_input;
   args.cuts = call.cuts(num_heads, outs, {args.images, queries, args.width});
   if (args.images > 0) call.target().kernels.attention(args, call);
+}
+
+void attend_out(Tensor q, Tensor k, Tensor v, int64_t head_dim, Tensor out) {
+  Call call(q);
+  AttendArgs args{};
+  args.dtype = call.dtype();
+  require(q.dim() == 3 && k.defined() && k.dim() == 3, "q and k must have 3 dimensions");
+  args.images = q.size(0);
+  args.queries = checked_size("the number of queries", q.size(1));
+  args.keys = checked_size("the number of keys", k.size(1));
+  args.head_dim = checked_head_dim(head_dim);
+  const int64_t inner = checked_size("the width of q", q.size(2));
+  require(inner % head_dim == 0, "head_dim ", head_dim, " does not divide q's width, ", inner);
+  args.heads = inner / head_dim;
+  args.q = call.tokens("q", q, {args.images, args.queries, inner});
+  args.k = call.tokens("k", k, {args.images, args.keys, inner});
+  args.v = call.tokens("v", v, {args.images, args.keys, inner});
+  args.out = call.output(out, {args.images, args.queries, inner}, q.scalar_type());
+  if (args.images > 0) call.target().kernels.attend(args, call);
+}
+
+void depthwise_out(Tensor x, Tensor filter, Tensor bias, Tensor residual, bool gelu, Tensor out) {
+  Call call(x);
+  DepthwiseArgs args{};
+  args.dtype = call.dtype();
+  require(x.dim() == 3, "x must have 3 dimensions, not ", x.dim());
+  args.images = x.size(0);
+  args.map_side = square_side("the number of tokens", x.size(1));
+  args.channels = checked_size("the width of x", x.size(2));
+  const std::vector<int64_t> shape = {args.images, x.size(1), args.channels};
+  args.x = call.tokens("x", x, shape);
+  args.residual = call.tokens("residual", residual, shape);
+  args.filter = call.matrix("filter", filter, 9, args.channels);
+  args.bias = call.vector("bias", bias, args.channels);
+  args.gelu = gelu;
+  args.out = call.output(out, shape, x.scalar_type());
+  if (args.images > 0) call.target().kernels.depthwise(args, call);
 }
 
 void implement(torch::stable::detail::StableLibrary& library) {
@@ -125,6 +190,8 @@ void implement(torch::stable::detail::StableLibrary& library) {
   library.impl("norm_out", TORCH_BOX(&norm_out));
   library.impl("mlp_out", TORCH_BOX(&mlp_out));
   library.impl("attention_out", TORCH_BOX(&attention_out));
+  library.impl("attend_out", TORCH_BOX(&attend_out));
+  library.impl("depthwise_out", TORCH_BOX(&depthwise_out));
 }
 
 }  // namespace
@@ -144,8 +211,12 @@ S4EXT_SCHEMAS(S4EXT_NAMESPACE) {
   library.def(
       "attention_out(Tensor x, Tensor? norm_weight, Tensor? norm_bias, float eps, Tensor w_qkv, "
       "Tensor? b_qkv, Tensor w_out, Tensor? b_out, int[] num_heads, int head_dim, "
-      "Tensor? key_tables, Tensor? value_tables, int grid_rows, int queries, bool add_input, "
-      "Tensor(a!)[] outs) -> ()");
+      "Tensor? key_tables, Tensor? value_tables, int grid_rows, Tensor? window_bias, int shift, "
+      "int queries, bool add_input, Tensor(a!)[] outs) -> ()");
+  library.def("attend_out(Tensor q, Tensor k, Tensor v, int head_dim, Tensor(a!) out) -> ()");
+  library.def(
+      "depthwise_out(Tensor x, Tensor filter, Tensor bias, Tensor residual, bool gelu, "
+      "Tensor(a!) out) -> ()");
 }
 
 S4EXT_KERNELS(S4EXT_NAMESPACE, CPU) { implement(library); }

@@ -61,7 +61,7 @@ class Backend:
 
     def weight_bytes(self, network: Network) -> int:
         """A bound on the prepared weights, with their padding and one cast in progress."""
-        sizes = [parameter.numel() for parameter in network.parameters()]
+        sizes = [parameter.numel() for parameter in network.parameters()] + network.slice_sizes
         packs = self.device.type == "cpu" and self._name != "torch"
         widened = packs and library.fastest_dtype(self.device) == torch.float32
         element = torch.float32.itemsize if widened else self.dtype.itemsize

@@ -30,6 +30,13 @@ class Call(NamedTuple):
     outputs: list[int]
     """A slot for each sibling. With none, the output is the plan's next logits."""
 
+    @property
+    def macs(self) -> int:
+        own = self.step.first_token_macs if self.first_token_only else self.step.macs
+        if not isinstance(self.step, Branch):
+            return own
+        return own + sum(map(self.step.sibling_macs, self.sibling_sizes[:-1]))
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -49,9 +56,7 @@ class Plan:
     @property
     def macs(self) -> int:
         """The multiply-adds that are executed for one image."""
-        return sum(
-            c.step.first_token_macs if c.first_token_only else c.step.macs for c in self.calls
-        )
+        return sum(call.macs for call in self.calls)
 
 
 class StepTable:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from s4ext.families.step import Parameters
+from s4ext.families.slices import Filters, Parameters, Slice
 from s4ext.ops.operands import Layer
 from s4ext.ops.operators import Operators
 from s4ext.supernet.network import LiveWeights, Network
@@ -22,7 +22,7 @@ class PreparedWeights:
         self._live = LiveWeights(network)
         self._dtype = dtype
         self._tensors: dict[object, Tensor] = {}
-        self._layers: dict[tuple[str, bool], Layer] = {}
+        self._layers: dict[object, Layer] = {}
 
     def tensor(self, name: str) -> Tensor:
         if name not in self._tensors:
@@ -39,6 +39,20 @@ class PreparedWeights:
         if compute not in self._tensors:
             self._tensors[compute] = self._cast(self._live.derived(compute))
         return self._tensors[compute]
+
+    def sliced(self, layer: Slice) -> Layer:
+        if layer not in self._layers:
+            weight, bias = self._live.sliced(layer)
+            weight = self._cast(weight)
+            self._layers[layer] = Layer(
+                weight if isinstance(layer, Filters) else self.ops.prepare(weight),
+                None if bias is None else self._cast(bias),
+            )
+        return self._layers[layer]
+
+    @property
+    def training(self) -> bool:
+        return False
 
     def _cast(self, tensor: Tensor) -> Tensor:
         return tensor.detach().to(self._dtype).contiguous()

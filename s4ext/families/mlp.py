@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from s4ext.families.step import Branch, Shape, Weights, layer_shapes, norm_of
+from s4ext.families.slices import Shape
+from s4ext.families.step import Branch, Weights, layer_shapes, norm_of
 from s4ext.ops.operators import Operators
 
 

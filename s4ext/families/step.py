@@ -7,14 +7,15 @@ from abc import abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
+from s4ext.families.slices import Parameters, Shape, Slice
 from s4ext.ops.operands import Layer, Norm
 from s4ext.ops.operators import Operators
 from s4ext.space import SizedStep
 
-Shape = tuple[int, ...]
-Parameters = Callable[[str], Tensor]
+_EMBEDDING_STD = 0.02
 
 
 class Weights(Protocol):
@@ -26,6 +27,18 @@ class Weights(Protocol):
 
     def derived(self, compute: Callable[[Parameters], Tensor]) -> Tensor:
         """A function of the parameters alone. An evaluator computes it once."""
+
+    def sliced(self, layer: Slice) -> Layer:
+        """An evaluator makes it once for each width."""
+
+    @property
+    def training(self) -> bool:
+        """Whether a batch norm should use the batch's statistics, and update its own."""
+
+
+def is_norm(parameter: str) -> bool:
+    """Norms are known by their names, such as "blocks.0.norm1.weight"."""
+    return "norm" in parameter.rpartition(".")[0].rpartition(".")[2]
 
 
 def norm_of(weights: Weights, name: str, eps: float) -> Norm:
@@ -44,6 +57,27 @@ class Step(SizedStep):
     @abstractmethod
     def shapes(self) -> dict[str, Shape]:
         """The leading slice of each named parameter that this step reads."""
+
+    def statistics(self) -> dict[str, Shape]:
+        """Running means and variances, which are stored and sliced but are no parameters."""
+        return {}
+
+    def slices(self) -> Sequence[Slice]:
+        """The layers that this step derives for its own width."""
+        return ()
+
+    def initial(self, name: str, shape: Shape) -> Tensor:
+        """The starting value of one of its parameters or statistics."""
+        if name.endswith((".bias", ".running_mean")):
+            return torch.zeros(shape)
+        if is_norm(name):
+            return torch.ones(shape)
+        if not name.endswith(".weight"):
+            return torch.empty(shape).normal_(std=_EMBEDDING_STD)
+        inputs = next((s.inputs for s in self.slices() if f"{s.name}.weight" == name), shape[1:])
+        # Close to DeiT's 0.02 at its widths, and large enough for narrow models to learn quickly.
+        bound = math.prod(inputs) ** -0.5
+        return torch.empty(shape).uniform_(-bound, bound)
 
     @abstractmethod
     def run(self, ops: Operators, weights: Weights, x: Tensor) -> Tensor: ...
@@ -86,6 +120,10 @@ class Branch(Step):
     @abstractmethod
     def sibling_key(self) -> Hashable:
         """Equal for siblings. A step with no valid siblings returns itself."""
+
+    def sibling_macs(self, size: int) -> int:
+        """What a smaller sibling adds to a call. A partial sum adds nothing."""
+        return 0
 
     @abstractmethod
     def run_siblings(

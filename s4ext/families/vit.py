@@ -15,7 +15,8 @@ from torch import Tensor
 from s4ext.errors import S4Error
 from s4ext.families.family import Family
 from s4ext.families.mlp import Mlp
-from s4ext.families.step import Branch, Parameters, Shape, Step, Weights, layer_shapes, norm_of
+from s4ext.families.slices import Parameters, Shape
+from s4ext.families.step import Branch, Step, Weights, layer_shapes, norm_of
 from s4ext.ops.library import MAX_HEAD_DIM
 from s4ext.ops.operands import OFFSET_ENTRIES, RelativePositions
 from s4ext.ops.operators import Operators

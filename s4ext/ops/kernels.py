@@ -11,10 +11,11 @@ from torch import Tensor
 
 from s4ext.errors import S4Error
 from s4ext.ops import library  # noqa: F401  (registers the operators)
-from s4ext.ops.operands import Layer, Norm, RelativePositions
+from s4ext.ops.operands import Layer, Norm, RelativePositions, Stencil, Windows
 
 _NO_NORM = (None, None, 0.0)
 _NO_POSITIONS = (None, None, 0)
+_NO_WINDOWS = (None, 0)
 _ELEMENTS_IN_16_BYTES = 8
 
 
@@ -40,6 +41,8 @@ class Kernels:
         self._norm = operators.norm_out.default
         self._mlp = operators.mlp_out.default
         self._attention = operators.attention_out.default
+        self._attend = operators.attend_out.default
+        self._depthwise = operators.depthwise_out.default
         self._pack = getattr(operators, "pack", None)
 
     def new_output(self, x: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -97,6 +100,7 @@ class Kernels:
         *,
         norm: Norm | None = None,
         relative: RelativePositions | None = None,
+        windows: Windows | None = None,
         queries: int | None = None,
         add_input: bool = False,
     ) -> list[Tensor]:
@@ -104,6 +108,26 @@ class Kernels:
         queries = tokens if queries is None else queries
         outs = [self.new_output(x, (images, queries, width), x.dtype) for _ in num_heads]
         weights = (*(norm or _NO_NORM), *qkv, *proj)
-        heads = (num_heads, head_dim, *(relative or _NO_POSITIONS))
+        heads = (num_heads, head_dim, *(relative or _NO_POSITIONS), *(windows or _NO_WINDOWS))
         _call(self._attention, x, *weights, *heads, queries, add_input, outs)
         return outs
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, head_dim: int) -> Tensor:
+        out = self.new_output(q, q.shape, q.dtype)
+        _call(self._attend, q, k, v, head_dim, out)
+        return out
+
+    def depthwise(
+        self, x: Tensor, filters: Layer, residual: Tensor, *, gelu: bool = False
+    ) -> Tensor:
+        out = self.new_output(x, x.shape, x.dtype)
+        _call(self._depthwise, x, *filters, residual, gelu, out)
+        return out
+
+    def convolve(self, maps: Tensor, layer: Layer, out_features: int, stencil: Stencil) -> Tensor:
+        """As a product on gathered patches: PyTorch's own convolution rounds by the batch size."""
+        size, stride, before, after = stencil
+        if before or after:
+            maps = F.pad(maps, (0, 0, before, after, before, after))
+        patches = maps.unfold(1, size, stride).unfold(2, size, stride).permute(0, 1, 2, 4, 5, 3)
+        return self.linear(patches.contiguous().flatten(3), layer, out_features)

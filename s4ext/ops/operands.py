@@ -8,6 +8,7 @@ from torch import Tensor
 
 MAX_OFFSET = 14
 OFFSET_ENTRIES = 2 * MAX_OFFSET + 2
+MASKED = -100.0
 
 
 class Layer(NamedTuple):
@@ -27,3 +28,22 @@ class RelativePositions(NamedTuple):
     key_tables: Tensor
     value_tables: Tensor
     grid_rows: int
+
+
+class Windows(NamedTuple):
+    """Swin's windows, as `csrc/kernels.h` defines them. The bias is [heads, size^2, size^2]."""
+
+    bias: Tensor
+    shift: int
+
+
+class Stencil(NamedTuple):
+    """A square convolution, with the zeros that pad the map before and after on each axis."""
+
+    size: int
+    stride: int
+    before: int = 0
+    after: int = 0
+
+    def output_side(self, side: int) -> int:
+        return (self.before + side + self.after - self.size) // self.stride + 1

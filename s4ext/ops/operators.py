@@ -1,4 +1,4 @@
-"""The four operators that every step is made of."""
+"""The operators that every step is made of."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from s4ext.ops.operands import Layer, Norm, RelativePositions
+from s4ext.ops.operands import Layer, Norm, RelativePositions, Stencil, Windows
 
 
 class Operators(Protocol):
@@ -54,7 +54,19 @@ class Operators(Protocol):
         *,
         norm: Norm | None = None,
         relative: RelativePositions | None = None,
+        windows: Windows | None = None,
         queries: int | None = None,
         add_input: bool = False,
     ) -> list[Tensor]:
         """One result for each of the ascending `num_heads`, for the first `queries` tokens."""
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, head_dim: int) -> Tensor:
+        """Attention with no projections, on [images, queries or keys, heads * head_dim]."""
+
+    def depthwise(
+        self, x: Tensor, filters: Layer, residual: Tensor, *, gelu: bool = False
+    ) -> Tensor:
+        """gelu(residual + a 3x3 convolution of x's square map), with weights of [9, channels]."""
+
+    def convolve(self, maps: Tensor, layer: Layer, out_features: int, stencil: Stencil) -> Tensor:
+        """[images, rows, columns, channels] to the same. A weight row is [size, size, channels]."""

@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from s4ext.ops.operands import MAX_OFFSET, OFFSET_ENTRIES, Layer, Norm, RelativePositions
+from s4ext.ops.operands import (
+    MAX_OFFSET,
+    OFFSET_ENTRIES,
+    Layer,
+    Norm,
+    RelativePositions,
+    Stencil,
+    Windows,
+)
+from s4ext.ops.windows import Partition
 
 
 def leading(tensor: Tensor, *shape: int) -> Tensor:
@@ -104,19 +114,50 @@ class PyTorchOperators:
         *,
         norm: Norm | None = None,
         relative: RelativePositions | None = None,
+        windows: Windows | None = None,
         queries: int | None = None,
         add_input: bool = False,
     ) -> list[Tensor]:
-        packed = _project(_normalise(x, norm), qkv, 3 * num_heads[-1] * head_dim)
+        tokens, bias = _normalise(x, norm), None
+        if windows is not None:
+            partition = Partition.of(x, windows)
+            tokens, bias = partition.cut(tokens), leading(windows.bias, num_heads[-1])
+        packed = _project(tokens, qkv, 3 * num_heads[-1] * head_dim)
         q, k, v = packed.unflatten(-1, (num_heads[-1], 3, head_dim)).permute(3, 0, 2, 1, 4).unbind()
         if queries is not None:
             q, x = q[:, :, :queries], x[:, :queries]
-        if relative is None:
-            mixed = F.scaled_dot_product_attention(q, k, v)
+        if bias is not None:
+            mixed = partition.join(partition.attend(q, k, v, bias).transpose(1, 2).flatten(2))
+        elif relative is not None:
+            mixed = _attend_relative(q, k, v, relative).transpose(1, 2).flatten(2)
         else:
-            mixed = _attend_relative(q, k, v, relative)
+            mixed = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
         sizes = [heads * head_dim for heads in num_heads]
-        return self._outputs(x, mixed.transpose(1, 2).flatten(2), sizes, proj, add_input)
+        return self._outputs(x, mixed, sizes, proj, add_input)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, head_dim: int) -> Tensor:
+        q, k, v = (each.unflatten(-1, (-1, head_dim)).transpose(1, 2) for each in (q, k, v))
+        return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+
+    def depthwise(
+        self, x: Tensor, filters: Layer, residual: Tensor, *, gelu: bool = False
+    ) -> Tensor:
+        side, channels = math.isqrt(x.shape[1]), x.shape[2]
+        weight = leading(filters.weight, 9, channels).T.reshape(channels, 1, 3, 3)
+        bias = None if filters.bias is None else leading(filters.bias, channels)
+        maps = x.unflatten(1, (side, side)).permute(0, 3, 1, 2)
+        convolved = F.conv2d(maps, weight, bias, padding=1, groups=channels)
+        y = residual + convolved.permute(0, 2, 3, 1).flatten(1, 2)
+        return F.gelu(y) if gelu else y
+
+    def convolve(self, maps: Tensor, layer: Layer, out_features: int, stencil: Stencil) -> Tensor:
+        size, stride, before, after = stencil
+        if after > before:
+            maps = F.pad(maps, (0, 0, 0, after - before, 0, after - before))
+        weight = layer.weight.unflatten(1, (size, size, -1)).permute(0, 3, 1, 2)
+        return F.conv2d(maps.permute(0, 3, 1, 2), weight, layer.bias, stride, before).permute(
+            0, 2, 3, 1
+        )
 
     @staticmethod
     def _outputs(

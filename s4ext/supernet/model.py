@@ -46,6 +46,10 @@ class Model(Network):
     def typical_subnet(self) -> Subnet:
         return self.subnet
 
+    @property
+    def covering_subnets(self) -> Sequence[Subnet]:
+        return [self.subnet]
+
     def save(self, folder: str | PathLike[str]) -> None:
         save_network(self, Path(folder, _FILE), {"subnet": self.subnet.to_dict()})
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
@@ -14,13 +14,12 @@ from torch import Tensor, nn
 
 from s4ext.errors import S4Error
 from s4ext.families import Family
-from s4ext.families.step import Branch, Parameters, Shape, Step
+from s4ext.families.slices import Parameters, Slice
+from s4ext.families.step import Branch, Step, is_norm
 from s4ext.ops.operands import Layer
 from s4ext.ops.pytorch import PYTORCH, leading
 from s4ext.space import Subnet
 from s4ext.supernet.preprocessing import Preprocessing
-
-_EMBEDDING_STD = 0.02
 
 
 class LiveWeights:
@@ -39,17 +38,12 @@ class LiveWeights:
     def derived(self, compute: Callable[[Parameters], Tensor]) -> Tensor:
         return compute(self.tensor)
 
+    def sliced(self, layer: Slice) -> Layer:
+        return layer(self.tensor)
 
-def _initial(name: str, shape: Shape) -> Tensor:
-    if name.endswith(".bias"):
-        return torch.zeros(shape)
-    if not name.endswith(".weight"):
-        return torch.empty(shape).normal_(std=_EMBEDDING_STD)
-    if len(shape) == 1:
-        return torch.ones(shape)
-    # Close to DeiT's 0.02 at its widths, and large enough for narrow models to learn quickly.
-    bound = math.prod(shape[1:]) ** -0.5
-    return torch.empty(shape).uniform_(-bound, bound)
+    @property
+    def training(self) -> bool:
+        return self._module.training
 
 
 def _drop_path(branch: Tensor, rate: float) -> Tensor:
@@ -85,7 +79,11 @@ class Network(nn.Module, ABC):
         self.class_names = None if class_names is None else tuple(map(str, class_names))
         for step in family.steps(largest):
             for name, shape in step.shapes().items():
-                self._add_parameter(name, _initial(name, shape))
+                module, leaf = self._place(name)
+                module.register_parameter(leaf, nn.Parameter(step.initial(name, shape)))
+            for name, shape in step.statistics().items():
+                module, leaf = self._place(name)
+                module.register_buffer(leaf, step.initial(name, shape))
 
     @abstractmethod
     def steps(self, subnet: Subnet) -> tuple[Step, ...]:
@@ -96,10 +94,21 @@ class Network(nn.Module, ABC):
     def typical_subnet(self) -> Subnet:
         """One that stands for the rest when a back end is timed."""
 
+    @property
+    @abstractmethod
+    def covering_subnets(self) -> Sequence[Subnet]:
+        """The largest of each width, which between them read every slice."""
+
+    @cached_property
+    def slice_sizes(self) -> list[int]:
+        """The elements of each layer that an evaluator derives for one width."""
+        steps = (step for subnet in self.covering_subnets for step in self.steps(subnet))
+        return [each.elements for each in {each for step in steps for each in step.slices()}]
+
     def no_weight_decay(self) -> set[str]:
-        """Tokens and position tables, as timm's optimisers expect them."""
+        """Norms, tokens and position tables, as timm's optimisers expect them."""
         names = (name for name, _ in self.named_parameters())
-        return {name for name in names if not name.endswith((".weight", ".bias"))}
+        return {name for name in names if is_norm(name) or not name.endswith((".weight", ".bias"))}
 
     def check_images(self, images: Tensor) -> None:
         if not isinstance(images, Tensor):
@@ -121,14 +130,15 @@ class Network(nn.Module, ABC):
         self.check_images(images)
         return (self.preprocessing(images) if images.dtype == torch.uint8 else images).to(dtype)
 
-    def _add_parameter(self, name: str, value: Tensor) -> None:
+    def _place(self, name: str) -> tuple[nn.Module, str]:
+        """The submodule that holds this name, made if need be, and the name within it."""
         *path, leaf = name.split(".")
         module: nn.Module = self
         for part in path:
             if not hasattr(module, part):
                 module.add_module(part, nn.Module())
             module = getattr(module, part)
-        module.register_parameter(leaf, nn.Parameter(value))
+        return module, leaf
 
     def _run(self, steps: Sequence[Step], images: Tensor, drop_path: float) -> Tensor:
         if not 0 <= drop_path < 1:
@@ -151,12 +161,12 @@ class Network(nn.Module, ABC):
         return {step: last_rate * i / max(len(branches) - 1, 1) for i, step in enumerate(branches)}
 
     def _adopt(self, tensors: dict[str, Tensor]) -> None:
-        """Take a copy of each tensor's leading slice as the parameter of that name."""
+        """Take a copy of each tensor's leading slice as the parameter or statistic of that name."""
         copies = {
             name: leading(tensors[name].detach(), *parameter.shape).clone(
                 memory_format=torch.contiguous_format
             )
-            for name, parameter in self.named_parameters()
+            for name, parameter in self.state_dict().items()
         }
         self.load_state_dict(copies, assign=True)
 

@@ -60,6 +60,11 @@ class Supernet(Network):
     def typical_subnet(self) -> Subnet:
         return self.space.center
 
+    @property
+    def covering_subnets(self) -> Sequence[Subnet]:
+        largest = {name: choices[-1] for name, choices in self.space.choices.items()}
+        return [Subnet(**largest | {"embed_dim": w}) for w in self.space.choices["embed_dim"]]
+
     def extract(self, subnet: Subnet) -> Model:
         """A plain module with a copy of the subnet's inherited weights."""
         self.steps(subnet)
@@ -74,7 +79,7 @@ class Supernet(Network):
         if other.family != self.family:
             raise S4Error(f"weights of {other.family} do not fit {self.family}")
         theirs = other.state_dict()
-        for name, mine in self.named_parameters():
+        for name, mine in self.state_dict().items():
             if name in theirs:
                 overlap = list(map(min, mine.shape, theirs[name].shape))
                 leading(mine, *overlap).copy_(leading(theirs[name], *overlap))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from s4ext.ops.operands import Layer, Norm, RelativePositions
+from s4ext.ops.operands import Layer, Norm, RelativePositions, Windows
 from tests import reference
 
 EPS = 1e-5
@@ -159,6 +159,9 @@ class AttentionCase(Case):
         tables = (self.embed(t.flatten())[: t.numel()].view(t.shape) for t in self.tables)
         return RelativePositions(*tables, self.grid_rows)
 
+    def positions(self):
+        return {"relative": self.relative()}
+
     def run(self, heads=None, images=slice(None), queries=None):
         heads = heads or self.heads
         w_qkv, b_qkv, w_out, b_out = self.sliced(heads[-1])
@@ -169,9 +172,9 @@ class AttentionCase(Case):
             heads,
             self.head_dim,
             norm=self.norm(self.pre_norm),
-            relative=self.relative(),
             queries=queries,
             add_input=self.fused,
+            **self.positions(),
         )
 
     def expected(self, heads, dtype):
@@ -185,3 +188,61 @@ class AttentionCase(Case):
             reference.assert_within_tolerance(
                 out, lambda dtype, heads=heads: self.expected(heads, dtype), self.target.dtype
             )
+
+
+class WindowCase(AttentionCase):
+    def __init__(self, target, images, side, size, shift, width, heads, head_dim, **case):
+        super().__init__(target, images, side**2, width, heads, head_dim, **case)
+        self.bias, self.shift = self.random(heads[-1], size**2, size**2), shift
+
+    def positions(self):
+        bias = self.embed(self.bias.flatten())[: self.bias.numel()].view(self.bias.shape)
+        return {"windows": Windows(bias, self.shift)}
+
+    def expected(self, heads, dtype):
+        x, bias, *weights = cast(dtype, self.x, self.bias[:heads], *self.sliced(heads))
+        normed = normalised(x, self.pre_norm)
+        y = reference.window_attention(normed, *weights, self.head_dim, bias, self.shift)
+        return x + y if self.fused else y
+
+
+class AttendCase(Case):
+    def __init__(self, target, images, queries, keys, heads, head_dim, **case):
+        super().__init__(target, **case)
+        self.head_dim = head_dim
+        self.q, self.k, self.v = (
+            self.random(images, tokens, heads * head_dim) for tokens in (queries, keys, keys)
+        )
+
+    def run(self, images=slice(None)):
+        inputs = (self.input(each[images]) for each in (self.q, self.k, self.v))
+        return self.target.kernels.attend(*inputs, self.head_dim)
+
+    def expected(self, dtype):
+        return reference.attend(*cast(dtype, self.q, self.k, self.v), self.head_dim)
+
+    def check(self):
+        reference.assert_within_tolerance(self.run(), self.expected, self.target.dtype)
+
+
+class DepthwiseCase(Case):
+    """`fused` is the MLP's form: x is its own residual, and a GELU follows."""
+
+    def __init__(self, target, images, side, channels, *, fused=True, **case):
+        super().__init__(target, **case)
+        self.x, self.fused = self.random(images, side**2, channels), fused
+        self.residual = self.x if fused else self.random(*self.x.shape)
+        self.filters, self.bias = self.random(9, channels, scale=0.3), self.random(channels)
+
+    def run(self, images=slice(None)):
+        x = self.input(self.x[images])
+        residual = x if self.fused else self.input(self.residual[images])
+        filters = Layer(self.embed(self.filters), self.embed(self.bias))
+        return self.target.kernels.depthwise(x, filters, residual, gelu=self.fused)
+
+    def expected(self, dtype):
+        tensors = cast(dtype, self.x, self.filters, self.bias, self.residual)
+        return reference.depthwise(*tensors, self.fused)
+
+    def check(self):
+        reference.assert_within_tolerance(self.run(), self.expected, self.target.dtype)

@@ -22,7 +22,7 @@ def valid_arguments(name):
         "mlp_out": [ones(6, 8), *norm, *layer(9, 8), *layer(8, 9), [9], True, [ones(6, 8)]],
         "attention_out": [
             *[ones(2, 5, 8), *norm, *layer(24, 8), *layer(8, 8), [2], 4, *tables],
-            *[5, True, [ones(2, 5, 8)]],
+            *[None, 0, 5, True, [ones(2, 5, 8)]],
         ],
         "pack": [ones(5, 8)],
     }[name]
