@@ -46,6 +46,10 @@ class Family(Layout[Step]):
         """Each subnet's multiply-adds for one image, in linear layers and attention products."""
         return count(self, subnets, "macs")
 
+    def preprocessing(self) -> tuple[tuple[float, ...], tuple[float, ...]] | None:
+        """Each channel's mean and std, where the family and not the data decides them."""
+        return None
+
     def to_dict(self) -> dict[str, Any]:
         return {"name": self.name, **asdict(self)}
 
