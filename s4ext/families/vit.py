@@ -18,8 +18,9 @@ from s4ext.families.mlp import Mlp
 from s4ext.families.slices import Parameters, Shape
 from s4ext.families.step import Branch, Step, Weights, layer_shapes, norm_of
 from s4ext.ops.library import MAX_HEAD_DIM
-from s4ext.ops.operands import OFFSET_ENTRIES, RelativePositions
+from s4ext.ops.operands import OFFSET_ENTRIES, Layer, RelativePositions
 from s4ext.ops.operators import Operators
+from s4ext.ops.pytorch import leading
 from s4ext.space import Decision, Value
 
 _TIMM_EPS, _AUTOFORMER_EPS = 1e-6, 1e-5
@@ -30,6 +31,7 @@ class ViT(Family):
     """Patch embedding, class token, learned positions, pre-norm blocks, final norm and head.
 
     `norm_eps` defaults to AutoFormer's 1e-5 with relative positions, and else to timm's 1e-6.
+    `moving_qkv_bias` cuts the QKV bias as AutoFormer's checkpoints need it.
     """
 
     name: ClassVar[str] = "vit"
@@ -41,6 +43,7 @@ class ViT(Family):
     relative_position: bool = False
     pool: str = "cls"
     norm_eps: float | None = None
+    moving_qkv_bias: bool = False
 
     def __post_init__(self) -> None:
         self._require_counts("image_size", "patch_size", "num_classes", "in_chans", "head_dim")
@@ -50,8 +53,9 @@ class ViT(Family):
             )
         if self.head_dim > MAX_HEAD_DIM:
             raise S4Error(f"head_dim is at most {MAX_HEAD_DIM}, not {self.head_dim}")
-        if not isinstance(self.relative_position, bool):
-            raise S4Error(f"relative_position is True or False, not {self.relative_position!r}")
+        for option in ("relative_position", "moving_qkv_bias"):
+            if not isinstance(getattr(self, option), bool):
+                raise S4Error(f"{option} is True or False, not {getattr(self, option)!r}")
         if self.pool not in ("cls", "mean"):
             raise S4Error(f'pool is "cls" or "mean", not {self.pool!r}')
         eps = self.norm_eps
@@ -158,6 +162,19 @@ class Stem(Step):
 
 
 @dataclass(frozen=True)
+class _MovingBias:
+    """Its leading slice is [q/k/v, head, channel], so the role of an entry depends on `heads`."""
+
+    name: str
+    heads: int
+    head_dim: int
+
+    def __call__(self, parameter: Parameters) -> Tensor:
+        bias = leading(parameter(self.name), 3 * self.heads * self.head_dim)
+        return bias.view(3, self.heads, self.head_dim).transpose(0, 1).flatten()
+
+
+@dataclass(frozen=True)
 class Attention(Branch):
     vit: ViT
     block: str
@@ -215,7 +232,14 @@ class Attention(Branch):
 
     @property
     def sibling_key(self) -> Hashable:
-        return replace(self, heads=0)
+        return self if self.vit.moving_qkv_bias else replace(self, heads=0)
+
+    def _qkv(self, weights: Weights) -> Layer:
+        name = f"{self.block}.attn.qkv"
+        if not self.vit.moving_qkv_bias:
+            return weights.layer(name)
+        bias = weights.derived(_MovingBias(f"{name}.bias", self.heads, self.vit.head_dim))
+        return Layer(weights.layer(name, bias=False).weight, bias)
 
     def run_siblings(
         self,
@@ -233,7 +257,7 @@ class Attention(Branch):
             relative = RelativePositions(key_tables, value_tables, self.vit._grid)
         return ops.attention(
             x,
-            weights.layer(f"{self.block}.attn.qkv"),
+            self._qkv(weights),
             weights.layer(f"{self.block}.attn.proj"),
             sizes,
             self.vit.head_dim,

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise, product
+from os import PathLike
 from typing import Any
 
 from s4ext import _space
@@ -48,10 +49,13 @@ class SearchSpace:
     Each dimension takes a list of choices, in any order, or one value, which fixes it. `steps`
     overrides how far a move shifts a dimension; the default is the smallest gap between its
     choices. With `per_block=False`, all blocks share one number of heads and one MLP ratio.
+    `limits` maps dimensions to the largest choice that this space, or any that it moves to, may
+    have: what pretrained weights fill, for one.
     """
 
     _encoding: Encoding
     _steps: tuple[Number, ...]
+    _limits: tuple[tuple[str, Number], ...]
 
     def __init__(
         self,
@@ -59,6 +63,7 @@ class SearchSpace:
         *,
         steps: Mapping[str, float] | None = None,
         per_block: bool = True,
+        limits: Mapping[str, float] | None = None,
         **choices: Any,
     ) -> None:
         if not isinstance(family, Layout):
@@ -71,11 +76,12 @@ class SearchSpace:
         if missing := [name for name in family.dimensions if name not in choices]:
             raise S4Error(f"a space needs choices for {' and '.join(missing)}")
         values = {name: _sorted_choices(name, choices[name]) for name in family.dimensions}
+        highest = _checked_limits(family, {} if limits is None else limits, values)
         family.check_choices({name: [exact(v) for v in own] for name, own in values.items()})
         encoding = Encoding(family, tuple(values.values()), per_block)
         _check_table_size(encoding)
         sizes = tuple(_step(name, own, steps.get(name)) for name, own in values.items())
-        vars(self).update(_encoding=encoding, _steps=sizes)
+        vars(self).update(_encoding=encoding, _steps=sizes, _limits=highest)
 
     @property
     def family(self) -> Any:
@@ -94,6 +100,11 @@ class SearchSpace:
     def steps(self) -> dict[str, Number]:
         """How far one move shifts each dimension: 0 for a dimension with one choice."""
         return dict(zip(self.dimensions, self._steps, strict=True))
+
+    @property
+    def limits(self) -> dict[str, Number]:
+        """The largest choice allowed, for the dimensions that have one."""
+        return dict(self._limits)
 
     @property
     def per_block(self) -> bool:
@@ -168,7 +179,7 @@ class SearchSpace:
             if move and not step:
                 raise S4Error(f"{name} has one choice, {own[0]}, so it is fixed and cannot move")
             choices[name] = [plain(exact(v) + move * exact(step)) for v in own] if move else own
-        return SearchSpace(self.family, steps=self.steps, per_block=self.per_block, **choices)
+        return SearchSpace(self.family, **self.to_dict() | choices)
 
     def neighbors(self, budget: Budget | None = None) -> dict[Direction, SearchSpace]:
         """The legal spaces at most one step away in each dimension, by direction."""
@@ -190,9 +201,10 @@ class SearchSpace:
             raise BudgetError(refusals.not_legal(self, budget))
 
     def to_dict(self) -> dict[str, Any]:
-        """The JSON form: a list for each dimension, "steps" and "per_block". It loses nothing."""
+        """The JSON form: a list for each dimension, "steps", "per_block" and any "limits"."""
         choices = {name: list(own) for name, own in self.choices.items()}
-        return {**choices, "steps": self.steps, "per_block": self.per_block}
+        limits = {"limits": self.limits} if self._limits else {}
+        return {**choices, "steps": self.steps, "per_block": self.per_block, **limits}
 
     @classmethod
     def from_dict(cls, family: Layout[Any], values: Mapping[str, Any]) -> SearchSpace:
@@ -202,6 +214,15 @@ class SearchSpace:
             raise S4Error(f"a space is a mapping of dimensions to choices, not {shown(values)}")
         return cls(family, **values)
 
+    @staticmethod
+    def from_autoformer(
+        path: str | PathLike[str], family: Layout[Any] | None = None
+    ) -> SearchSpace:
+        """The `SEARCH_SPACE` of a YAML file. The family is by default AutoFormer's for ImageNet."""
+        from s4ext.formats.autoformer import read_space
+
+        return read_space(path, family)
+
     def __repr__(self) -> str:
         fields = [repr(self.family), *(f"{k}={list(v)}" for k, v in self.choices.items())]
         steps = {k: v for k, v in self.steps.items() if v != _step(k, self.choices[k], None)}
@@ -209,6 +230,8 @@ class SearchSpace:
             fields.append(f"steps={steps}")
         if not self.per_block:
             fields.append("per_block=False")
+        if self._limits:
+            fields.append(f"limits={self.limits}")
         return f"SearchSpace({', '.join(fields)})"
 
     def _uniform(self, indices: Sequence[int]) -> Subnet:
@@ -247,6 +270,21 @@ def _sorted_choices(name: str, values: Any) -> tuple[Number, ...]:
     if repeated := [a for a, b in pairwise(choices) if a == b]:
         raise S4Error(f"{name} lists {repeated[0]} twice")
     return choices
+
+
+def _checked_limits(
+    family: Layout[Any], limits: Mapping[str, float], choices: Mapping[str, tuple[Number, ...]]
+) -> tuple[tuple[str, Number], ...]:
+    _check_names(family, "limits", limits)
+    checked = tuple(
+        (name, checked_choice(name, limits[name], f"the limit of {name}"))
+        for name in family.dimensions
+        if name in limits
+    )
+    for name, limit in checked:
+        if choices[name][-1] > limit:
+            raise S4Error(f"{name} {choices[name][-1]} is above this space's limit of {limit}")
+    return checked
 
 
 def _step(name: str, choices: tuple[Number, ...], given: Any) -> Number:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fractions import Fraction
+from os import PathLike
 from typing import Any
 
 from s4ext.errors import S4Error
@@ -67,6 +68,9 @@ class Subnet:
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Subnet:
+        """From the form of `to_dict`, or from one of AutoFormer's."""
+        if isinstance(values, Mapping) and values.keys() & {"layer_num", "RETRAIN", "DEPTH"}:
+            return cls.from_autoformer(values)
         if not isinstance(values, Mapping) or not (
             {"embed_dim", "depth"} <= values.keys() <= MAX_VALUE.keys()
         ):
@@ -76,6 +80,13 @@ class Subnet:
                 f"not {shown(keys)}"
             )
         return cls(**values)
+
+    @staticmethod
+    def from_autoformer(source: str | PathLike[str] | Mapping[str, Any]) -> Subnet:
+        """From a YAML file with a `RETRAIN` block, that block, or a config dict (`layer_num`)."""
+        from s4ext.formats.autoformer import read_subnet
+
+        return read_subnet(source)
 
     def _key(self) -> tuple[Any, ...]:
         return self.embed_dim, self.depth, _collapsed(self.num_heads), _collapsed(self.mlp_ratio)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from s4ext.errors import S4Error
 from s4ext.families import Family
@@ -96,6 +96,42 @@ class Supernet(Network):
                 SearchSpace.from_dict(family, header["space"]), *rest
             ),
         ).eval()
+
+    @staticmethod
+    def from_autoformer(
+        checkpoint: str | PathLike[str], yaml: str | PathLike[str], *, pool: str | None = None
+    ) -> Supernet:
+        """An AutoFormer checkpoint with the space of its YAML file. Only weights are loaded.
+
+        `pool` is "mean" (`--gp`) or "cls", for a checkpoint that does not record its options.
+        """
+        from s4ext.formats.autoformer_checkpoint import read_supernet
+
+        return read_supernet(checkpoint, yaml, pool)
+
+    @staticmethod
+    def from_pretrained(
+        name: str | PathLike[str] | nn.Module,
+        *,
+        num_classes: int | None = None,
+        image_size: int | None = None,
+        class_names: Sequence[str] | None = None,
+        order: bool = True,
+        images: Any = None,
+        **choices: Any,
+    ) -> Supernet:
+        """Start from a ViT of timm or transformers: its name, its folder, or the module.
+
+        `choices` are those of `SearchSpace`. Whatever is left out is the model's own, and
+        `class_names` imply `num_classes`. `Pretrained.supernet` describes `order` and `images`.
+        """
+        from s4ext.formats.pretrained import Pretrained
+
+        if num_classes is None and class_names is not None:
+            num_classes = len(class_names)
+        pretrained = Pretrained(name)
+        space = pretrained.space(num_classes, image_size, **choices)
+        return pretrained.supernet(space, class_names, order, images)
 
     def extra_repr(self) -> str:
         return repr(self.space)

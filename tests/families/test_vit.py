@@ -1,10 +1,7 @@
-import argparse
-import json
 import pickle
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from timm.models.vision_transformer import VisionTransformer
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
@@ -80,47 +77,6 @@ def test_count_macs_is_what_torch_counts_in_timms_vit():
     assert 2 * supernet.family.count_macs([subnet])[0] == counter.get_total_flops()
 
 
-def autoformer_weights(checkpoint, model):
-    """The checkpoint's tensors for this model, under our names and in our order."""
-    weights = {
-        name.replace("patch_embed_super", "patch_embed")
-        .replace("attn_layer_norm", "norm1")
-        .replace("ffn_layer_norm", "norm2")
-        .replace(".fc", ".mlp.fc"): value
-        for name, value in checkpoint.items()
-    }
-    for block, heads in enumerate(model.subnet.num_heads):
-        attn = f"blocks.{block}.attn"
-        weight, bias = (weights[f"{attn}.qkv.{part}"][: 192 * heads] for part in ("weight", "bias"))
-        weights[f"{attn}.qkv.weight"] = weight.view(heads, 64, 3, -1).transpose(1, 2).flatten(0, 2)
-        weights[f"{attn}.qkv.bias"] = bias.view(3, heads, 64).transpose(0, 1).flatten()
-        for ours, theirs in (("key_tables", "k"), ("value_tables", "v")):
-            tables = [weights[f"{attn}.rel_pos_embed_{theirs}.embeddings_table_{a}"] for a in "vh"]
-            weights[f"{attn}.{ours}"] = torch.stack(tables)
-    return {n: weights[n][tuple(map(slice, p.shape))] for n, p in model.named_parameters()}
-
-
-def test_relative_positions_and_mean_pooling_are_autoformers(reference_data):
-    folder = reference_data / "autoformer"
-    with torch.serialization.safe_globals([argparse.Namespace]):
-        checkpoint = torch.load(folder / "supernet.pth", weights_only=True)["model"]
-    expected = load_file(folder / "expected.safetensors")
-    family = s4ext.ViT(
-        image_size=32, patch_size=8, num_classes=10, relative_position=True, pool="mean"
-    )
-    rows = json.loads((folder / "subnets.json").read_text())
-    for row, logits in zip(rows, expected["logits"], strict=True):
-        subnet = s4ext.Subnet(**row["subnet"])
-        assert family.count_params([subnet])[0] == row["params"]
-        model = s4ext.Model(family, subnet)
-        model.load_state_dict(autoformer_weights(checkpoint, model))
-        native = s4ext.Evaluator(model, torch.float32, "native").logits(
-            [subnet], expected["images"]
-        )
-        torch.testing.assert_close(model(expected["images"]), logits, rtol=0, atol=1e-4)
-        torch.testing.assert_close(native[0], logits, rtol=0, atol=1e-4)
-
-
 def test_hidden_width_is_the_exact_floor():
     # In floating point, 100 * 0.29 is just under 29.
     model = s4ext.Model(s4ext.ViT(image_size=16), s4ext.Subnet(100, 1, 1, 0.29))
@@ -143,6 +99,7 @@ def test_a_family_is_a_value():
         ({"patch_size": 16.0}, "patch_size.*16.0"),
         ({"pool": "max"}, "max"),
         ({"relative_position": "no"}, "'no'"),
+        ({"moving_qkv_bias": 1}, "moving_qkv_bias.*1"),
         ({"norm_eps": -1.0}, "-1.0"),
     ],
 )

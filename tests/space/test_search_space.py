@@ -6,6 +6,7 @@ from fractions import Fraction
 import pytest
 
 from s4ext.errors import BudgetError, S4Error
+from s4ext.families import ViT
 from s4ext.space import Budget, SearchSpace, Subnet
 from tests.space.layouts import Plain, plain_space, size, staged_space
 
@@ -108,3 +109,19 @@ def test_a_refusal_gives_the_three_sizes_and_the_nearest_legal_shift():
         space.check_legal(Budget(min_params=size(space.family, Subnet(32, 12, 2, 2))))
     with pytest.raises(BudgetError, match="No shift nearby is legal"):
         space.check_legal(Budget(params=10))
+
+
+def test_limits_bound_every_move():
+    choices = {"embed_dim": [32, 48], "depth": [2, 3], "num_heads": [2, 3], "mlp_ratio": [1, 2]}
+    free = SearchSpace(ViT(), **choices)
+    space = SearchSpace(ViT(), limits={"mlp_ratio": 2.5, "depth": 4}, **choices)
+    assert set(space.neighbors()) == {move for move in free.neighbors() if move[3] < 1}
+    deeper = space.shifted({"depth": 1})
+    assert not any(move[1] == 1 for move in deeper.neighbors())
+    assert SearchSpace.from_dict(ViT(), deeper.to_dict()) == deeper
+    assert space != free
+    assert "limits={'depth': 4, 'mlp_ratio': 2.5}" in repr(space)
+    with pytest.raises(S4Error, match="depth 5 is above this space's limit of 4"):
+        deeper.shifted({"depth": 1})
+    with pytest.raises(S4Error, match="Did you mean depth"):
+        SearchSpace(ViT(), limits={"dept": 4}, **choices)

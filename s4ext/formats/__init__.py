@@ -1,0 +1,1 @@
+"""Reads other projects' weights and files: AutoFormer's, timm's and Hugging Face's."""

@@ -1,0 +1,197 @@
+"""Supernets that start from a pretrained ViT of timm or transformers."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from s4ext.data import as_source
+from s4ext.errors import S4Error
+from s4ext.families import ViT
+from s4ext.families.vit import Head
+from s4ext.formats import importance
+from s4ext.formats.classes import head_rows
+from s4ext.formats.filling import check_within, filled
+from s4ext.formats.original import Original
+from s4ext.space import SearchSpace, Subnet
+from s4ext.space.values import Number, shown
+from s4ext.supernet import Model, Preprocessing, Supernet
+
+MAX_ORDERING_IMAGES = 32
+
+
+class Pretrained:
+    """A pretrained ViT, read once, which can fill the supernet of any space within its `limits`.
+
+    `name` is a timm name, a Hugging Face repository, a folder saved by either library, or a module
+    of either, which is copied and left as it is.
+    """
+
+    def __init__(self, name: str | PathLike[str] | nn.Module) -> None:
+        if not isinstance(name, str | PathLike | nn.Module):
+            raise S4Error(f"a pretrained model is a name, a folder or a module, not {shown(name)}")
+        self._origin = "the given model" if isinstance(name, nn.Module) else str(name)
+        self._original = _read(name, self._origin) if isinstance(name, nn.Module) else _load(name)
+
+    @property
+    def limits(self) -> dict[str, Number]:
+        """The largest `embed_dim`, `depth`, `num_heads` and `mlp_ratio` that the weights fill."""
+        return dict(self._original.limits)
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        """At the model's own image size."""
+        return self._original.preprocessing
+
+    @property
+    def class_names(self) -> tuple[str, ...] | None:
+        return self._original.class_names
+
+    def family(self, num_classes: int | None = None, image_size: int | None = None) -> ViT:
+        """The model's family, by default with its own classes and image size."""
+        if num_classes is None and "head.weight" not in self._original.tensors:
+            raise S4Error(f"{self._origin} has no classifier: give num_classes")
+        given: dict[str, Any] = {"num_classes": num_classes, "image_size": image_size}
+        return replace(self._original.family, **{k: v for k, v in given.items() if v is not None})
+
+    def space(
+        self, num_classes: int | None = None, image_size: int | None = None, **choices: Any
+    ) -> SearchSpace:
+        """A space that cannot move past `limits`. A dimension left out has the model's own size."""
+        family = self.family(num_classes, image_size)
+        space = SearchSpace.from_dict(family, self.limits | choices)
+        check_within(space, self.limits, self._origin)
+        return SearchSpace.from_dict(
+            family, space.to_dict() | {"limits": self.limits | space.limits}
+        )
+
+    def supernet(
+        self,
+        space: SearchSpace,
+        class_names: Sequence[str] | None = None,
+        order: bool = True,
+        images: Any = None,
+    ) -> Supernet:
+        """The supernet of a space of `family()`, on the CPU and in evaluation mode.
+
+        `order` puts each block's most important heads and MLP channels first. It judges by the
+        weights, or by up to 32 of `images`: a tensor, or any data that an evaluator takes.
+        """
+        family = self._checked_family(space)
+        if images is not None and not order:
+            raise S4Error("images only serve to order the weights: leave them out with order=False")
+        preprocessing = replace(self.preprocessing, image_size=family.image_size)
+        tensors = self._original.tensors | {"pos_embed": self._positions(family)}
+        if order:
+            tensors = importance.ordered(tensors, self._scores(tensors, preprocessing, images))
+        if class_names is None and family.num_classes == len(self.class_names or ()):
+            class_names = self.class_names
+        tensors |= self._head(family, class_names)
+        return filled(lambda: Supernet(space, preprocessing, class_names), tensors, self._origin)
+
+    def __repr__(self) -> str:
+        return f"Pretrained({self._origin!r})"
+
+    def _checked_family(self, space: SearchSpace) -> ViT:
+        if not isinstance(space, SearchSpace) or not isinstance(space.family, ViT):
+            raise S4Error(f"{self._origin} fills a SearchSpace of a ViT, not {space!r}")
+        family = space.family
+        theirs = asdict(family) | {"norm_eps": family._eps}
+        own = self.family(family.num_classes, family.image_size)
+        for option, value in (asdict(own) | {"norm_eps": own._eps}).items():
+            if theirs[option] != value:
+                raise S4Error(
+                    f"{self._origin} has {option}={value!r}, but the space's family has "
+                    f"{theirs[option]!r}: build the space on the pretrained model's family"
+                )
+        check_within(space, self.limits, self._origin)
+        return family
+
+    def _positions(self, family: ViT) -> Tensor:
+        from timm.layers import resample_abs_pos_embed
+
+        return resample_abs_pos_embed(self._original.tensors["pos_embed"], [family._grid] * 2)
+
+    def _head(self, family: ViT, class_names: Sequence[str] | None) -> dict[str, Tensor]:
+        tensors, step = self._original.tensors, Head(family, int(self.limits["embed_dim"]))
+        shapes = {name: shape for name, shape in step.shapes().items() if name.startswith("head")}
+        own_count = len(tensors.get("head.bias", ()))
+        rows = head_rows(own_count, self.class_names, family.num_classes, class_names)
+        if rows is None:
+            return {name: step.initial(name, shape) for name, shape in shapes.items()}
+        return {name: tensors[name][rows] for name in shapes}
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def _scores(
+        self, tensors: dict[str, Tensor], preprocessing: Preprocessing, images: Any
+    ) -> importance.Scores:
+        limits: dict[str, Any] = self.limits
+        if images is None:
+            return importance.from_weights(tensors, limits["depth"], limits["num_heads"])
+        # The features stand in for the logits, since the user's head may be untrained.
+        width = limits["embed_dim"]
+        family = self.family(width, preprocessing.image_size)
+        features = tensors | {"head.weight": torch.eye(width), "head.bias": torch.zeros(width)}
+        model = filled(
+            lambda: Model(family, Subnet(**limits), preprocessing), features, self._origin
+        )
+        inputs = model.to_input(_few(images, family).cpu(), torch.float32)
+        if not (len(inputs) and inputs.isfinite().all()):
+            raise S4Error("ordering needs at least one image, with no NaN or infinity")
+        return importance.from_images(model, inputs)
+
+
+def _few(images: Any, family: ViT) -> Tensor:
+    """Evenly spread, since data is often sorted by class."""
+    if not isinstance(images, Tensor):
+        images = as_source(images, channels=family.in_chans, image_size=family.image_size)
+    count = min(len(images), MAX_ORDERING_IMAGES)
+    picked = torch.arange(count) * len(images) // max(count, 1)
+    return images.detach()[picked] if isinstance(images, Tensor) else images.read(picked)[0]
+
+
+def _read(model: nn.Module, origin: str) -> Original:
+    if hasattr(getattr(model, "config", None), "model_type"):
+        from s4ext.formats import transformers_vit
+
+        return transformers_vit.read(model, origin)
+    from s4ext.formats import timm_vit
+
+    return timm_vit.read(model, origin)
+
+
+def _load(source: str | PathLike[str]) -> Original:
+    from s4ext.formats import timm_vit
+
+    name, folder = str(source), Path(source).expanduser()
+    is_local = folder.exists() or isinstance(source, PathLike) or name.startswith((".", "/", "~"))
+    if not is_local and ("/" not in name or ":" in name):
+        return timm_vit.load(name)
+    name = str(folder) if is_local else name
+    # Both libraries describe a model in config.json, and timm's names its "architecture".
+    if "architecture" in _config(name, is_local):
+        return timm_vit.load(f"{'local-dir' if is_local else 'hf-hub'}:{name}")
+    from s4ext.formats import transformers_vit
+
+    return transformers_vit.load(name)
+
+
+def _config(name: str, is_local: bool) -> Any:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        path = Path(name, "config.json") if is_local else Path(hf_hub_download(name, "config.json"))
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise S4Error(
+            f"{name} must be a model's folder or Hugging Face repository, but its config.json "
+            f"cannot be read: {error}"
+        ) from None

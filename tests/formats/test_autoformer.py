@@ -1,0 +1,176 @@
+import json
+from fractions import Fraction
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+
+import s4ext
+from s4ext import S4Error, SearchSpace, Subnet, Supernet
+from tests.formats import checkpoints
+from tests.formats.checkpoints import YAML, random_weights, write
+from tests.networks import random_images
+
+RETRAINED = Subnet(embed_dim=40, depth=2, num_heads=[1, 2], mlp_ratio=[2, 1.5])
+CONFIG = {"layer_num": 2, "embed_dim": [40, 40], "num_heads": [1, 2], "mlp_ratio": [2.0, 1.5]}
+
+
+def assert_every_path_gives(expected, supernet, subnets, images, folder):
+    supernet.save(folder)
+    loaded = Supernet.load(folder)
+    models = []
+    for subnet in subnets:
+        loaded.extract(subnet).save(folder)
+        models.append(s4ext.Model.load(folder))
+    results = [
+        torch.stack([supernet(images, subnet) for subnet in subnets]),
+        torch.stack([model(images) for model in models]),
+        *(
+            s4ext.Evaluator(loaded, torch.float32, backend).logits(subnets, images)
+            for backend in ("native", "torch")
+        ),
+    ]
+    for result in results:
+        torch.testing.assert_close(result, expected.float(), rtol=0, atol=1e-4)
+    numel = [sum(p.numel() for p in model.parameters()) for model in models]
+    assert supernet.family.count_params(subnets).tolist() == numel
+
+
+def test_counts_and_logits_are_the_official_ones(reference_data, tmp_path):
+    folder = reference_data / "autoformer"
+    supernet = Supernet.from_autoformer(folder / "supernet.pth", folder / "supernet.yaml")
+    rows = json.loads((folder / "subnets.json").read_text())
+    subnets = [Subnet(**row["subnet"]) for row in rows]
+    assert supernet.family.count_params(subnets).tolist() == [row["params"] for row in rows]
+    expected = load_file(folder / "expected.safetensors")
+    assert_every_path_gives(expected["logits"], supernet, subnets, expected["images"], tmp_path)
+
+
+@pytest.mark.parametrize("gp", [True, False])
+@pytest.mark.parametrize("relative", [True, False])
+def test_subnets_that_differ_only_in_heads_each_get_their_own_bias(tmp_path, gp, relative):
+    supernet = Supernet.from_autoformer(*write(tmp_path, gp=gp, relative_position=relative))
+    subnets = [Subnet(40, len(h), h, 1.5) for h in ([1], [2], [1, 1], [1, 2], [2, 1], [2, 2])]
+    images, weights = random_images(supernet.family, 3), random_weights(relative)
+    expected = torch.stack([checkpoints.logits(weights, s, images, gp) for s in subnets])
+    assert_every_path_gives(expected, supernet, subnets, images, tmp_path)
+
+
+def test_the_bias_gets_autoformers_gradient_and_trains(tmp_path):
+    supernet, weights = Supernet.from_autoformer(*write(tmp_path)), random_weights()
+    images, name = random_images(supernet.family, 16), "blocks.0.attn.qkv.bias"
+    weights[name].requires_grad_()
+    for subnet in (supernet.space.smallest, supernet.space.largest):
+        supernet(images, subnet).square().mean().backward()
+        checkpoints.logits(weights, subnet, images).square().mean().backward()
+    bias = supernet.get_parameter(name)
+    torch.testing.assert_close(bias.grad, weights[name].grad[: len(bias)], rtol=0, atol=1e-5)
+
+    evaluator, subnets = s4ext.Evaluator(supernet, torch.float32, "native"), [RETRAINED]
+    before = evaluator.logits(subnets, images)
+    s4ext.train(supernet, (images, torch.arange(16) % 5), epochs=3)
+    after = evaluator.logits(subnets, images)
+    assert not torch.equal(bias, weights[name][: len(bias)])
+    assert not torch.allclose(after, before, atol=1e-3)
+    torch.testing.assert_close(after[0], supernet(images, RETRAINED), rtol=0, atol=1e-4)
+
+
+def test_bare_weights_are_taken_for_a_published_model_with_a_warning(tmp_path):
+    checkpoint, config = write(tmp_path)
+    expected = Supernet.from_autoformer(checkpoint, config)
+    assert expected.preprocessing.mean == (0.485, 0.456, 0.406)
+    torch.save({f"module.{name}": value for name, value in random_weights().items()}, checkpoint)
+    with pytest.warns(s4ext.S4Warning, match="--gp"):
+        supernet = Supernet.from_autoformer(checkpoint, config)
+    assert supernet.space == expected.space
+    torch.testing.assert_close(supernet.state_dict(), expected.state_dict(), rtol=0, atol=0)
+    assert Supernet.from_autoformer(checkpoint, config, pool="cls").family.pool == "cls"
+
+
+def without(name):
+    return {key: value for key, value in random_weights().items() if key != name}
+
+
+@pytest.mark.parametrize(
+    ("weights", "options", "message"),
+    [
+        (random_weights, {"change_qkv": False}, "without --change_qkv"),
+        (random_weights, {"no_abs_pos": True}, "with --no_abs_pos"),
+        (random_weights, {"post_norm": True}, "with --post_norm"),
+        (random_weights, {"max_relative_position": 7}, "--max_relative_position 7"),
+        (random_weights, {"relative_position": False}, "contradict its --relative_position"),
+        (lambda: random_weights(entries=16), {}, "--max_relative_position 7"),
+        (lambda: random_weights() | {"dist_token": torch.zeros(1)}, {}, "holds dist_token"),
+        (lambda: without("pos_embed"), {}, "lacks pos_embed"),
+        (lambda: without("blocks.1.fc2.bias"), {}, "no weights for blocks.1.mlp.fc2.bias"),
+        (random_weights, {"rate": Fraction(1, 2)}, "holds a fractions.Fraction, and only weights"),
+    ],
+)
+def test_other_variants_are_refused_by_name(tmp_path, weights, options, message):
+    with pytest.raises(S4Error, match=message):
+        Supernet.from_autoformer(*write(tmp_path, weights(), **options))
+
+
+def test_files_that_are_no_checkpoints_are_refused(tmp_path):
+    checkpoint, config = write(tmp_path)
+    whole = checkpoint.read_bytes()
+    for contents in (b"", YAML.encode(), b"<html>", whole[:5000], whole[:-5000]):
+        checkpoint.write_bytes(contents)
+        with pytest.raises(S4Error, match=r"supernet\.pth.* checkpoint"):
+            Supernet.from_autoformer(checkpoint, config)
+    torch.save({"state": {}}, checkpoint)
+    with pytest.raises(S4Error, match='no weights under "model"'):
+        Supernet.from_autoformer(checkpoint, config)
+    with pytest.raises(S4Error, match="No such file"):
+        Supernet.from_autoformer(tmp_path / "absent.pth", config)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("EMBED_DIM: 192", "EMBED_DIM: 256", "SUPERNET with EMBED_DIM 256"),
+        ("- 24", "- 200", "embed_dim 200.* fill 192"),
+        ("- 1\n    - 2\n  DEPTH:\n", "- 4\n  DEPTH:\n", "num_heads 4.* fill 3"),
+        ("- 1.5\n    - 2.0", "- 10", r"fc1.weight needs the shape \[400, 40\]"),
+        ("SEARCH_SPACE", "SPACE", "supernet.yaml: there is no SEARCH_SPACE"),
+        ("  DEPTH:\n", "  DEPTHS:\n", "not .*'DEPTHS'"),
+        ("  DEPTH:\n", "\tDEPTH:\n", "not valid YAML.*line 13"),
+    ],
+)
+def test_a_file_that_does_not_suit_the_checkpoint_is_refused(tmp_path, old, new, message):
+    checkpoint, config = write(tmp_path)
+    config.write_text(YAML.replace(old, new))
+    with pytest.raises(S4Error, match=message):
+        Supernet.from_autoformer(checkpoint, config)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_is_a_space_and_a_subnet(tmp_path, encoding):
+    path = tmp_path / "AutoFormer-T.yaml"
+    path.write_text(YAML, encoding, newline="\r\n")
+    choices = {"embed_dim": [24, 40], "depth": [1, 2], "num_heads": [1, 2], "mlp_ratio": [1.5, 2]}
+    published = s4ext.ViT(relative_position=True, pool="mean", moving_qkv_bias=True)
+    assert SearchSpace.from_autoformer(path) == SearchSpace(published, **choices)
+    assert SearchSpace.from_autoformer(str(path), s4ext.ViT()).family == s4ext.ViT()
+    assert Subnet.from_autoformer(path) == RETRAINED
+
+
+def test_blocks_and_config_dicts_are_subnets():
+    document = yaml.safe_load(YAML)
+    longer = CONFIG | {"num_heads": [1, 2, 1], "embed_dim": [40, 40, 24]}
+    for form in (document, document["RETRAIN"], CONFIG, longer):
+        assert Subnet.from_autoformer(form) == Subnet.from_dict(form) == RETRAINED
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"embed_dim": [40, 24]}, "share one embed_dim"),
+        ({"num_heads": [1]}, "1 values for 2 blocks"),
+        ({"depth": 3}, "takes EMBED_DIM"),
+    ],
+)
+def test_wrong_config_dicts_are_refused(change, message):
+    with pytest.raises(S4Error, match=message):
+        Subnet.from_autoformer(CONFIG | change)
