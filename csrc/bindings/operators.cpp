@@ -74,6 +74,7 @@ RelativePositions relative_positions(Call& call, const OptionalTensor& key_table
                                      const AttentionArgs& args) {
   require(key_tables.has_value() == value_tables.has_value(),
           "relative positions need both key_tables and value_tables");
+  require(key_tables || grid_rows == 0, "grid_rows needs key_tables");
   if (!key_tables) return {};
   const auto tables = [&](std::string_view name, const Tensor& tensor) {
     const void* data = call.input(name, tensor, 3);
@@ -103,6 +104,7 @@ int64_t square_side(const char* what, int64_t tokens) {
 
 Windows windows(Call& call, const OptionalTensor& bias, int64_t shift, int64_t heads,
                 const AttentionArgs& args) {
+  require(bias || shift == 0, "a shift needs window_bias");
   if (!bias) return {};
   require(args.queries == args.tokens && !args.relative.key_tables,
           "windows take every token as a query, and no relative positions");

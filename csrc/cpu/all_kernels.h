@@ -11,7 +11,12 @@
 #include "cpu/linear.h"
 #include "cpu/mlp.h"
 #include "cpu/relative.h"
+#include "cpu/head.h"
+#include "cpu/projections.h"
+#include "cpu/windows.h"
 #include "cpu/attention.h"
+#include "cpu/attend.h"
+#include "cpu/depthwise.h"
 // clang-format on
 
 namespace s4ext::cpu {
@@ -19,7 +24,9 @@ namespace {
 
 template <class T>
 constexpr TypedKernels kKernels = {
-    {linear<T>, norm<T>, mlp<T>, attention<T>}, pack_weight<T>, kPair<Operand<T>>};
+    {linear<T>, norm<T>, mlp<T>, attention<T>, attend<T>, depthwise<T>},
+    pack_weight<T>,
+    kPair<Operand<T>>};
 
 }  // namespace
 }  // namespace s4ext::cpu

@@ -56,15 +56,14 @@ S4EXT_INLINE void normalise_tile(const T* const (&rows)[kTileRows], int64_t widt
 }
 
 // The rows of the tile at `first`. The last row stands in for those past the end.
-template <class T>
-S4EXT_INLINE void tile_rows(Matrix<const T> x, int64_t first, int64_t count,
-                            const T* (&rows)[kTileRows]) {
+template <class T, class Source = Matrix<const T>>
+S4EXT_INLINE void tile_rows(Source x, int64_t first, int64_t count, const T* (&rows)[kTileRows]) {
   for (int r = 0; r < kTileRows; ++r) rows[r] = x.row(std::min(first + r, count - 1));
 }
 
 // Copies `count` rows into a product's left operand, through the norm if there is one.
-template <class T>
-void stage_rows(Matrix<const T> x, int64_t count, int64_t width, const Norm& norm,
+template <class T, template <class> class Source>
+void stage_rows(Source<const T> x, int64_t count, int64_t width, const Norm& norm,
                 Matrix<Operand<T>> to) {
   for (int64_t first = 0; first < count; first += kTileRows) {
     const T* rows[kTileRows];

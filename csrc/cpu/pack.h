@@ -15,7 +15,7 @@ S4EXT_INLINE Words load_words(const Source* from, int64_t remaining) {
 
 // Packs a matrix of [outputs, inputs].
 template <class Op, class Source>
-void pack_rows(Matrix<Source> from, int64_t outputs, int64_t inputs, Panels<Op> to) {
+void pack_rows(Source from, int64_t outputs, int64_t inputs, Panels<Op> to) {
   const int64_t words = ceil_div(inputs, kPair<Op>);
   for (int64_t output = 0; output < round_up(outputs, kPanelWidth); output += kLanes) {
     for (int64_t word = 0; word < words; word += kLanes) {
@@ -38,7 +38,7 @@ void pack_rows(Matrix<Source> from, int64_t outputs, int64_t inputs, Panels<Op> 
 
 // Packs a matrix of [inputs, outputs], as the inputs from word `first_word` on.
 template <class Op, class Source>
-void pack_columns(Matrix<Source> from, int64_t inputs, int64_t outputs, Panels<Op> to,
+void pack_columns(Source from, int64_t inputs, int64_t outputs, Panels<Op> to,
                   int64_t first_word = 0) {
   for (int64_t output = 0; output < outputs; output += kLanes) {
     const int lanes = lanes_within(outputs - output);

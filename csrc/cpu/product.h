@@ -35,6 +35,15 @@ struct Matrix {
   }
 };
 
+// The rows of a matrix that `indices` lists.
+template <class Element>
+struct Gathered {
+  Matrix<Element> matrix;
+  const int64_t* indices;
+
+  Element* row(int64_t index) const { return matrix.row(indices[index]); }
+};
+
 template <class Op>
 struct Panels {
   Op* data;
@@ -252,29 +261,37 @@ struct IntoScratch {
   }
 };
 
+struct InOrder {
+  int64_t operator[](int64_t row) const { return row; }
+};
+
 // Stores each cut in its output, from row `first_row` on, with the residual added if there is one.
-template <class T>
+// Row r of the product belongs to row `places[r]` of both.
+template <class T, class Places = InOrder>
 struct IntoOutputs {
   static constexpr bool kTakesPadding = false;
   const Cut* cuts;
   int64_t first_row, width;
   Matrix<const T> residual;
+  Places places = {};
 
   S4EXT_INLINE void expect(size_t cut, int64_t row, int64_t column) const {
+    row = places[row];
     if (residual.data && cut == 0) prefetch_tile_row(residual.row(row) + column);
     prefetch_tile_row(static_cast<T*>(cuts[cut].out) + (first_row + row) * width + column);
   }
 
   S4EXT_INLINE void operator()(size_t cut, int64_t row, int64_t column, auto values) const {
+    row = places[row];
     if (residual.data) values.add(residual.row(row) + column);
     values.store_to(static_cast<T*>(cuts[cut].out) + (first_row + row) * width + column);
   }
 };
 
 // The usual single cut gets code of its own, which need not keep its sums.
-template <class Op, class T>
+template <class Op, class T, class Places>
 void multiply_into_outputs(Matrix<Op> a, int64_t rows, Panels<Op> b, const T* bias, Cuts cuts,
-                           const IntoOutputs<T>& outputs) {
+                           const IntoOutputs<T, Places>& outputs) {
   if (cuts.size() == 1)
     return multiply(a, rows, b, {0, outputs.width}, bias, OneCut{cuts[0]}, outputs);
   multiply(a, rows, b, {0, outputs.width}, bias, cuts, outputs);

@@ -22,5 +22,12 @@ S4EXT_INLINE void store_pairs(Bf16* to, Floats low, Floats high, int count) {
   _mm512_mask_storeu_epi16(to, pair_mask(count), (__m512i)_mm512_cvtne2ps_pbh(high, low));
 }
 
+// The same, with `even` and `odd` taking turns.
+S4EXT_INLINE void store_interleaved(Bf16* to, Floats even, Floats odd, int count) {
+  const Ints order = lane_numbers(kAllLanes) * 0x10001 + (kLanes << 16);
+  const auto halves = (__m512i)_mm512_cvtne2ps_pbh(odd, even);
+  _mm512_mask_storeu_epi16(to, pair_mask(count), _mm512_permutexvar_epi16((__m512i)order, halves));
+}
+
 }  // namespace
 }  // namespace s4ext::cpu

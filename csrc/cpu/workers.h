@@ -88,5 +88,10 @@ Matrix<const T> matrix_of(Rows rows) {
   return {static_cast<const T*>(rows.data), rows.ld};
 }
 
+template <class T>
+Matrix<const T> matrix_of(Tokens tokens, int64_t image) {
+  return {static_cast<const T*>(tokens.data) + image * tokens.image_ld, tokens.ld};
+}
+
 }  // namespace
 }  // namespace s4ext::cpu

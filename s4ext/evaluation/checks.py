@@ -12,7 +12,7 @@ from torch import Tensor
 
 from s4ext.ops import library
 from s4ext.ops.kernels import Kernels
-from s4ext.ops.operands import OFFSET_ENTRIES, Layer, Norm, RelativePositions
+from s4ext.ops.operands import OFFSET_ENTRIES, Layer, Norm, RelativePositions, Windows
 from s4ext.ops.operators import Operators
 from s4ext.ops.pytorch import PYTORCH
 from s4ext.ops.tolerance import allowed_error, largest_error
@@ -20,6 +20,7 @@ from s4ext.ops.tolerance import allowed_error, largest_error
 # Sizes that fill no tile, of weights that are larger still.
 _GRID, _WIDTH, _FULL_WIDTH, _HEAD_DIM, _FULL_HIDDEN = 7, 216, 240, 64, 800
 _HEADS, _HIDDEN = [2, 3], [648, 756]
+_WINDOW, _SHIFT, _SMALL_HEAD_DIM, _FEW_KEYS = 4, 2, 36, 21
 _FEW_IMAGES = 3
 # A GPU takes other kernels once there is a tile of this many rows for each multiprocessor.
 _LARGE_TILE_ROWS = 128
@@ -59,12 +60,20 @@ def _calls(
     tables = [random(2, OFFSET_ENTRIES, _HEAD_DIM) for _ in range(2)]
     attention = partial(ops.attention, x, up, down, _HEADS, _HEAD_DIM, norm=norm, add_input=True)
     relative = RelativePositions(tables[0], tables[1], _GRID)
+    maps = random(images, _GRID**2, _WIDTH)
+    windows = Windows(random(_HEADS[-1], _WINDOW**2, _WINDOW**2), _SHIFT)
+    in_windows = partial(ops.attention, maps, up, down, _HEADS, _SMALL_HEAD_DIM, windows=windows)
+    keys, values = random(images, _FEW_KEYS, 2 * _WIDTH).chunk(2, -1)
+    filters = Layer(random(9, _FULL_WIDTH), random(_FULL_WIDTH))
     return {
         "linear": lambda: ops.linear(x, up, _HIDDEN[-1], gelu=True),
         "norm": lambda: ops.norm(x, norm),
         "mlp": lambda: torch.stack(ops.mlp(x, up, down, _HIDDEN, norm=norm, add_input=True)),
         "attention": lambda: torch.stack(attention()),
         "relative attention": lambda: torch.stack(attention(relative=relative)),
+        "window attention": lambda: torch.stack(in_windows(norm=norm, add_input=True)),
+        "attend": lambda: ops.attend(x, keys, values, _SMALL_HEAD_DIM),
+        "depthwise": lambda: ops.depthwise(maps, filters, maps, gelu=True),
     }
 
 

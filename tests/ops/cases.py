@@ -214,8 +214,8 @@ class AttendCase(Case):
             self.random(images, tokens, heads * head_dim) for tokens in (queries, keys, keys)
         )
 
-    def run(self, images=slice(None)):
-        inputs = (self.input(each[images]) for each in (self.q, self.k, self.v))
+    def run(self, images=slice(None), queries=slice(None)):
+        inputs = (self.input(each[images]) for each in (self.q[:, queries], self.k, self.v))
         return self.target.kernels.attend(*inputs, self.head_dim)
 
     def expected(self, dtype):

@@ -14,6 +14,7 @@ def ones(*shape):
 
 
 def valid_arguments(name):
+    """`name` is an operator's, then perhaps a colon and the form in which it is called."""
     norm, layer = [ones(8), ones(8), 1e-5], lambda *shape: [ones(*shape), ones(shape[0])]
     tables = [ones(2, 30, 4), ones(2, 30, 4), 2]
     return {
@@ -24,6 +25,12 @@ def valid_arguments(name):
             *[ones(2, 5, 8), *norm, *layer(24, 8), *layer(8, 8), [2], 4, *tables],
             *[None, 0, 5, True, [ones(2, 5, 8)]],
         ],
+        "attention_out:windows": [
+            *[ones(2, 9, 8), *norm, *layer(24, 8), *layer(8, 8), [2], 4, None, None, 0],
+            *[ones(2, 4, 4), 1, 9, True, [ones(2, 9, 8)]],
+        ],
+        "attend_out": [ones(2, 5, 8), ones(2, 3, 8), ones(2, 3, 8), 4, ones(2, 5, 8)],
+        "depthwise_out": [ones(2, 4, 8), ones(9, 8), ones(8), ones(2, 4, 8), True, ones(2, 4, 8)],
         "pack": [ones(5, 8)],
     }[name]
 
@@ -48,20 +55,27 @@ def never_valid(value):
         return [[], value * 2, *([each] for each in never_valid(value[0]))]
     if isinstance(value, float):
         return [-1.0, float("nan")]
-    return [] if isinstance(value, bool) else [0, -1, 1 << 20, 1 << 62, -(1 << 63)]
+    if value is None:
+        return [ones(1), ones(2, 4, 4), ones(2, 30, 4)]
+    if isinstance(value, bool):
+        return []
+    # A size may not be 0, but a shift may: those here are 0 or 1, and sizes are larger.
+    return [-1, 1 << 20, 1 << 62, -(1 << 63)] + [0] * (value > 1)
 
 
 def sometimes_valid(value):
     if isinstance(value, list):
         return [[each] for each in sometimes_valid(value[0])]
     if not isinstance(value, torch.Tensor):
-        return [None, 1, 3]
+        return [None, 0, 1, 3]
     huge = value[:1].expand(1 << 40, *value.shape[1:])
     panels = [ones(1, 1, 16, 1), ones(9, 9, 16, 1), ones(9, 9, 16, 2), ones(9, 9, 4, 1)]
-    return [None, value[:0], value[:1], value[..., :1], value[..., ::2], huge, *panels]
+    repeated = [value.narrow(dim, 0, 1).expand_as(value) for dim in range(value.dim())]
+    return [None, value[:0], value[:1], value[..., :1], value[..., ::2], huge, *panels, *repeated]
 
 
-NAMES = ["linear_out", "norm_out", "mlp_out", "attention_out", "pack"]
+NAMES = ["linear_out", "norm_out", "mlp_out", "attention_out", "attention_out:windows", "pack"]
+NAMES += ["attend_out", "depthwise_out"]
 REFUSALS = (ValueError, RuntimeError, TypeError)
 
 
@@ -73,9 +87,13 @@ def variations(name, replacements):
             yield (place, number), arguments
 
 
+def call(name, arguments):
+    getattr(OPS, name.partition(":")[0]).default(*arguments)
+
+
 def accepts(name, arguments):
     try:
-        getattr(OPS, name).default(*arguments)
+        call(name, arguments)
     except REFUSALS:
         return False
     return True
@@ -92,11 +110,40 @@ def test_unusual_arguments_are_refused_or_harmless(name):
     assert {accepts(name, each) for _, each in variations(name, sometimes_valid)} == {True, False}
 
 
-def test_an_output_may_not_overlap_an_input():
-    arguments = valid_arguments("mlp_out")
-    arguments[-1] = [arguments[0]]
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("attention_out", {14: 1}, "a shift needs window_bias"),
+        ("attention_out", {13: ones(2, 4, 4)}, "no relative positions"),
+        ("attention_out:windows", {12: 3}, "grid_rows needs key_tables"),
+        ("attention_out:windows", {0: ones(2, 8, 8), 15: 8}, "tokens must be a square, not 8"),
+        ("attention_out:windows", {13: ones(2, 3, 3)}, "window must be a square, not 3"),
+        ("attention_out:windows", {13: ones(2, 16, 16)}, "window of 4 is larger than the map of 3"),
+        ("attention_out:windows", {13: ones(1, 4, 4)}, "each of 2 heads"),
+        ("attention_out:windows", {13: ones(2, 4, 9)}, "a square matrix"),
+        ("attention_out:windows", {14: 2}, "shift must be from 0 to 1, not 2"),
+        ("attention_out:windows", {15: 1}, "every token as a query"),
+        ("attend_out", {3: 3}, "head_dim 3 does not divide"),
+        ("attend_out", {2: ones(2, 4, 8)}, r"v must have shape \[2, 3, 8\]"),
+        ("attend_out", {1: ones(2, 0, 8), 2: ones(2, 0, 8)}, "number of keys"),
+        ("depthwise_out", {0: ones(2, 5, 8)}, "must be a square, not 5"),
+        ("depthwise_out", {1: ones(8, 8)}, r"the slice is \[9, 8\]"),
+        ("depthwise_out", {3: ones(1, 4, 8)}, r"residual must have shape \[2, 4, 8\]"),
+    ],
+)
+def test_arguments_that_disagree_are_named(name, changes, message):
+    arguments = [changes.get(place, value) for place, value in enumerate(valid_arguments(name))]
+    with pytest.raises(ValueError, match=message):
+        call(name, arguments)
+
+
+@pytest.mark.parametrize(
+    "name", ["mlp_out", "attention_out:windows", "attend_out", "depthwise_out"]
+)
+def test_an_output_may_not_overlap_an_input(name):
+    x, *arguments, out = valid_arguments(name)
     with pytest.raises(ValueError, match="overlaps"):
-        OPS.mlp_out(*arguments)
+        call(name, [x, *arguments, [x] if isinstance(out, list) else x])
 
 
 def test_an_instruction_set_that_the_cpu_lacks_is_refused():

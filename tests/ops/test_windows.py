@@ -1,4 +1,5 @@
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -15,6 +16,7 @@ LAYOUTS = ["prepared", "plain", "misaligned"]
         (2, 14, 7, 0, 96, 3, 32),
         (2, 14, 7, 3, 96, 3, 32),
         (3, 8, 7, 3, 54, 3, 18),
+        (1, 7, 7, 3, 168, 6, 28),
         (1, 16, 7, 0, 24, 3, 8),
         (5, 4, 4, 0, 144, 2, 72),
         (3, 1, 1, 0, 40, 4, 10),
@@ -29,7 +31,23 @@ def test_windows_meet_the_tolerance(
 
 def test_an_image_does_not_depend_on_the_others_or_on_the_siblings(target):
     case = WindowCase(target, 7, 9, 7, 3, 54, [2, 3], 18)
+    case.x[[3, 5]] = torch.nan
     assert_same_bits(case.run([2], images=slice(4, 5))[0], case.run()[0][4:5])
+
+
+@pytest.mark.parametrize("layout", LAYOUTS[1:])
+def test_the_layout_does_not_change_a_bit(target, layout):
+    prepared, other = (
+        WindowCase(target, 2, 9, 4, 2, 54, [2, 3], 18, layout=each).run()
+        for each in ("prepared", layout)
+    )
+    assert_same_bits(torch.stack(other), torch.stack(prepared))
+
+
+def test_the_mask_is_a_finite_term_that_a_bias_can_outweigh(target):
+    case = WindowCase(target, 2, 8, 4, 2, 32, [2], 16, fused=False)
+    case.bias[:, :, -1] += 128
+    case.check()
 
 
 @settings(max_examples=12)

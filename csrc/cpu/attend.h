@@ -1,0 +1,45 @@
+// Attention with no projections. The unit of work is a block of one head's queries in one image.
+#pragma once
+
+namespace s4ext::cpu {
+namespace {
+
+template <class T>
+void attend(const AttendArgs& args, Context& context) {
+  using Op = Operand<T>;
+  struct Scratch {
+    Head<Op> head;
+    Matrix<Op> staged;
+  };
+  // Enough that packing a head's keys once more for each item costs nothing.
+  constexpr int64_t kItemBlocks = 128;
+  const int64_t head_dim = args.head_dim, width = args.heads * head_dim;
+  const int64_t blocks = ceil_div(args.queries, kQueryBlock);
+  const int64_t units = args.images * args.heads * blocks;
+  for_each_item(
+      context, units, item_size(units, kItemBlocks, 1, context),
+      [&](Arena& arena) {
+        return Scratch{Head<Op>(arena, args.keys, args.keys, head_dim),
+                       arena.matrix<Op>(kQueryBlock, head_dim)};
+      },
+      [&](const Scratch& s, int64_t first_unit, int64_t unit_count) {
+        for (int64_t unit = first_unit; unit < first_unit + unit_count; ++unit) {
+          const int64_t image = unit / blocks / args.heads;
+          const int64_t column = unit / blocks % args.heads * head_dim;
+          const int64_t first = unit % blocks * kQueryBlock;
+          const int64_t count = std::min(kQueryBlock, args.queries - first);
+          const auto of_head = [&](Tokens tokens) {
+            return matrix_of<T>(tokens, image).from(0, column);
+          };
+          const Matrix<T> out = {static_cast<T*>(args.out), width};
+          if (unit == first_unit || first == 0) s.head.pack(of_head(args.k), of_head(args.v));
+          stage_rows(of_head(args.q).from(first), count, head_dim, Norm{}, s.staged);
+          s.head.score(s.staged, count);
+          s.head.softmax(count);
+          s.head.mix(count, out.from(image * args.queries + first, column));
+        }
+      });
+}
+
+}  // namespace
+}  // namespace s4ext::cpu

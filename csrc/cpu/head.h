@@ -1,0 +1,102 @@
+// What every kind of attention does for one head: scores, softmax and the mix of values.
+#pragma once
+
+namespace s4ext::cpu {
+namespace {
+
+// Queries whose scores are held at once: few enough for the first-level cache.
+constexpr int64_t kQueryBlock = 3 * kTileRows;
+
+// Writes exp2(scale * (score - largest)) for a tile of queries, and the reciprocal of each sum.
+template <class Op>
+S4EXT_INLINE void softmax_tile(Matrix<float> scores, int64_t keys, float scale, Matrix<Op> weights,
+                               float* reciprocals) {
+  constexpr float kLowest = -std::numeric_limits<float>::infinity();
+  Floats shift[kTileRows], sum[kTileRows] = {};
+  S4EXT_UNROLL
+  for (Floats& largest : shift) largest = splat(kLowest);
+  for_each_vector(
+      keys, S4EXT_VISITOR(int64_t key, int lanes) {
+        S4EXT_UNROLL
+        for (int r = 0; r < kTileRows; ++r) {
+          shift[r] = max(shift[r], first_lanes(load(scores.row(r) + key, kLanes), lanes, kLowest));
+        }
+      });
+  S4EXT_UNROLL
+  for (Floats& largest : shift) largest = max_lanes(largest);
+  for_each_vector(
+      keys, S4EXT_VISITOR(int64_t key, int lanes) {
+        S4EXT_UNROLL
+        for (int r = 0; r < kTileRows; ++r) {
+          const Floats exponent = (load(scores.row(r) + key, kLanes) - shift[r]) * scale;
+          const Floats weight = first_lanes(exp2<Op>(exponent), lanes, 0);
+          sum[r] += weight;
+          store(weights.row(r) + key, weight, kLanes);
+        }
+      });
+  S4EXT_UNROLL
+  for (int r = 0; r < kTileRows; ++r) reciprocals[r] = 1 / sum_lanes(sum[r])[0];
+}
+
+template <class Element>
+struct NormalisedInto {
+  static constexpr bool kTakesPadding = false;
+  Matrix<Element> to;
+  const float* reciprocals;
+
+  S4EXT_INLINE void operator()(size_t, int64_t row, int64_t column, auto values) const {
+    values.apply(S4EXT_VISITOR(Floats v) { return v * reciprocals[row]; });
+    values.store_to(to.row(row) + column);
+  }
+};
+
+// A worker's scratch for one head. After `pack`, each block of up to kQueryBlock queries goes
+// through `score`, `softmax` and `mix`.
+template <class Op>
+struct Head {
+  int64_t key_count, value_count, head_dim;  // the caller fills in values and weights past the keys
+  Panels<Op> keys, values;
+  Matrix<float> scores;
+  Matrix<Op> weights;
+  float* reciprocals;
+
+  Head(Arena& arena, int64_t key_count, int64_t value_count, int64_t head_dim)
+      : key_count(key_count),
+        value_count(value_count),
+        head_dim(head_dim),
+        keys(arena.panels<Op>(key_count, head_dim)),
+        values(arena.panels<Op>(head_dim, value_count)),
+        scores(arena.matrix<float>(kQueryBlock, key_count)),
+        weights(arena.matrix<Op>(kQueryBlock, value_count + kLanes)),
+        reciprocals(arena.take<float>(kQueryBlock)) {}
+
+  template <class Source>
+  void pack(Source k, Source v) const {
+    pack_rows(k, key_count, head_dim, keys);
+    pack_columns(v, key_count, head_dim, values);
+  }
+
+  // `emit` must leave its results in `scores`, not yet divided by sqrt(head_dim).
+  template <class Emit>
+  void score(Matrix<Op> q, int64_t count, const Emit& emit) const {
+    multiply(q, count, keys, {0, key_count}, kNoBias, OneCut{head_dim}, emit);
+  }
+
+  void score(Matrix<Op> q, int64_t count) const { score(q, count, IntoScratch<float>{scores}); }
+
+  void softmax(int64_t count) const {
+    const float scale = std::numbers::log2e_v<float> / std::sqrt(static_cast<float>(head_dim));
+    for (int64_t row = 0; row < count; row += kTileRows) {
+      softmax_tile(scores.from(row), key_count, scale, weights.from(row), reciprocals + row);
+    }
+  }
+
+  template <class Element>
+  void mix(int64_t count, Matrix<Element> to) const {
+    multiply(weights, count, values, {0, head_dim}, kNoBias, OneCut{value_count},
+             NormalisedInto<Element>{to, reciprocals});
+  }
+};
+
+}  // namespace
+}  // namespace s4ext::cpu

@@ -1,0 +1,75 @@
+// The linear layers on either side of an attention block's heads. Siblings with fewer heads are
+// the output projection's sums at earlier cuts.
+#pragma once
+
+namespace s4ext::cpu {
+namespace {
+
+template <class T>
+class Projections {
+  using Op = Operand<T>;
+
+ public:
+  Projections(const AttentionArgs& args, Context& context)
+      : args_(args),
+        cuts_(cut_inputs(args.cuts, args.head_dim, context)),
+        qkv_(packed<T>(args.qkv, 3 * cuts_.back(), args.width, context)),
+        proj_(packed<T>(args.proj, args.width, cuts_.back(), context)),
+        group_(std::min({heads(), kLanes / std::gcd(args.head_dim, kLanes),
+                         kMostColumns / (3 * args.head_dim)})) {}
+
+  int64_t heads() const { return args_.cuts.back().size; }
+  int64_t mixed_columns() const { return cuts_.back(); }
+  // A head's columns start anywhere in a vector, and its products write whole vectors.
+  int64_t projected_columns() const { return 3 * group_ * args_.head_dim + 2 * kLanes; }
+
+  // How many of the call's `units` (images or windows) of `tokens` each make an item.
+  int64_t units_per_item(int64_t units, int64_t tokens, const Context& context) const {
+    const int64_t row_columns = args_.width + mixed_columns() + 3 * group_ * args_.head_dim;
+    const int64_t rows = std::min<int64_t>(2 * kItemRows, kItemBytes / (row_columns * sizeof(Op)));
+    return item_size(units, rows / tokens, 1, context);
+  }
+
+  // Computes `parts` of q, k and v from part `first` on, and returns where they start in `to`.
+  Matrix<Op> project(Matrix<Op> staged, int64_t rows, int64_t first, int64_t parts,
+                     Matrix<Op> to) const {
+    const int64_t column = first * args_.head_dim, begin = column / kLanes * kLanes;
+    multiply(staged, rows, qkv_.panels, {begin, column + parts * args_.head_dim}, qkv_.bias,
+             OneCut{args_.width}, IntoScratch<Op>{to, begin});
+    return to.from(0, column - begin);
+  }
+
+  // Calls visit(head, q, k, v) for each head, whose projections then lie in `to`.
+  template <class Visit>
+  void for_each_head(Matrix<Op> staged, int64_t rows, Matrix<Op> to, const Visit& visit) const {
+    const int64_t head_dim = args_.head_dim;
+    for (int64_t first = 0; first < heads(); first += group_) {
+      const int64_t count = std::min(group_, heads() - first);
+      Matrix<Op> q = project(staged, rows, 3 * first, 3 * count, to);
+      for (int64_t head = first; head < first + count; ++head, q = q.from(0, 3 * head_dim)) {
+        visit(head, q, q.from(0, head_dim), q.from(0, 2 * head_dim));
+      }
+    }
+  }
+
+  // The last three are as in IntoOutputs.
+  template <class Places>
+  void write_outputs(Matrix<Op> mixed, int64_t rows, int64_t first_row, Matrix<const T> input,
+                     Places places) const {
+    multiply_into_outputs(
+        mixed, rows, proj_.panels, proj_.bias, cuts_,
+        IntoOutputs<T, Places>{args_.cuts.data(), first_row, args_.width,
+                               args_.add_input ? input : Matrix<const T>{}, places});
+  }
+
+ private:
+  static constexpr int64_t kMostColumns = 4 * kMaxHeadDim;
+
+  const AttentionArgs& args_;
+  Cuts cuts_;
+  PackedLayer<T> qkv_, proj_;
+  int64_t group_;  // heads projected at once: so many that together they fill whole vectors
+};
+
+}  // namespace
+}  // namespace s4ext::cpu
