@@ -4,7 +4,9 @@ from s4ext import ops
 from s4ext.data import Data, load_data
 from s4ext.errors import BackendError, BudgetError, S4Error, S4Warning
 from s4ext.evaluation import Evaluator
-from s4ext.families import ViT
+from s4ext.export import export_model
+from s4ext.families import LadderDecoder, Shunted, Swin, ViT
+from s4ext.formats.pretrained import Pretrained
 from s4ext.run.final_model import load_model
 from s4ext.search import (
     Candidate,
@@ -32,18 +34,23 @@ __all__ = [
     "Exploration",
     "Generation",
     "Iteration",
+    "LadderDecoder",
     "Model",
     "Preprocessing",
+    "Pretrained",
     "S4Error",
     "S4Warning",
     "SearchResult",
     "SearchSpace",
+    "Shunted",
     "Subnet",
     "Subnets",
     "Supernet",
+    "Swin",
     "ViT",
     "evolve",
     "explore",
+    "export_model",
     "load_data",
     "load_model",
     "ops",

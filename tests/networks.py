@@ -1,5 +1,7 @@
 """Small supernets in which every parameter matters."""
 
+import re
+
 import pytest
 import torch
 
@@ -12,6 +14,12 @@ VARIANTS = [
 CHOICES = {"embed_dim": [24, 54], "depth": [1, 2, 3], "num_heads": [1, 2, 3], "mlp_ratio": [1, 3.5]}
 
 
+def inputs(name, weight):
+    """Layers that are sliced by head keep their outputs in several dimensions."""
+    by_head = re.search(r"\.(q|kv\d?|qkv)\.", name)
+    return weight.shape[-1] if by_head else weight[0].numel()
+
+
 def randomise(module, seed=0):
     """A fresh network has zero biases and faint position tables, which would hide mistakes."""
     generator = torch.Generator().manual_seed(seed)
@@ -19,9 +27,12 @@ def randomise(module, seed=0):
         for name, parameter in module.named_parameters():
             noise = torch.randn(parameter.shape, generator=generator)
             if name.endswith("weight") and parameter.dim() > 1 and "norm" not in name:
-                parameter.copy_(noise * parameter[0].numel() ** -0.5)
+                parameter.copy_(noise * inputs(name, parameter) ** -0.5)
             else:
                 parameter.copy_(0.3 * noise + name.endswith("weight"))
+        for name, statistic in module.named_buffers():
+            noise = torch.randn(statistic.shape, generator=generator)
+            statistic.copy_((0.3 * noise).exp() if name.endswith("var") else 0.3 * noise)
     return module
 
 

@@ -1,6 +1,9 @@
 """Model families: each turns a subnet into a list of steps."""
 
 from s4ext.families.family import FAMILIES, Family
+from s4ext.families.ladder import LadderDecoder
+from s4ext.families.shunted import Shunted
+from s4ext.families.swin import Swin
 from s4ext.families.vit import ViT
 
-__all__ = ["FAMILIES", "Family", "ViT"]
+__all__ = ["FAMILIES", "Family", "LadderDecoder", "Shunted", "Swin", "ViT"]

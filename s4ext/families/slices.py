@@ -7,7 +7,7 @@ takes a leading slice. These values flatten that into the matrix that an operato
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -74,3 +74,7 @@ class Flat:
 
     def __call__(self, parameter: Parameters) -> Tensor:
         return leading(parameter(self.name), *self.shape).flatten()
+
+
+def shapes_of(layers: Iterable[Slice]) -> dict[str, Shape]:
+    return {name: shape for layer in layers for name, shape in layer.shapes().items()}

@@ -131,3 +131,8 @@ class Kernels:
             maps = F.pad(maps, (0, 0, before, after, before, after))
         patches = maps.unfold(1, size, stride).unfold(2, size, stride).permute(0, 1, 2, 4, 5, 3)
         return self.linear(patches.contiguous().flatten(3), layer, out_features)
+
+    def gelu(self, x: Tensor) -> Tensor:
+        """With an empty filter, since PyTorch's own rounds by an element's place in the batch."""
+        rows, zeros = x.flatten(0, -2)[:, None], x.new_zeros(9, x.shape[-1])
+        return self.depthwise(rows, Layer(zeros, zeros[0]), rows, gelu=True).view(x.shape)

@@ -70,3 +70,6 @@ class Operators(Protocol):
 
     def convolve(self, maps: Tensor, layer: Layer, out_features: int, stencil: Stencil) -> Tensor:
         """[images, rows, columns, channels] to the same. A weight row is [size, size, channels]."""
+
+    def gelu(self, x: Tensor) -> Tensor:
+        """For the rare GELU that follows no product."""

@@ -1,0 +1,203 @@
+"""The Shunted family (Ren et al., CVPR 2022): its layout, stem, and entries to the stages."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from s4ext.errors import S4Error
+from s4ext.families.family import Family
+from s4ext.families.shunted_block import ConvolvedMlp, FullAttention, ShuntedAttention
+from s4ext.families.slices import Convolution, Parameters, Shape, Slice, shapes_of
+from s4ext.families.stages import (
+    EPS,
+    PooledHead,
+    Stage,
+    check_widths,
+    for_each_stage,
+    normalised,
+    stages,
+)
+from s4ext.families.step import Step, Weights, layer_shapes, norm_of
+from s4ext.ops.operands import Layer, Stencil
+from s4ext.ops.operators import Operators
+from s4ext.space import Decision, Value
+
+_HEADS, _REDUCTIONS = (2, 4, 8, 16), (8, 4, 2, 1)
+_STEM_CHANNELS = 64
+_FIRST, _SECOND, _THIRD = Stencil(7, 2, 3, 3), Stencil(3, 1, 1, 1), Stencil(2, 2)
+_ENTRY = Stencil(3, 2, 1, 1)
+_SMALLEST_IMAGE = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shunted(Family):
+    """Four stages of widths d, 2d, 4d and 8d, with 2, `depth`, 3 x `depth` and 1 blocks.
+
+    `ratio_scale` multiplies `mlp_ratio` in each stage.
+    """
+
+    name: ClassVar[str] = "shunted"
+    image_size: int = 224
+    num_classes: int = 1000
+    in_chans: int = 3
+    ratio_scale: tuple[int, ...] = (2, 2, 1, 1)
+
+    def __post_init__(self) -> None:
+        self._require_counts("image_size", "num_classes", "in_chans")
+        object.__setattr__(self, "ratio_scale", for_each_stage("ratio_scale", self.ratio_scale))
+        if self.image_size < _SMALLEST_IMAGE:
+            raise S4Error(f"image_size is at least {_SMALLEST_IMAGE}, not {self.image_size}")
+
+    @property
+    def dimensions(self) -> tuple[str, ...]:
+        return ("embed_dim", "depth", "mlp_ratio")
+
+    def check_choices(self, choices: Mapping[str, Sequence[Value]]) -> None:
+        check_widths(choices, _HEADS, self.ratio_scale)
+
+    def layout(self, embed_dim: int, depth: int) -> list[Step | Decision[Step]]:
+        stem = ConvolutionalStem(_FIRST.output_side(self.image_size), self.in_chans)
+        all_stages = stages(_THIRD.output_side(stem.side), embed_dim, _HEADS)
+        layout: list[Step | Decision[Step]] = [stem]
+        for stage, blocks in zip(all_stages, (2, depth, 3 * depth, 1), strict=True):
+            layout.append(Entry(all_stages[stage.index - 1] if stage.index else None, stage))
+            reduction = _REDUCTIONS[stage.index]
+            for block in range(blocks):
+                name = f"{stage.name}.blocks.{block}"
+                if reduction > 1:
+                    layout.append(ShuntedAttention(stage, name, reduction))
+                else:
+                    layout.append(FullAttention(stage, name))
+                mlp = partial(self._mlp, stage, name)
+                layout.append(Decision("mlp_ratio", stage.block_number(block), mlp))
+        return [*layout, PooledHead(all_stages[-1], self.num_classes)]
+
+    def _mlp(self, stage: Stage, block: str, ratio: Value) -> Step:
+        hidden = math.floor(stage.width * ratio * self.ratio_scale[stage.index])
+        return ConvolvedMlp(stage, block, hidden)
+
+
+def _batch_norm(convolution: str, parameter: Parameters) -> dict[str, Any]:
+    parts = ("running_mean", "running_var", "weight", "bias")
+    return {part: parameter(f"{convolution}_norm.{part}") for part in parts}
+
+
+class _Folded(Convolution):
+    """With the batch norm that follows it, as that is outside training."""
+
+    def __call__(self, parameter: Parameters) -> Layer:
+        mean, variance, weight, bias = _batch_norm(self.name, parameter).values()
+        scale = weight * (variance + EPS).rsqrt()
+        return Layer(super().__call__(parameter).weight * scale[:, None], bias - mean * scale)
+
+
+@dataclass(frozen=True)
+class ConvolutionalStem(Step):
+    """All widths share it, so its batch norms' statistics hold for every subnet."""
+
+    side: int
+    channels: int
+
+    def slices(self) -> Sequence[Slice]:
+        return [
+            _Folded(f"stem.{name}", (_STEM_CHANNELS,), (channels, size, size), bias=False)
+            for name, channels, size in [
+                ("first", self.channels, _FIRST.size),
+                ("second", _STEM_CHANNELS, _SECOND.size),
+            ]
+        ]
+
+    def _norm_shapes(self, *parts: str) -> dict[str, Shape]:
+        names = (f"{layer.name}_norm.{part}" for layer in self.slices() for part in parts)
+        return dict.fromkeys(names, (_STEM_CHANNELS,))
+
+    def shapes(self) -> dict[str, Shape]:
+        return shapes_of(self.slices()) | self._norm_shapes("weight", "bias")
+
+    def statistics(self) -> dict[str, Shape]:
+        return self._norm_shapes("running_mean", "running_var")
+
+    @property
+    def paper_params(self) -> int:
+        return 1728
+
+    @property
+    def macs(self) -> int:
+        return self.side**2 * sum(layer.elements for layer in self.slices())
+
+    @property
+    def output_elements(self) -> int:
+        return self.side**2 * _STEM_CHANNELS
+
+    @property
+    def scratch_elements(self) -> int:
+        patch = max(math.prod(layer.inputs) for layer in self.slices())
+        return self.side**2 * (patch + 4 * _STEM_CHANNELS)
+
+    def run(self, ops: Operators, weights: Weights, x: Tensor) -> Tensor:
+        x = x.permute(0, 2, 3, 1)
+        for layer, stencil in zip(self.slices(), (_FIRST, _SECOND), strict=True):
+            if weights.training:
+                unfolded = weights.sliced(Convolution(**vars(layer)))
+                x = ops.convolve(x, unfolded, _STEM_CHANNELS, stencil).permute(0, 3, 1, 2)
+                norm = _batch_norm(layer.name, weights.tensor)
+                x = F.batch_norm(x, **norm, training=True, eps=EPS).permute(0, 2, 3, 1)
+            else:
+                x = ops.convolve(x, weights.sliced(layer), _STEM_CHANNELS, stencil)
+            x = x.relu_()
+        return x
+
+
+@dataclass(frozen=True)
+class Entry(Step):
+    """The norm that ends the stage before, if there is one; a strided convolution; and a norm."""
+
+    before: Stage | None
+    stage: Stage
+
+    @property
+    def _stencil(self) -> Stencil:
+        return _ENTRY if self.before else _THIRD
+
+    def slices(self) -> Sequence[Slice]:
+        channels, size = self.before.width if self.before else _STEM_CHANNELS, self._stencil.size
+        return [
+            Convolution(f"{self.stage.name}.entry", (self.stage.width,), (channels, size, size))
+        ]
+
+    def shapes(self) -> dict[str, Shape]:
+        ending = layer_shapes(f"{self.before.name}.norm", self.before.width) if self.before else {}
+        own = layer_shapes(f"{self.stage.name}.entry_norm", self.stage.width)
+        return ending | shapes_of(self.slices()) | own
+
+    @property
+    def paper_params(self) -> int:
+        # Eq. 9 counts a bias for the first of these convolutions only.
+        return self.params - (self.stage.width if self.before else 0)
+
+    @property
+    def macs(self) -> int:
+        return self.stage.tokens * self.slices()[0].elements
+
+    @property
+    def output_elements(self) -> int:
+        return self.stage.elements
+
+    @property
+    def scratch_elements(self) -> int:
+        return 3 * self.stage.tokens * (math.prod(self.slices()[0].inputs) + self.stage.width)
+
+    def run(self, ops: Operators, weights: Weights, x: Tensor) -> Tensor:
+        if self.before:
+            x = normalised(ops, x, norm_of(weights, f"{self.before.name}.norm", EPS))
+            x = x.unflatten(1, (self.before.side,) * 2)
+        maps = ops.convolve(x, weights.sliced(self.slices()[0]), self.stage.width, self._stencil)
+        norm = norm_of(weights, f"{self.stage.name}.entry_norm", EPS)
+        return normalised(ops, maps.flatten(1, 2), norm)

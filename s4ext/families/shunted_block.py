@@ -1,0 +1,230 @@
+"""The attention and the MLP of a Shunted block. A narrower one takes each head's first channels."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from s4ext.families.slices import Convolution, Filters, Shape, Slice, shapes_of
+from s4ext.families.stages import EPS, Stage, normalised
+from s4ext.families.step import Branch, Weights, layer_shapes, norm_of
+from s4ext.ops.operands import Layer, Stencil
+from s4ext.ops.operators import Operators
+
+_TAPS = (3, 3)
+
+
+def _project(ops: Operators, inner: Tensor, layer: Layer, x: Tensor, add_input: bool) -> Tensor:
+    return ops.linear(inner, layer, x.shape[-1], residual=x.flatten(0, 1) if add_input else None)
+
+
+@dataclass(frozen=True)
+class _Attention(Branch):
+    stage: Stage
+    block: str
+
+    @cached_property
+    def _queries(self) -> Slice:
+        heads = (self.stage.heads, self.stage.head_dim)
+        return Slice(f"{self.block}.attn.q", heads, (self.stage.width,))
+
+    @cached_property
+    def _output(self) -> Slice:
+        return Slice(f"{self.block}.attn.proj", self._queries.inputs, self._queries.outputs)
+
+    def _keys_and_values(self, suffix: str, heads: int) -> tuple[Slice, Filters]:
+        """The layer that makes them, and the convolution of the values."""
+        channels, name = (heads, self.stage.head_dim), f"{self.block}.attn"
+        layer = Slice(f"{name}.kv{suffix}", (2, *channels), (self.stage.width,))
+        return layer, Filters(f"{name}.local{suffix}", channels, _TAPS)
+
+    @abstractmethod
+    def _mix(self, ops: Operators, weights: Weights, normed: Tensor, q: Tensor) -> Tensor: ...
+
+    def shapes(self) -> dict[str, Shape]:
+        return layer_shapes(f"{self.block}.norm1", self.stage.width) | shapes_of(self.slices())
+
+    @property
+    def paper_params(self) -> int:
+        return 4 * self.stage.width**2 + 10 * self.stage.width
+
+    @property
+    def output_elements(self) -> int:
+        return self.stage.elements
+
+    @property
+    def scratch_elements(self) -> int:
+        return 12 * self.stage.elements
+
+    @property
+    def size(self) -> int:
+        return self.stage.heads
+
+    @property
+    def sibling_key(self) -> Hashable:
+        return self
+
+    def run_siblings(
+        self,
+        ops: Operators,
+        weights: Weights,
+        x: Tensor,
+        sizes: Sequence[int],
+        *,
+        first_token_only: bool = False,
+        add_input: bool = True,
+    ) -> list[Tensor]:
+        normed = normalised(ops, x, norm_of(weights, f"{self.block}.norm1", EPS))
+        q = ops.linear(normed, weights.sliced(self._queries), self.stage.width)
+        mixed = self._mix(ops, weights, normed, q)
+        return [_project(ops, mixed, weights.sliced(self._output), x, add_input)]
+
+
+@dataclass(frozen=True)
+class FullAttention(_Attention):
+    """Every token is a key. The convolution of the values is added to the attention's output."""
+
+    def slices(self) -> Sequence[Slice]:
+        return [self._queries, *self._keys_and_values("", self.stage.heads), self._output]
+
+    @property
+    def macs(self) -> int:
+        per_token = sum(layer.elements for layer in self.slices()) + 2 * self.stage.elements
+        return self.stage.tokens * per_token
+
+    def _mix(self, ops: Operators, weights: Weights, normed: Tensor, q: Tensor) -> Tensor:
+        layer, filters = map(weights.sliced, self._keys_and_values("", self.stage.heads))
+        k, v = ops.linear(normed, layer, 2 * self.stage.width).chunk(2, -1)
+        return ops.depthwise(v, filters, ops.attend(q, k, v, self.stage.head_dim))
+
+
+class _Scale(NamedTuple):
+    """One half of the heads, and the shrunk map that they attend to."""
+
+    stencil: Stencil
+    keys: int
+    norm: str
+    layers: tuple[Convolution, Slice, Filters]
+
+
+@dataclass(frozen=True)
+class ShuntedAttention(_Attention):
+    """Half of the heads see the map shrunk by `reduction`, and half see it shrunk by half that.
+
+    A map that the reduction does not divide is padded with zeros, so that no token is left out.
+    """
+
+    reduction: int
+
+    @cached_property
+    def _scales(self) -> list[_Scale]:
+        width, side, scales = self.stage.width, self.stage.side, []
+        for suffix, size in (("1", self.reduction), ("2", self.reduction // 2)):
+            stencil, name = Stencil(size, size, after=-side % size), f"{self.block}.attn"
+            shrink = Convolution(f"{name}.shrink{suffix}", (width,), (width, size, size))
+            layers = (shrink, *self._keys_and_values(suffix, self.stage.heads // 2))
+            keys = stencil.output_side(side) ** 2
+            scales.append(_Scale(stencil, keys, f"{name}.norm{suffix}", layers))
+        return scales
+
+    def slices(self) -> Sequence[Slice]:
+        own = [layer for scale in self._scales for layer in scale.layers]
+        return [self._queries, *own, self._output]
+
+    def shapes(self) -> dict[str, Shape]:
+        first, second = (layer_shapes(scale.norm, self.stage.width) for scale in self._scales)
+        return super().shapes() | first | second
+
+    @property
+    def macs(self) -> int:
+        per_key = (
+            scale.keys * (sum(layer.elements for layer in scale.layers) + self.stage.elements)
+            for scale in self._scales
+        )
+        return 2 * self.stage.tokens * self._queries.elements + sum(per_key)
+
+    @property
+    def scratch_elements(self) -> int:
+        padded = (self.stage.side + self.reduction) ** 2 * self.stage.width
+        return super().scratch_elements + 2 * padded
+
+    def _mix(self, ops: Operators, weights: Weights, normed: Tensor, q: Tensor) -> Tensor:
+        maps, width, halves = normed.unflatten(1, (self.stage.side,) * 2), self.stage.width, []
+        for scale, queries in zip(self._scales, q.chunk(2, -1), strict=True):
+            shrink, layer, filters = map(weights.sliced, scale.layers)
+            shrunk = ops.convolve(maps, shrink, width, scale.stencil).flatten(1, 2)
+            shrunk = ops.gelu(normalised(ops, shrunk, norm_of(weights, scale.norm, EPS)))
+            k, v = ops.linear(shrunk, layer, width).chunk(2, -1)
+            v = ops.depthwise(v, filters, v)
+            halves.append(ops.attend(queries, k, v, self.stage.head_dim))
+        return torch.cat(halves, -1)
+
+
+@dataclass(frozen=True)
+class ConvolvedMlp(Branch):
+    """Siblings share the first layer and the convolution. Each has its own second product."""
+
+    stage: Stage
+    block: str
+    hidden: int
+
+    def slices(self) -> Sequence[Slice]:
+        return [Filters(f"{self.block}.mlp.local", (self.hidden,), _TAPS)]
+
+    def shapes(self) -> dict[str, Shape]:
+        return {
+            **layer_shapes(f"{self.block}.norm2", self.stage.width),
+            **layer_shapes(f"{self.block}.mlp.fc1", self.hidden, self.stage.width),
+            **shapes_of(self.slices()),
+            **layer_shapes(f"{self.block}.mlp.fc2", self.stage.width, self.hidden),
+        }
+
+    @property
+    def paper_params(self) -> int:
+        return (2 * self.stage.width + 1) * self.hidden + 3 * self.stage.width
+
+    @property
+    def macs(self) -> int:
+        return self.stage.tokens * self.hidden * (2 * self.stage.width + math.prod(_TAPS))
+
+    def sibling_macs(self, size: int) -> int:
+        return self.stage.elements * size
+
+    @property
+    def output_elements(self) -> int:
+        return self.stage.elements
+
+    @property
+    def scratch_elements(self) -> int:
+        return self.stage.tokens * (3 * self.stage.width + 4 * self.hidden)
+
+    @property
+    def size(self) -> int:
+        return self.hidden
+
+    @property
+    def sibling_key(self) -> Hashable:
+        return replace(self, hidden=0)
+
+    def run_siblings(
+        self,
+        ops: Operators,
+        weights: Weights,
+        x: Tensor,
+        sizes: Sequence[int],
+        *,
+        first_token_only: bool = False,
+        add_input: bool = True,
+    ) -> list[Tensor]:
+        fc1, fc2 = (weights.layer(f"{self.block}.mlp.{name}") for name in ("fc1", "fc2"))
+        norm = norm_of(weights, f"{self.block}.norm2", EPS)
+        hidden = ops.linear(x, fc1, self.hidden, norm=norm)
+        hidden = ops.depthwise(hidden, weights.sliced(self.slices()[0]), hidden, gelu=True)
+        return [_project(ops, hidden[..., :size], fc2, x, add_input) for size in sizes]

@@ -1,0 +1,122 @@
+"""What the four-stage families share: widths that double, maps that halve, and a pooled head."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from s4ext.errors import S4Error
+from s4ext.families.slices import Shape
+from s4ext.families.step import Step, Weights, layer_shapes, norm_of
+from s4ext.ops.library import MAX_HEAD_DIM
+from s4ext.ops.operands import Norm
+from s4ext.ops.operators import Operators
+from s4ext.space import Value
+from s4ext.space.values import MAX_BLOCKS
+
+STAGES = 4
+EPS = 1e-5
+
+
+@dataclass(frozen=True)
+class Stage:
+    index: int
+    side: int
+    width: int
+    heads: int
+
+    @property
+    def tokens(self) -> int:
+        return self.side**2
+
+    @property
+    def elements(self) -> int:
+        return self.tokens * self.width
+
+    @property
+    def head_dim(self) -> int:
+        return self.width // self.heads
+
+    @property
+    def name(self) -> str:
+        return f"layers.{self.index}"
+
+    def block_number(self, block: int) -> int:
+        """The same at every depth, whatever the earlier stages hold."""
+        return self.index * MAX_BLOCKS + block
+
+
+def stages(first_side: int, embed_dim: int, heads: Sequence[int]) -> list[Stage]:
+    return [Stage(i, math.ceil(first_side / 2**i), embed_dim << i, heads[i]) for i in range(STAGES)]
+
+
+def check_widths(
+    choices: Mapping[str, Sequence[Value]], heads: Sequence[int], ratio_scale: Sequence[Value]
+) -> None:
+    """Each stage's heads must divide its width, into heads that the kernels take."""
+    unit = math.lcm(*(own // math.gcd(own, 1 << i) for i, own in enumerate(heads)))
+    widest = min(MAX_HEAD_DIM * own >> i for i, own in enumerate(heads)) // unit * unit
+    listed = ", ".join(map(str, heads))
+    for width in choices["embed_dim"]:
+        if width > widest:
+            raise S4Error(
+                f"embed_dim {width} makes heads of over {MAX_HEAD_DIM} channels with {listed} "
+                f"heads: the nearest that works is {widest}"
+            )
+        if width % unit:
+            below = width // unit * unit
+            nearest = " or ".join(str(each) for each in (below, below + unit) if each)
+            raise S4Error(
+                f"embed_dim {width} does not split into the stages' {listed} heads: use a multiple "
+                f"of {unit}, such as {nearest}"
+            )
+    width, ratio = min(choices["embed_dim"]), min(choices["mlp_ratio"])
+    if any(width * 2**i * ratio * scale < 1 for i, scale in enumerate(ratio_scale)):
+        raise S4Error(f"embed_dim {width} at mlp_ratio {float(ratio)} leaves no hidden channel")
+
+
+def for_each_stage(name: str, values: object) -> tuple[int, ...]:
+    """An option with a positive whole number for each stage, in its stored form."""
+    numbers = tuple(values) if isinstance(values, list | tuple) else ()
+    if len(numbers) != STAGES or not all(type(each) is int and each > 0 for each in numbers):
+        raise S4Error(f"{name} must be {STAGES} positive whole numbers, not {values!r}")
+    return numbers
+
+
+def normalised(ops: Operators, x: Tensor, norm: Norm) -> Tensor:
+    return ops.norm(x.flatten(0, -2)[:, None], norm).view(x.shape)
+
+
+@dataclass(frozen=True)
+class PooledHead(Step):
+    """A norm, the mean of the tokens, and the classifier."""
+
+    stage: Stage
+    classes: int
+
+    def shapes(self) -> dict[str, Shape]:
+        width = self.stage.width
+        return layer_shapes("norm", width) | layer_shapes("head", self.classes, width)
+
+    @property
+    def paper_params(self) -> int:
+        return self.params
+
+    @property
+    def macs(self) -> int:
+        return self.stage.width * self.classes
+
+    @property
+    def output_elements(self) -> int:
+        return self.classes
+
+    @property
+    def scratch_elements(self) -> int:
+        return 2 * self.stage.elements + 3 * self.classes
+
+    def run(self, ops: Operators, weights: Weights, x: Tensor) -> Tensor:
+        pooled = ops.norm(x, norm_of(weights, "norm", EPS))
+        return ops.linear(pooled, weights.layer("head"), self.classes, out_fp32=True)

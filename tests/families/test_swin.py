@@ -1,0 +1,96 @@
+import pytest
+import torch
+from timm.models.swin_transformer import SwinTransformer
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+import s4ext
+from tests.networks import random_images, randomise
+
+SWIN_T = s4ext.Subnet(embed_dim=96, depth=6, mlp_ratio=4)
+
+
+@pytest.mark.parametrize(
+    ("classes", "exact", "paper"), [(10, 27_522_988, 27_522_796), (100, 27_592_198, 27_592_006)]
+)
+def test_published_counts(classes, exact, paper):
+    family = s4ext.Swin(num_classes=classes)
+    assert family.count_params([SWIN_T]).tolist() == [exact]
+    assert family.count_params([SWIN_T], formula="paper").tolist() == [paper]
+
+
+def supernet_at(image_size):
+    family = s4ext.Swin(image_size=image_size, num_classes=7)
+    space = s4ext.SearchSpace(family, embed_dim=[6, 9], depth=[1, 2, 3], mlp_ratio=[1.5, 2])
+    return randomise(s4ext.Supernet(space)).eval().double()
+
+
+def as_timm(model):
+    family, subnet = model.family, model.subnet
+    twin = SwinTransformer(
+        img_size=family.image_size,
+        num_classes=family.num_classes,
+        embed_dim=subnet.embed_dim,
+        depths=(2, 2, subnet.depth, 2),
+        num_heads=family.num_heads,
+        mlp_ratio=subnet.mlp_ratio[0],
+    )
+    ours = {name.replace("head.", "head.fc."): value for name, value in model.state_dict().items()}
+    twin.double().load_state_dict(
+        {
+            name: (ours[name].transpose(0, 1) if ".qkv." in name else ours[name]).reshape(own.shape)
+            for name, own in twin.state_dict().items()
+        }
+    )
+    return twin.eval()
+
+
+# Maps of 56 to 7; of 8 to 1; odd ones, of 19, 10, 5 and 3; and one patch with pixels left over.
+@pytest.mark.parametrize("image_size", [224, 32, 76, 6])
+def test_an_extracted_subnet_is_timms_swin(image_size):
+    supernet, subnet = supernet_at(image_size), s4ext.Subnet(6, 2, mlp_ratio=1.5)
+    images = random_images(supernet.family, 2).double()
+    model = supernet.extract(subnet)
+    expected = as_timm(model)(images)
+    torch.testing.assert_close(model(images), expected, rtol=0, atol=1e-10)
+    native = s4ext.Evaluator(supernet.float(), torch.float32, "native").logits([subnet], images)
+    torch.testing.assert_close(native[0].double(), expected, rtol=0, atol=1e-4)
+
+
+def test_count_macs_is_what_torch_counts_in_timms_swin():
+    supernet, subnet = supernet_at(224), s4ext.Subnet(6, 3, mlp_ratio=2)
+    twin = as_timm(supernet.extract(subnet))
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        twin(random_images(supernet.family, 1).double())
+    assert 2 * supernet.family.count_macs([subnet])[0] == counter.get_total_flops()
+
+
+def test_a_channel_keeps_its_head_and_its_quarter_at_every_width():
+    supernet = supernet_at(32)
+    narrow, wide = (
+        as_timm(supernet.extract(s4ext.Subnet(width, 1, mlp_ratio=2))).layers for width in (6, 9)
+    )
+    assert torch.equal(
+        narrow[0].blocks[0].attn.qkv.weight.view(3, 3, 2, 6),
+        wide[0].blocks[0].attn.qkv.weight.view(3, 3, 3, 9)[..., :2, :6],
+    )
+    assert torch.equal(
+        narrow[1].downsample.reduction.weight.view(12, 4, 6),
+        wide[1].downsample.reduction.weight.view(18, 4, 9)[:12, :, :6],
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "width", "message"),
+    [
+        ({}, 100, "multiple of 3, such as 99 or 102"),
+        ({}, 2, "such as 3$"),
+        ({}, 195, "nearest that works is 192"),
+        ({"num_heads": [2, 4, 8, 48]}, 64, "multiple of 6, such as 60 or 66"),
+        ({"num_heads": [3, 6, 12]}, 96, r"4 positive whole numbers, not \[3, 6, 12\]"),
+        ({"image_size": 3}, 96, "at least 4"),
+    ],
+)
+def test_what_cannot_be_built_is_refused_with_what_can(options, width, message):
+    with pytest.raises(s4ext.S4Error, match=message):
+        s4ext.SearchSpace(s4ext.Swin(**options), embed_dim=width, depth=6, mlp_ratio=4)
