@@ -1,92 +1,124 @@
-"""Decodes a split's image files into one uint8 tensor."""
+"""Decodes stored images to one number of channels and one side."""
 
 from __future__ import annotations
 
 import os
 import statistics
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from io import BytesIO
 from itertools import islice
 
+import numpy as np
 import torch
 from PIL import Image, UnidentifiedImageError
-from torch import Tensor
 
-from s4ext.data.encoded import EncodedImage, Shard
-from s4ext.data.pixels import is_grey, to_pixels
+from s4ext.data.cache import Pixels, Store
+from s4ext.data.pixels import as_picture, is_grey, to_pixels
+from s4ext.data.shard import Shard, StoredImage
 from s4ext.errors import S4Error
 
-_IMAGES_AT_ONCE = 1024
+_IMAGES_AT_ONCE = 512
 # Smaller files spend their time in Python, where threads only get in each other's way.
 _MIN_BYTES_FOR_THREADS = 8192
+_BROKEN_IMAGES_NAMED = 10
+_DAMAGE = (OSError, SyntaxError, ValueError, EOFError, struct.error, Image.DecompressionBombError)
 
 
 def channels_of(shards: Sequence[Shard]) -> int:
     """1 if every image is greyscale, else 3."""
-    for encoded in _all_images(shards):
-        with _opened(encoded) as image:
-            if not is_grey(image):
-                return 3
-    return 1
+    return 1 if all(grey for grey, _ in _headers(shards)) else 3
 
 
 def side_of(shards: Sequence[Shard], image_size: int | None) -> int:
     """The side at which to keep the images. Enlarging is left to the device, batch by batch."""
     sides = []
-    for encoded in _all_images(shards):
-        with _opened(encoded) as image:
-            sides.append(min(image.size))
-        if image_size is not None and sides[-1] >= image_size:
+    for _, side in _headers(shards):
+        if image_size is not None and side >= image_size:
             return image_size
-    return statistics.median_low(sides) if image_size is None else max(sides)
+        sides.append(side)
+    if image_size is None:
+        return statistics.median_low(sides or [1])
+    return max(sides, default=1)
 
 
 def decode(
-    shards: Sequence[Shard], channels: int, side: int, advance: Callable[[int], object]
-) -> Tensor:
-    """[images, channels, side, side]. `advance` hears how many more images are done."""
-    count = sum(len(shard.labels) for shard in shards)
-    _check_memory(count, channels, side)
-    images = torch.empty((count, channels, side, side), dtype=torch.uint8)
-    rows = images.numpy()
+    shards: Sequence[Shard],
+    rows: Sequence[int],
+    channels: int,
+    side: int,
+    store: Store,
+    on_progress: Callable[[int, int], object] | None,
+) -> None:
+    """Store each image in its row. All the broken ones are reported together, at the end."""
 
-    def fill(numbered: tuple[int, EncodedImage]) -> None:
-        with _opened(numbered[1]) as image:
-            rows[numbered[0]] = to_pixels(image, channels, side)
+    def fill(job: tuple[StoredImage, int]) -> str | None:
+        try:
+            pixels = _pixels(job[0], channels, side)
+        except S4Error as error:
+            return str(error)
+        store(job[1], pixels)
+        return None
 
-    pending = enumerate(_all_images(shards))
+    done, broken, next_rows = 0, list[str](), iter(rows)
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        while chunk := list(islice(pending, _IMAGES_AT_ONCE)):
-            mean_bytes = statistics.fmean(len(contents) for _, (_, contents) in chunk)
-            done = (
-                map(fill, chunk) if mean_bytes < _MIN_BYTES_FOR_THREADS else pool.map(fill, chunk)
-            )
-            advance(len(list(done)))
-    return images
+        for shard in shards:
+            pending = zip(shard.images(), next_rows, strict=False)
+            while chunk := list(islice(pending, _IMAGES_AT_ONCE)):
+                sample = [_work(image, side) for image, _ in chunk[::32]]
+                each = map if statistics.fmean(sample) < _MIN_BYTES_FOR_THREADS else pool.map
+                broken += filter(None, each(fill, chunk))
+                done += len(chunk)
+                if on_progress:
+                    on_progress(done, len(rows))
+    if len(broken) == 1:
+        raise S4Error(f"{broken[0]}. Replace or remove it")
+    if broken:
+        named = "\n".join(broken[:_BROKEN_IMAGES_NAMED])
+        raise S4Error(f"{len(broken):,} images are broken. Replace or remove them:\n{named}")
 
 
-def _all_images(shards: Sequence[Shard]) -> Iterator[EncodedImage]:
+def _work(image: StoredImage, side: int) -> int:
+    """About how many bytes Pillow has to go through."""
+    name, contents = image
+    if contents is None:
+        return os.path.getsize(name) if os.path.isfile(name) else 0
+    if isinstance(contents, bytes):
+        return len(contents)
+    return 0 if contents.shape[1:] == (side, side) else contents.size
+
+
+def _pixels(image: StoredImage, channels: int, side: int) -> Pixels:
+    if isinstance(image[1], np.ndarray) and image[1].shape == (channels, side, side):
+        return image[1]
+    with _opened(image) as picture:
+        return to_pixels(picture, channels, side)
+
+
+def _headers(shards: Sequence[Shard]) -> Iterator[tuple[bool, int]]:
+    """Whether each image is grey, and its shorter side. `decode` reports the broken ones."""
     for shard in shards:
-        yield from shard.images()
+        for image in shard.images():
+            if isinstance(image[1], np.ndarray):
+                yield len(image[1]) < 3, min(image[1].shape[1:])
+                continue
+            with suppress(S4Error), _opened(image) as picture:
+                yield is_grey(picture), min(picture.size)
 
 
 @contextmanager
-def _opened(encoded: EncodedImage) -> Iterator[Image.Image]:
-    name, contents = encoded
+def _opened(image: StoredImage) -> Iterator[Image.Image]:
+    name, contents = image
     try:
-        with Image.open(BytesIO(contents)) as image:
-            yield image
-    except (OSError, SyntaxError, ValueError, EOFError, Image.DecompressionBombError) as error:
-        cause = "it is in no known format" if isinstance(error, UnidentifiedImageError) else error
-        raise S4Error(f"{name} is a broken image: {cause}. Replace or remove it") from None
-
-
-def _check_memory(count: int, channels: int, side: int) -> None:
-    needed = count * channels * side**2
-    if needed > (memory := os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")):
-        raise S4Error(
-            f"{count:,} images of {side} px take {needed / 2**30:.1f} GiB, and this machine has "
-            f"{memory / 2**30:.1f} GiB: use a smaller image_size or fewer images"
-        )
+        if isinstance(contents, np.ndarray):
+            yield as_picture(contents)
+        else:
+            with Image.open(name if contents is None else BytesIO(contents)) as picture:
+                yield picture
+    except _DAMAGE as error:
+        cause = getattr(error, "strerror", None) or error
+        if isinstance(error, UnidentifiedImageError):
+            cause = "it is in no format that Pillow reads"
+        raise S4Error(f"{name} is a broken image: {cause}") from None

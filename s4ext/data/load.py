@@ -1,37 +1,50 @@
-"""Finds a data set's layout and loads it. Pillow and PyArrow are imported only for files."""
+"""Loads a data set. Pillow and PyArrow are imported only when it needs them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import hashlib
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import chain
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from s4ext.data.cache import stored_images
 from s4ext.data.demo import CLASS_NAMES, DEMO, demo_splits
-from s4ext.data.encoded import Shard, aligned_labels, class_names_of
-from s4ext.data.source import TensorSource
-from s4ext.data.splits import Data, missing_split
-from s4ext.errors import S4Error
+from s4ext.data.shard import Shard, aligned_labels, check_named_alike, class_names_of
+from s4ext.data.source import TensorSource, as_tensor
+from s4ext.data.splits import SPLITS, Data, Positions, check_split, divide
+from s4ext.errors import S4Error, S4Warning
 
-SPLITS = ("train", "val", "test")
+Shards = dict[str, list[Shard]]
+Labels = dict[str, NDArray[np.int64]]
 
 
 def load_data(
-    path: str | PathLike[str],
+    path: Any,
     *,
     image_size: int | None = None,
     channels: int | None = None,
+    class_names: Sequence[str] | None = None,
     seed: int = 0,
     on_progress: Callable[[int, int], object] | None = None,
 ) -> Data:
-    """Decode a folder of Hugging Face Parquet files, or "builtin:demo", once and keep it.
+    """Decode labelled images once, into memory or, if they are many, into a mapped file.
+
+    `path` is a folder or a file in a layout of docs/data.md, "builtin:demo", a `Dataset`, or a
+    dict from "train", "val" and "test" to datasets.
 
     Images are cropped to their central square and share one side: `image_size`, unless all the
     training images are smaller, and by default their median. `channels` is 1 or 3, and by default
-    1 only if all of them are greyscale. With no validation split, `seed` picks a stratified tenth
-    of the training images, 10,000 at most. `on_progress(done, total)` counts decoded images.
+    1 only if all of them are greyscale. Labels count along `class_names`, such as a trained
+    network's, and by default along the training split's. A missing val or test split is a
+    stratified tenth of the training images, 10,000 at most, picked by `seed`.
+    `on_progress(done, total)` counts decoded images.
     """
     if image_size is not None and not (isinstance(image_size, int) and image_size > 0):
         raise S4Error(f"image_size must be a positive whole number, not {image_size!r}")
@@ -39,65 +52,113 @@ def load_data(
         raise S4Error(f"images have 1 or 3 channels, not {channels!r}")
     if not (isinstance(seed, int | np.integer) and seed >= 0):
         raise S4Error(f"seed must be a whole number of at least 0, not {seed!r}")
-    if path == DEMO:
-        splits = demo_splits()
-        for split in splits.values():
-            split.images = split.images.expand(-1, channels or 1, -1, -1).contiguous()
-        return Data(DEMO, splits, CLASS_NAMES, seed)
+    if class_names is not None and not _is_list_of_names(class_names):
+        raise S4Error(f"class_names must be a list of names, not {class_names!r:.60}")
+    if isinstance(path, str) and path == DEMO:
+        return _demo(channels, class_names, seed)
 
-    from s4ext.data.decode import channels_of, decode, side_of
+    from s4ext.data.decode import channels_of, side_of
 
-    shards = _shards(path)
-    class_names, labels = _classes_and_labels(shards)
+    origin = str(path) if isinstance(path, str | PathLike) else type(path).__name__
+    shards = _shards(path, channels, image_size)
+    names, labels = _classes_and_labels(shards, class_names)
+    positions = divide(labels, seed)
+    held_out = [name for name in SPLITS if name in positions and name not in shards]
+    if "test" in held_out:
+        message = (
+            f"{origin} has no labelled test split, so {len(positions['test']):,} of its "
+            f"{len(labels['train']):,} training images are held out as one"
+        )
+        warnings.warn(message, S4Warning, stacklevel=2)
     leading = next(iter(shards.values()))
     channels, side = channels or channels_of(leading), side_of(leading, image_size)
-    done, total = 0, sum(map(len, labels.values()))
-
-    def advance(count: int) -> None:
-        nonlocal done
-        done += count
-        if on_progress:
-            on_progress(done, total)
-
+    images = _decoded(list(chain(*shards.values())), positions, channels, side, on_progress)
+    joined = np.concatenate(list(labels.values()))
+    parts = images.split([len(own) for own in positions.values()])
     splits = {
-        name: TensorSource(decode(own, channels, side, advance), labels[name])
-        for name, own in shards.items()
+        name: TensorSource(part, torch.from_numpy(joined[own]))
+        for (name, own), part in zip(positions.items(), parts, strict=True)
     }
-    return Data(str(path), splits, class_names, seed)
+    return Data(origin, splits, names, held_out)
 
 
 def classes_and_channels(path: str | PathLike[str], needed: Iterable[str] = ()) -> tuple[int, int]:
-    """How many of each `load_data` would find, without decoding. The `needed` splits must exist."""
+    """How many of each `load_data` would find, without decoding.
+
+    It must also find the `needed` splits, or be able to hold them out. Train implies val.
+    """
     if path == DEMO:
         return len(CLASS_NAMES), 1
 
     from s4ext.data.decode import channels_of
 
-    shards = _shards(path)
-    for name in needed:
-        if name not in shards:
-            raise missing_split(str(path), name)
-    return len(_classes_and_labels(shards)[0]), channels_of(next(iter(shards.values())))
+    with warnings.catch_warnings():
+        # `load_data` gives them.
+        warnings.simplefilter("ignore", S4Warning)
+        shards = _shards(path, None, None)
+    names, labels = _classes_and_labels(shards, None)
+    present, needed = divide(labels, seed=0), list(needed)
+    for name in needed + ["val"] * ("train" in needed):
+        check_split(str(path), name, present)
+    return len(names), channels_of(next(iter(shards.values())))
 
 
-def _shards(path: str | PathLike[str]) -> dict[str, list[Shard]]:
+def _is_list_of_names(value: Any) -> bool:
+    return isinstance(value, list | tuple) and all(isinstance(name, str) for name in value)
+
+
+def _shards(path: Any, channels: int | None, image_size: int | None) -> Shards:
     """The splits that exist, training first."""
-    from s4ext.data.parquet import read_parquet_folder
+    from s4ext.data.layouts.detect import read_path
 
-    folder = Path(path).expanduser()
-    if not folder.is_dir():
-        state = "is a file" if folder.exists() else "does not exist"
-        raise S4Error(f"{folder} {state}: the data must be a folder of Parquet files, or {DEMO}")
-    found = read_parquet_folder(folder)
+    found = read_path(Path(path).expanduser())
     return {name: found[name] for name in SPLITS if name in found}
 
 
 def _classes_and_labels(
-    shards: dict[str, list[Shard]],
-) -> tuple[tuple[str, ...], dict[str, torch.Tensor]]:
+    shards: Shards, given: Sequence[str] | None
+) -> tuple[Sequence[str], Labels]:
+    check_named_alike(list(chain(*shards.values())))
     leading = next(iter(shards.values()))
-    names = class_names_of(leading)
+    names, owner = (given, "class_names") if given else (class_names_of(leading), leading[0].name)
     return names, {
-        split: torch.from_numpy(np.concatenate([aligned_labels(s, names, leading[0]) for s in own]))
+        split: np.concatenate([aligned_labels(shard, names, owner) for shard in own])
         for split, own in shards.items()
     }
+
+
+def _decoded(
+    shards: Sequence[Shard],
+    positions: Mapping[str, Positions],
+    channels: int,
+    side: int,
+    on_progress: Callable[[int, int], object] | None,
+) -> torch.Tensor:
+    """The splits' images end to end. Each goes straight to its row, so holding out copies none."""
+    from s4ext.data.decode import decode
+
+    rows = np.argsort(np.concatenate(list(positions.values())))
+    images = stored_images(
+        (len(rows), channels, side, side),
+        lambda store: decode(shards, rows.tolist(), channels, side, store, on_progress),
+        chain([hashlib.sha256(rows.data).hexdigest()], *(shard.version() for shard in shards)),
+    )
+    return as_tensor(images, "images")
+
+
+def _demo(channels: int | None, class_names: Sequence[str] | None, seed: int) -> Data:
+    stored = demo_splits()
+    shards = {
+        name: [Shard(DEMO, split.labels.numpy(), CLASS_NAMES, lambda: iter(()), tuple)]
+        for name, split in stored.items()
+    }
+    names, labels = _classes_and_labels(shards, class_names)
+    whole = TensorSource(
+        torch.cat([split.images for split in stored.values()]).expand(-1, channels or 1, -1, -1),
+        torch.from_numpy(np.concatenate(list(labels.values()))),
+    )
+    splits = {
+        name: TensorSource(*whole.read(torch.from_numpy(own)))
+        for name, own in divide(labels, seed).items()
+    }
+    return Data(DEMO, splits, names, held_out=["val"])

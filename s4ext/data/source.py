@@ -215,8 +215,8 @@ def _collate(samples: Sequence[Any], channels: int | None, image_size: int | Non
             from s4ext.data.pixels import to_pixels
 
             image = to_pixels(image, channels, image_size)
-        images.append(_tensor(image, "an image")[None])
-        labels.append(_tensor(label, "a label")[None])
+        images.append(as_tensor(image, "an image")[None])
+        labels.append(as_tensor(label, "a label")[None])
     return _joined(list(zip(images, labels, strict=True)))
 
 
@@ -232,7 +232,7 @@ def _joined(batches: Sequence[Batch]) -> Batch:
 
 def _checked(batch: Any, num_classes: int | None) -> Batch:
     images, labels = _pair(batch, "a batch must be (images, labels)")
-    images, labels = _tensor(images, "images"), _tensor(labels, "labels")
+    images, labels = as_tensor(images, "images"), as_tensor(labels, "labels")
     if images.dim() != 4:
         raise S4Error(
             f"images must have the shape [images, channels, height, width], not {[*images.shape]}"
@@ -260,7 +260,7 @@ def _pair(value: Any, rule: str) -> Sequence[Any]:
     return value
 
 
-def _tensor(value: Any, name: str) -> Tensor:
+def as_tensor(value: Any, name: str) -> Tensor:
     if isinstance(value, Tensor):
         return value.detach()
     try:

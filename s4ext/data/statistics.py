@@ -32,8 +32,8 @@ def channel_statistics(images: Tensor) -> tuple[tuple[float, ...], tuple[float, 
 
 
 def data_digest(data: Data) -> str:
-    """A SHA-256 of the class names, and of all three splits' images and labels in order."""
-    splits = (data.train, data.val, data.test)
+    """A SHA-256 of the class names, and of each split's images and labels in order."""
+    splits = data.splits.values()
     outline = [data.class_names, [split.images.shape for split in splits]]
     digest = hashlib.sha256(json.dumps(outline).encode())
     for split in splits:

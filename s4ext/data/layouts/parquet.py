@@ -1,4 +1,4 @@
-"""Reads a folder of Parquet files in Hugging Face's layout."""
+"""Reads Parquet files in Hugging Face's layout."""
 
 from __future__ import annotations
 
@@ -14,44 +14,35 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from s4ext.data.encoded import EncodedImage, Shard
+from s4ext.data.layouts.listing import split_called, split_in
+from s4ext.data.shard import IMAGE_KEYS, LABEL_KEYS, Shard, StoredImage, file_versions, numbered
 from s4ext.errors import S4Error, S4Warning
 
-_IMAGE_COLUMNS = ("img", "image")
-_LABEL_COLUMNS = ("label", "fine_label")
-_SPLIT_OF_WORD = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
-    **dict.fromkeys(("test", "testing"), "test"),
-}
 _SHARD_NUMBER = re.compile(r"-\d+-of-(\d+)")
 _ROWS_AT_ONCE = 256
+_BUFFER_BYTES = 2**20
 
 
-def read_parquet_folder(folder: Path) -> dict[str, list[Shard]]:
+def read_parquet(folder: Path, files: Sequence[Path]) -> dict[str, list[Shard]]:
     """The shards of each split that has labelled images."""
     splits = {}
-    for split, paths in _files_by_split(folder).items():
+    for split, paths in _files_by_split(folder, files).items():
         _check_complete(split, paths)
         if shards := [shard for path in paths if (shard := _shard(path)) is not None]:
             splits[split] = shards
     if not splits:
-        raise S4Error(
-            f"{folder} has no labelled images in files such as train.parquet or "
-            "data/train-00000-of-00001.parquet"
-        )
+        raise S4Error(f"{folder} has no labelled images: its Parquet files' labels are withheld")
     return splits
 
 
-def _files_by_split(folder: Path) -> dict[str, list[Path]]:
+def _files_by_split(folder: Path, paths: Sequence[Path]) -> dict[str, list[Path]]:
+    splits = {path: split_in(str(path.relative_to(folder))) for path in paths}
+    if not any(splits.values()):
+        return {split_called(folder.name) or "train": list(paths)}
     files: dict[str, list[Path]] = {}
-    for path in sorted(folder.rglob("*.parquet")):
-        parts = path.relative_to(folder).parts
-        if not path.is_file() or any(part.startswith(".") for part in parts):
-            continue
-        words = re.findall("[a-z]+", "/".join(parts).lower())
-        if named := [_SPLIT_OF_WORD[word] for word in words if word in _SPLIT_OF_WORD]:
-            files.setdefault(named[-1], []).append(path)
+    for path, split in splits.items():
+        if split:
+            files.setdefault(split, []).append(path)
         else:
             message = f"{path} is left out: its name does not say train, val or test"
             warnings.warn(message, S4Warning, stacklevel=2)
@@ -72,7 +63,8 @@ def _check_complete(split: str, paths: Sequence[Path]) -> None:
 @contextmanager
 def _opened(path: Path) -> Iterator[pq.ParquetFile]:
     try:
-        with pq.ParquetFile(path) as file:
+        # Without these, a row group is read whole, and one can hold the entire split.
+        with pq.ParquetFile(path, pre_buffer=False, buffer_size=_BUFFER_BYTES) as file:
             yield file
     except (pa.ArrowException, OSError) as error:
         raise S4Error(f"{path} cannot be read as Parquet: {error}") from None
@@ -82,21 +74,22 @@ def _shard(path: Path) -> Shard | None:
     """None for a file without labelled rows. Hugging Face marks withheld labels with -1."""
     with _opened(path) as file:
         schema = file.schema_arrow
-        image_column = _column(path, schema, _IMAGE_COLUMNS)
-        label_column = _column(path, schema, _LABEL_COLUMNS)
+        image_column = _column(path, schema, IMAGE_KEYS)
+        label_column = _column(path, schema, LABEL_KEYS)
         values = file.read([label_column])[label_column].to_pylist()
     if all(value == -1 for value in values):
         return None
     if None in values:
         raise S4Error(f"{path}, row {values.index(None)}: the label is missing")
+    names: tuple[str, ...] | None
     if isinstance(values[0], str):
-        distinct, labels = np.unique(values, return_inverse=True)
-        names: tuple[str, ...] | None = tuple(distinct.tolist())
+        labels, names = numbered(values)
     elif isinstance(values[0], int):
         labels, names = np.array(values), _declared_names(path, schema, label_column)
     else:
         raise S4Error(f"{path}: labels must be integers or names, not {values[0]!r:.60}")
-    return Shard(str(path), labels.astype(np.int64), names, partial(_images, path, image_column))
+    images = partial(_images, path, image_column)
+    return Shard(str(path), labels.astype(np.int64), names, images, partial(file_versions, path))
 
 
 def _column(path: Path, schema: pa.Schema, candidates: Sequence[str]) -> str:
@@ -117,7 +110,7 @@ def _declared_names(path: Path, schema: pa.Schema, column: str) -> tuple[str, ..
         raise S4Error(f"{path} has damaged Hugging Face metadata: {error}") from None
 
 
-def _images(path: Path, column: str) -> Iterator[EncodedImage]:
+def _images(path: Path, column: str) -> Iterator[StoredImage]:
     with _opened(path) as file:
         batches = file.iter_batches(_ROWS_AT_ONCE, columns=[column])
         for row, cell in enumerate(cell for batch in batches for cell in batch[0].to_pylist()):

@@ -1,0 +1,121 @@
+"""What a reader of a data layout hands over: images and labels as they are stored."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from s4ext.data.layouts.listing import composed
+from s4ext.errors import S4Error
+
+MAX_CLASSES = 1_000_000
+# What Hugging Face data sets call their columns.
+IMAGE_KEYS = ("img", "image")
+LABEL_KEYS = ("label", "fine_label", "labels")
+
+StoredImage = tuple[str, bytes | NDArray[np.uint8] | None]
+"""A name by which the user can find the image, and a file's contents, or pixels of shape
+[channels, height, width], or None if the name is the path of a file."""
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Part of a split. Its labels count along its own `class_names`, if it has any.
+
+    `version()` gives text that changes whenever the images do.
+    """
+
+    name: str
+    labels: NDArray[np.int64]
+    class_names: tuple[str, ...] | None
+    images: Callable[[], Iterator[StoredImage]]
+    version: Callable[[], Iterable[str]]
+
+    def __post_init__(self) -> None:
+        count = MAX_CLASSES if self.class_names is None else len(self.class_names)
+        if len(rows := np.flatnonzero((self.labels < 0) | (self.labels >= count))):
+            raise S4Error(
+                f"{self.name}, row {rows[0]}: label {self.labels[rows[0]]} is out of range, "
+                f"which is 0 to {count - 1}"
+            )
+
+
+def shard_of_files(
+    name: str, paths: Sequence[str], labels: NDArray[np.int64], class_names: tuple[str, ...]
+) -> Shard:
+    def images() -> Iterator[StoredImage]:
+        return ((path, None) for path in paths)
+
+    return Shard(name, labels, class_names, images, partial(file_versions, *paths))
+
+
+def file_versions(*paths: str | Path) -> Iterator[str]:
+    for path in paths:
+        try:
+            status = os.stat(path)
+        except OSError as error:
+            raise S4Error(f"{path} cannot be read: {error.strerror}") from None
+        yield repr((os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+def numbered(classes: Sequence[str]) -> tuple[NDArray[np.int64], tuple[str, ...]]:
+    """Labels for these class names, and the distinct names: sorted, by value if all are numbers."""
+    spelling = {name: composed(name) for name in set(classes)}
+    names = sorted(set(spelling.values()))
+    if all(name.isdecimal() for name in names):
+        names.sort(key=int)
+    positions = {name: position for position, name in enumerate(names)}
+    return np.array([positions[spelling[name]] for name in classes], dtype=np.int64), tuple(names)
+
+
+def class_names_of(shards: Sequence[Shard]) -> tuple[str, ...]:
+    """The classes of these shards, in the first one's order."""
+    if shards[0].class_names is None:
+        return tuple(map(str, range(max(shard.labels.max() for shard in shards) + 1)))
+    names = tuple(map(composed, shards[0].class_names))
+    for shard in shards[1:]:
+        known = set(names)
+        names += tuple(name for name in map(composed, shard.class_names or ()) if name not in known)
+    return names
+
+
+def check_named_alike(shards: Sequence[Shard]) -> None:
+    named = [shard for shard in shards if shard.class_names is not None]
+    bare = [shard for shard in shards if shard.class_names is None]
+    if named and bare:
+        raise S4Error(
+            f"{named[0].name} names its classes and {bare[0].name} does not, so their labels "
+            "cannot be matched: store the class names in both, or in neither"
+        )
+
+
+def aligned_labels(shard: Shard, names: Sequence[str], owner: str) -> NDArray[np.int64]:
+    """The shard's labels, counted along `names`, which are those of `owner`."""
+    names = tuple(map(composed, names))
+    if shard.class_names is None:
+        # Bare numbers are positions already; one past the end has no name.
+        own = (*names, *map(str, range(len(names), shard.labels.max() + 1)))
+        lookup = np.where(np.arange(len(own)) < len(names), np.arange(len(own)), -1)
+    elif (own := tuple(map(composed, shard.class_names))) == names[: len(own)]:
+        return shard.labels
+    else:
+        positions = {name: position for position, name in enumerate(names)}
+        if len(positions) < len(names) or len(set(own)) < len(own):
+            raise S4Error(
+                f"{shard.name} and {owner} list their classes differently, and a name repeats, "
+                "so their labels cannot be matched: give both the same list"
+            )
+        lookup = np.array([positions.get(name, -1) for name in own], dtype=np.int64)
+    labels = lookup[shard.labels]
+    if len(unknown := shard.labels[labels < 0]):
+        raise S4Error(
+            f"{shard.name} has images of class {own[unknown[0]]!r}, which {owner} lacks: "
+            "name the class alike in both, or remove those images"
+        )
+    return labels
