@@ -6,6 +6,7 @@ residual stream is updated in place. It shares no code with the evaluator.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import cast
@@ -25,6 +26,8 @@ _EPS = 1e-6
 
 class PlainLoop:
     """For a ViT with the default options."""
+
+    name = "plain PyTorch"
 
     def __init__(self, supernet: Supernet, dtype: torch.dtype) -> None:
         self._vit = cast(ViT, supernet.family)
@@ -71,3 +74,15 @@ class PlainLoop:
             return F.linear(F.layer_norm(x[:, 0], (width,), *norm, _EPS), *head)
 
         return forward
+
+
+class ExtractedModels:
+    """For any family: each subnet as the plain module that `extract` gives, made only once."""
+
+    name = "each extracted model in PyTorch"
+
+    def __init__(self, supernet: Supernet, dtype: torch.dtype) -> None:
+        self.forward_of = functools.cache(lambda subnet: supernet.extract(subnet).to(dtype))
+
+
+Baseline = type[PlainLoop] | type[ExtractedModels]

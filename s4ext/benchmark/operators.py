@@ -40,11 +40,12 @@ def _tokens(workload: Workload) -> int:
 
 def _operators(workload: Workload) -> dict[str, Operator]:
     """The centre subnet's slices of the largest subnet's weights."""
-    width, heads = median_low(workload.embed_dim), median_low(workload.num_heads)
-    head_dim, full_width = workload.family.head_dim, max(workload.embed_dim)
-    inner, full_inner = heads * head_dim, max(workload.num_heads) * head_dim
-    hidden = math.floor(width * median_low(workload.mlp_ratio))
-    full_hidden = math.floor(full_width * max(workload.mlp_ratio))
+    choices = workload.space.choices
+    width, heads = median_low(choices["embed_dim"]), median_low(choices["num_heads"])
+    head_dim, full_width = workload.family.head_dim, max(choices["embed_dim"])
+    inner, full_inner = heads * head_dim, max(choices["num_heads"]) * head_dim
+    hidden = math.floor(width * median_low(choices["mlp_ratio"]))
+    full_hidden = math.floor(full_width * max(choices["mlp_ratio"]))
 
     def attention(x: Tensor, *w: Tensor) -> Tensor:
         projected = _view(x, w[0], w[1], 3 * inner).unflatten(2, (heads, 3, head_dim))

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from s4ext.benchmark.baseline import Forward, PlainLoop
+from s4ext.benchmark.baseline import Baseline, ExtractedModels, Forward, PlainLoop
 from s4ext.benchmark.contest import Contest, Setting, Side, require_agreement
 from s4ext.benchmark.workloads import Workload
 from s4ext.evaluation import Evaluator
@@ -40,9 +41,9 @@ def _classify(forward: Forward, images: Tensor, batch: int) -> None:
 
 
 @functools.cache
-def _best_batch(workload: Workload, setting: Setting) -> int:
+def _best_batch(workload: Workload, setting: Setting, loop: Baseline) -> int:
     sizes, device = workload.sizes(setting.device), setting.device
-    forward = PlainLoop(workload.supernet(device), setting.dtype).forward_of(workload.space.center)
+    forward = loop(workload.supernet(device), setting.dtype).forward_of(workload.space.center)
     images = workload.images(sizes.images, device, setting.dtype)
     works = [functools.partial(_classify, forward, images, batch) for batch in sizes.batches]
     with torch.inference_mode():
@@ -65,12 +66,13 @@ def _check(
     evaluator: Evaluator,
     subnets: Sequence[Subnet],
     images: Tensor,
-    reference: Callable[[torch.dtype], Callable[[Subnet], Forward]],
+    loop: Baseline,
 ) -> None:
     """The evaluator gets all the images, since their number decides which kernels a GPU takes."""
 
     def logits(dtype: torch.dtype) -> Tensor:
-        forward_of, few = reference(dtype), images[_CHECKED_IMAGES].to(dtype)
+        forward_of = loop(cast(Supernet, evaluator.supernet), dtype).forward_of
+        few = images[_CHECKED_IMAGES].to(dtype)
         return torch.stack([forward_of(subnet)(few) for subnet in subnets])
 
     ours = evaluator.logits(subnets, images)[:, _CHECKED_IMAGES]
@@ -83,6 +85,7 @@ def against_plain_loop(
     subnets: Sequence[Subnet],
     setting: Setting,
     *,
+    loop: Baseline = PlainLoop,
     share: bool = True,
     compiled: bool = False,
 ) -> Contest:
@@ -94,15 +97,9 @@ def against_plain_loop(
     supernet, images = workload.supernet(device), workload.images(sizes.images, device, dtype)
     evaluator = Evaluator(supernet, dtype, setting.backend, share=share)
     few = _spread(subnets, 1 if compiled else sizes.baseline_subnets, workload)
-    _check(
-        name,
-        evaluator,
-        few,
-        images,
-        lambda to: PlainLoop(supernet, to).forward_of,
-    )
+    _check(name, evaluator, few, images, loop)
 
-    batch = _best_batch(workload, setting)
+    batch = _best_batch(workload, setting, loop)
     our_images = images if len(subnets) == 1 else images[: sizes.images_for_many]
     details: dict[str, object] = {
         "backend": evaluator.backend_name,
@@ -112,7 +109,7 @@ def against_plain_loop(
         "baseline_images": len(images),
         "baseline_batch": batch,
     }
-    forward_of: Callable[[Subnet], Forward] = PlainLoop(supernet, dtype).forward_of
+    forward_of: Callable[[Subnet], Forward] = loop(supernet, dtype).forward_of
     if compiled:
         forward_of = functools.cache(lambda s, eager=forward_of: torch.compile(eager(s)))
 
@@ -126,13 +123,9 @@ def against_plain_loop(
         details["compile_seconds"] = first_run - seconds(plain_loop, device)
     flops = _flops(workload, few) * len(images)
     baseline = Side(plain_loop, flops / (_flops(workload, subnets) / len(subnets)), flops)
-    against = "torch.compile" if compiled else "plain PyTorch"
+    against = "torch.compile" if compiled else loop.name
     ours = _evaluator_side(evaluator, subnets, our_images, share)
     return Contest(name, _UNIT, against, setting, ours, baseline, details)
-
-
-def _extracted(supernet: Supernet, dtype: torch.dtype) -> Callable[[Subnet], Forward]:
-    return lambda subnet: supernet.extract(subnet).to(dtype)
 
 
 def relative_against_absolute(name: str, workload: Workload, setting: Setting) -> Contest:
@@ -143,8 +136,7 @@ def relative_against_absolute(name: str, workload: Workload, setting: Setting) -
     for each in (workload.with_relative_positions(), workload):
         supernet = each.supernet(device)
         evaluator = Evaluator(supernet, setting.dtype, setting.backend)
-        reference = functools.partial(_extracted, supernet)
-        _check(name, evaluator, subnets[:1], images, reference)
+        _check(name, evaluator, subnets[:1], images, ExtractedModels)
         sides.append(_evaluator_side(evaluator, subnets, images, share=True))
     details: dict[str, object] = {"subnets": len(subnets), "images": len(images)}
     return Contest(name, _UNIT, "no relative positions", setting, sides[0], sides[1], details)

@@ -9,16 +9,17 @@ from functools import partial
 import torch
 
 from s4ext import __version__
+from s4ext.benchmark.baseline import ExtractedModels
 from s4ext.benchmark.contest import Contest, Setting
 from s4ext.benchmark.operators import against_strided_views
 from s4ext.benchmark.subnets import against_plain_loop, relative_against_absolute
-from s4ext.benchmark.workloads import CIFAR, SMALL, Workload
+from s4ext.benchmark.workloads import CIFAR, SHUNTED, SMALL, SWIN, Workload
 from s4ext.devices import named_device, named_dtype
 from s4ext.errors import S4Error
 from s4ext.evaluation.backend import Backend
 from s4ext.ops import library
 
-_RANDOM_SUBNETS = 300
+_RANDOM_SUBNETS, _FAMILY_SUBNETS = 300, 100
 Builder = Callable[[str, Setting], Contest]
 
 
@@ -37,6 +38,11 @@ def _uniform(workload: Workload, name: str, setting: Setting) -> Contest:
     return against_plain_loop(name, workload, workload.uniform_subnets(), setting)
 
 
+def _family(workload: Workload, name: str, setting: Setting) -> Contest:
+    subnets = workload.space.sample(_FAMILY_SUBNETS, seed=0)
+    return against_plain_loop(name, workload, subnets, setting, loop=ExtractedModels)
+
+
 def _operator(workload: Workload, kind: str, name: str, setting: Setting) -> Contest:
     return against_strided_views(name, workload, kind, setting)
 
@@ -49,6 +55,7 @@ GROUPS: dict[str, dict[str, Builder]] = {
         "cifar-random": partial(_random, CIFAR),
         "small-relative": lambda name, setting: relative_against_absolute(name, SMALL, setting),
     },
+    "families": {f"{each.name}-random": partial(_family, each) for each in (SWIN, SHUNTED)},
     "operators": {
         f"{workload.name}-{kind}": partial(_operator, workload, kind)
         for workload in (SMALL, CIFAR)

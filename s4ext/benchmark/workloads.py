@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from s4ext.families import ViT
-from s4ext.space import SearchSpace, Subnet
+from s4ext.families import Shunted, Swin, ViT
+from s4ext.space import SearchSpace, Subnets
 from s4ext.supernet import Supernet
 
 
@@ -27,27 +27,22 @@ class Sizes:
 @dataclass(frozen=True)
 class Workload:
     name: str
-    family: ViT
-    embed_dim: tuple[int, ...]
-    depth: tuple[int, ...]
-    num_heads: tuple[int, ...]
-    mlp_ratio: tuple[float, ...]
+    space: SearchSpace
     on_cpu: Sizes
     """For two threads."""
     on_gpu: Sizes
 
     @property
-    def space(self) -> SearchSpace:
-        choices = {name: getattr(self, name) for name in self.family.dimensions}
-        return SearchSpace(self.family, **choices)
+    def family(self) -> Any:
+        return self.space.family
 
-    def uniform_subnets(self) -> list[Subnet]:
+    def uniform_subnets(self) -> Subnets:
         """All that give every block the same choices."""
-        choices = product(self.embed_dim, self.depth, self.num_heads, self.mlp_ratio)
-        return [Subnet(embed_dim=w, depth=d, num_heads=h, mlp_ratio=r) for w, d, h, r in choices]
+        return SearchSpace(self.family, per_block=False, **self.space.choices).all_subnets()
 
     def with_relative_positions(self) -> Workload:
-        return replace(self, family=replace(self.family, relative_position=True))
+        family = replace(self.family, relative_position=True)
+        return replace(self, space=SearchSpace(family, **self.space.choices))
 
     def sizes(self, device: torch.device) -> Sizes:
         if device.type != "cpu":
@@ -77,21 +72,41 @@ class Workload:
 
 SMALL = Workload(
     "small",
-    ViT(image_size=224, patch_size=16, num_classes=100),
-    embed_dim=(320, 384, 448),
-    depth=(12, 13, 14),
-    num_heads=(5, 6, 7),
-    mlp_ratio=(3, 3.5, 4),
+    SearchSpace(
+        ViT(image_size=224, patch_size=16, num_classes=100),
+        embed_dim=(320, 384, 448),
+        depth=(12, 13, 14),
+        num_heads=(5, 6, 7),
+        mlp_ratio=(3, 3.5, 4),
+    ),
     on_cpu=Sizes(images=32, batches=(2, 4, 8, 32), images_for_many=2, baseline_subnets=3),
     on_gpu=Sizes(images=512, batches=(64, 128, 256, 512), images_for_many=256, baseline_subnets=12),
 )
 CIFAR = Workload(
     "cifar",
-    ViT(image_size=32, patch_size=4, num_classes=10),
-    embed_dim=(128, 160, 192),
-    depth=(5, 6, 7),
-    num_heads=(2, 3, 4),
-    mlp_ratio=(2, 2.5, 3),
+    SearchSpace(
+        ViT(image_size=32, patch_size=4, num_classes=10),
+        embed_dim=(128, 160, 192),
+        depth=(5, 6, 7),
+        num_heads=(2, 3, 4),
+        mlp_ratio=(2, 2.5, 3),
+    ),
     on_cpu=Sizes(images=256, batches=(16, 32, 64, 256), images_for_many=32, baseline_subnets=6),
     on_gpu=Sizes(images=4096, batches=(512, 1024, 4096), images_for_many=2048, baseline_subnets=12),
+)
+SWIN = Workload(
+    "swin",
+    SearchSpace(
+        Swin(num_classes=100), embed_dim=(84, 96, 108), depth=(4, 6, 8), mlp_ratio=(3, 3.5, 4)
+    ),
+    on_cpu=Sizes(images=32, batches=(1, 2, 4, 8, 32), images_for_many=4, baseline_subnets=3),
+    on_gpu=SMALL.on_gpu,
+)
+SHUNTED = Workload(
+    "shunted",
+    SearchSpace(
+        Shunted(num_classes=100), embed_dim=(56, 64, 72), depth=(3, 4, 5), mlp_ratio=(3, 3.5, 4)
+    ),
+    on_cpu=SWIN.on_cpu,
+    on_gpu=SMALL.on_gpu,
 )

@@ -12,7 +12,7 @@ from s4ext.cli.output import console, print_json, print_sections
 
 FORMAT = 1
 
-_ROWS_HELP = "Rows, or the groups evaluator (the default), operators and compiled."
+_ROWS_HELP = "Rows, or the groups evaluator (the default), families, operators and compiled."
 
 
 def bench(

@@ -16,7 +16,14 @@ from s4ext.ops.kernels import Kernels
 CPU = Setting(torch.device("cpu"), torch.float32)
 SIZES = Sizes(images=4, batches=(2, 4), images_for_many=2, baseline_subnets=2)
 FAMILY = s4ext.ViT(image_size=8, patch_size=4, num_classes=5, head_dim=8)
-TOY = Workload("toy", FAMILY, (16, 24), (1, 2), (1, 2), (1, 2.5), SIZES, SIZES)
+TOY = Workload(
+    "toy",
+    s4ext.SearchSpace(
+        FAMILY, embed_dim=(16, 24), depth=(1, 2), num_heads=(1, 2), mlp_ratio=(1, 2.5)
+    ),
+    SIZES,
+    SIZES,
+)
 
 
 @pytest.fixture(autouse=True)

@@ -1,0 +1,159 @@
+"""What every registered family must do."""
+
+import copy
+import itertools
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+import s4ext
+from s4ext.evaluation.plan import StepTable
+from s4ext.families import FAMILIES, Family
+from tests.evaluation.test_logits import assert_matches_pytorch, native_evaluator
+from tests.families.backbones import tiny_backbone
+from tests.networks import random_images, randomise
+from tests.reference import assert_same_bits
+
+SPACES = {
+    "vit": lambda _: s4ext.SearchSpace(
+        s4ext.ViT(image_size=12, patch_size=4, num_classes=7, head_dim=8),
+        embed_dim=[18, 24],
+        depth=[1, 2],
+        num_heads=[1, 2],
+        mlp_ratio=[1, 1.5],
+    ),
+    "swin": lambda _: s4ext.SearchSpace(
+        s4ext.Swin(image_size=20, num_classes=7, window_size=2),
+        embed_dim=[12, 15],
+        depth=[1, 2],
+        mlp_ratio=[1, 1.5],
+    ),
+    "shunted": lambda _: s4ext.SearchSpace(
+        s4ext.Shunted(image_size=20, num_classes=7),
+        embed_dim=[10, 12],
+        depth=[1, 2],
+        mlp_ratio=[1, 1.5],
+    ),
+    "ladder": lambda folder: s4ext.SearchSpace(
+        s4ext.LadderDecoder(backbone=tiny_backbone(folder), num_classes=7, head_dim=8),
+        embed_dim=[16, 24],
+        depth=[1, 2],
+        mlp_ratio=[1, 1.5],
+    ),
+}
+
+
+@pytest.fixture(scope="module", params=sorted(FAMILIES))
+def space(request, tmp_path_factory):
+    return SPACES[request.param](tmp_path_factory.mktemp(request.param))
+
+
+@pytest.fixture
+def supernet(space):
+    return randomise(s4ext.Supernet(space)).eval()
+
+
+def test_a_family_is_a_value(space):
+    family = space.family
+    for twin in (pickle.loads(pickle.dumps(family)), Family.from_dict(family.to_dict())):
+        assert (twin, hash(twin)) == (family, hash(family))
+
+
+def test_an_extracted_model_has_the_counted_size_and_the_same_logits(space, supernet):
+    subnets, images = space.sample(6, seed=0), random_images(space.family, 2)
+    for subnet, params in zip(subnets, space.family.count_params(subnets), strict=True):
+        model = supernet.extract(subnet)
+        assert sum(parameter.numel() for parameter in model.parameters()) == params
+        torch.testing.assert_close(model(images), supernet(images, subnet))
+
+
+def test_budgets_agree_with_brute_force(space):
+    """The subnets of one depth are equally likely."""
+    subnets = space.all_subnets()
+    params = np.array([sum(step.params for step in space.family.steps(s)) for s in subnets])
+    depths = np.array([subnet.depth for subnet in subnets])
+    budget = s4ext.Budget(params=int(np.median(params)))
+    fits = params <= budget.params
+    shares = [fits[depths == depth].mean() for depth in space.choices["depth"]]
+    assert space.share_within(budget) == pytest.approx(np.mean(shares), abs=1e-12)
+    assert len(space.all_subnets(budget)) == fits.sum()
+    assert (space.family.count_params(space.sample(50, budget=budget)) <= budget.params).all()
+
+
+def test_neighbours_are_the_shifts_that_can_be_built_and_fit(space):
+    budget = s4ext.Budget(params=int(space.family.count_params(space.largest)))
+    expected = set()
+    for direction in itertools.product((-1, 0, 1), repeat=len(space.dimensions)):
+        try:
+            centre = space.shifted(direction).center
+        except s4ext.S4Error:
+            continue
+        if any(direction) and space.family.count_params(centre) <= budget.params:
+            expected.add(direction)
+    assert set(space.neighbors(budget)) == expected != set()
+
+
+def test_saved_networks_give_the_same_bits(space, supernet, tmp_path):
+    subnet, images = space.sample(1, seed=3)[0], random_images(space.family, 2)
+    model = supernet.extract(subnet)
+    supernet.save(tmp_path)
+    model.save(tmp_path)
+    assert_same_bits(s4ext.Supernet.load(tmp_path)(images, subnet), supernet(images, subnet))
+    assert_same_bits(s4ext.Model.load(tmp_path)(images), model(images))
+
+
+def test_gradients_reach_a_subnets_slices_and_nothing_else(space, supernet):
+    supernet(random_images(space.family, 4), space.smallest).square().sum().backward()
+    used = supernet.extract(space.smallest).state_dict()
+    for name, parameter in supernet.named_parameters():
+        if name in used:
+            inside = parameter.grad[tuple(map(slice, used[name].shape))]
+            assert inside.count_nonzero() == parameter.grad.count_nonzero(), name
+        else:
+            assert parameter.grad is None, name
+
+
+def test_training_fits_a_few_images(space):
+    torch.manual_seed(0)
+    supernet, data = s4ext.Supernet(space), (random_images(space.family, 7), torch.arange(7))
+    s4ext.train(supernet, data, epochs=40, lr=5e-3, flip=False, drop_path=0.05)
+    assert s4ext.Evaluator(supernet, backend="native").accuracy([space.center], data)[0] > 0.5
+
+
+def test_native_logits_meet_the_tolerance(target, space, supernet):
+    subnets, images = space.sample(4, seed=0), random_images(space.family, 3)
+    logits = native_evaluator(target, supernet).logits(subnets, images)
+    assert_matches_pytorch(logits, supernet, subnets, images, target.dtype)
+
+
+def test_sharing_and_batching_change_no_bit(target, space, supernet):
+    subnets, images = space.sample(8, seed=1), random_images(space.family, 3)
+    together = native_evaluator(target, supernet).logits(subnets, images)
+    alone = native_evaluator(target, supernet, share=False).logits(subnets, images[1:2])
+    assert_same_bits(alone, together[:, 1:2])
+
+
+def test_work_is_shared(space, supernet):
+    subnets = space.sample(30, seed=0)
+    executed = sum(plan.macs for plan in StepTable(supernet, subnets).plans())
+    assert executed < 0.7 * space.family.count_macs(subnets).sum()
+
+
+@pytest.mark.parametrize("backend", ["torch", "auto"])
+def test_the_other_back_ends_meet_the_tolerance(space, supernet, backend):
+    subnets, images = space.sample(8, seed=2), random_images(space.family, 3)
+    logits = s4ext.Evaluator(supernet, torch.float32, backend).logits(subnets, images)
+    assert_matches_pytorch(logits, supernet, subnets, images, torch.float32)
+
+
+def test_weights_outside_a_subnet_do_not_reach_it(space, supernet):
+    subnet, images = space.smallest, random_images(space.family, 2)
+    poisoned, used = copy.deepcopy(supernet), supernet.extract(subnet).state_dict()
+    for name, parameter in poisoned.named_parameters():
+        parameter.data.fill_(torch.nan)
+        if name in used:
+            parameter.data[tuple(map(slice, used[name].shape))] = used[name]
+    clean, dirty = (s4ext.Evaluator(each, backend="native") for each in (supernet, poisoned))
+    assert_same_bits(dirty.logits([subnet], images), clean.logits([subnet], images))
