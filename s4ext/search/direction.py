@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,12 +30,36 @@ class Move:
     blocked: tuple[Direction, ...]
 
 
+RuleOut = Callable[[SearchSpace], str | None]
+"""Gives the reason why a space must not be moved to, or None."""
+
+
+def ruled_out_moves(space: SearchSpace, rule_out: RuleOut | None) -> dict[Direction, str]:
+    """The moves that the family can build, but that `rule_out` or the space's limits forbid."""
+    reasons = {}
+    for direction, other in _buildable(space).items():
+        past = (
+            f"{name} {other.choices[name][-1]:g} is past the space's limit of {limit:g}"
+            for name, limit in space.limits.items()
+            if other.choices[name][-1] > limit
+        )
+        if reason := next(past, None) or (rule_out and rule_out(other)):
+            reasons[direction] = str(reason)
+    return reasons
+
+
 def choose_move(
-    space: SearchSpace, budget: Budget, gradient: Gradient, visited: Collection[SearchSpace]
+    space: SearchSpace,
+    budget: Budget,
+    gradient: Gradient,
+    visited: Collection[SearchSpace],
+    ruled_out: Collection[Direction],
 ) -> Move:
-    buildable, legal = _smallest_first(space.neighbors()), space.neighbors(budget)
-    allowed = [direction for direction in buildable if direction in legal]
-    blocked = tuple(sorted(buildable.keys() - legal.keys()))
+    buildable, legal = _smallest_first(_buildable(space)), space.neighbors(budget)
+    allowed = [
+        direction for direction in buildable if direction in legal and direction not in ruled_out
+    ]
+    blocked = tuple(sorted(buildable.keys() - legal.keys() - set(ruled_out)))
     gain = np.array([list(gradient.gain.values())])
 
     unlimited = _steepest(gain, list(buildable))[0]
@@ -53,6 +77,10 @@ def choose_move(
     if legal[allowed[pick]] in visited:
         return Move(None, "revisit", cosine, confidence, preferred, blocked)
     return Move(allowed[pick], None, cosine, confidence, preferred, blocked)
+
+
+def _buildable(space: SearchSpace) -> dict[Direction, SearchSpace]:
+    return SearchSpace.from_dict(space.family, space.to_dict() | {"limits": None}).neighbors()
 
 
 def _smallest_first(spaces: Mapping[Direction, SearchSpace]) -> dict[Direction, SearchSpace]:

@@ -4,21 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from numbers import Real
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
+from s4ext.errors import S4Error
 from s4ext.search import scoring
-from s4ext.search.direction import choose_move
+from s4ext.search.direction import RuleOut, choose_move, ruled_out_moves
 from s4ext.search.gradient import MAX_SAMPLES, accuracy_gradient, check_gradient_arguments
+from s4ext.search.s3 import THRESHOLD, s3_gradient, s3_move
 from s4ext.search.scoring import ImageScorer, Score
 from s4ext.space import Budget, SearchSpace, Subnets, count
 from s4ext.space.budget import checked_budget
 from s4ext.space.search_space import Direction
-from s4ext.space.values import checked_integer, checked_seed
+from s4ext.space.values import checked_integer, checked_seed, shown
 
-METHODS = ("s4",)
+METHODS = ("s4", "s3", "s3-backtrack", "fixed")
 
 _SURVEY_SHARE = 0.1
 _MIN_SURVEY_IMAGES = 200
@@ -48,21 +51,26 @@ class Iteration:
     """What was measured in one space, and what followed. Directions are keys of its `neighbors`."""
 
     space: SearchSpace
+    share_within: float
+    """The share of its random subnets that fit the budget. Under S3 it can be 0."""
     gradient: dict[str, float]
-    """The score gained per step along each dimension."""
+    """The score gained per step along each dimension: under S3, the E-T score."""
     standard_error: dict[str, float]
     direction: Direction | None
     """None where the exploration stopped."""
     stop_reason: str | None
-    """One of "no_legal_neighbor", "zero_gradient", "no_ascent" and "revisit". None if it moved."""
+    """None if it moved. Else "no_legal_neighbor", "zero_gradient", "no_ascent", "revisit" or,
+    under S3, "below_threshold"."""
     cosine: float | None
-    """The highest between the gradient and a legal direction."""
+    """The highest between the gradient and a legal direction. None under S3."""
     confidence: float
     """The share of bootstrap draws that pick the same legal neighbour, or likewise pick none."""
     preferred: Direction | None
-    """Where the gradient would lead with no budget."""
+    """Where the gradient would lead with no budget and nothing ruled out."""
     blocked: tuple[Direction, ...] = field(repr=False)
     """The neighbours that the family can build but the budget rules out."""
+    ruled_out: dict[Direction, str] = field(repr=False)
+    """The neighbours that `rule_out` or the space's limits forbid, with the reasons."""
     survey: Survey | None = field(repr=False)
 
     def to_dict(self) -> dict[str, Any]:
@@ -73,6 +81,7 @@ class Iteration:
 
         return {
             "space": _choices(self.space),
+            "share_within": self.share_within,
             "gradient": dict(self.gradient),
             "standard_error": dict(self.standard_error),
             "direction": named(self.direction),
@@ -81,6 +90,10 @@ class Iteration:
             "confidence": self.confidence,
             "preferred": named(self.preferred),
             "blocked": [named(direction) for direction in self.blocked],
+            "ruled_out": [
+                {"direction": named(direction), "reason": reason}
+                for direction, reason in self.ruled_out.items()
+            ],
             "survey": None if self.survey is None else self.survey.to_dict(),
         }
 
@@ -90,14 +103,25 @@ class Exploration:
     """The path that a space took."""
 
     space: SearchSpace
-    """The last space. `fit` has not seen it if the last iteration moved."""
+    """The space to search: `reached`, unless backtracking left that."""
     iterations: tuple[Iteration, ...]
     stop_reason: str
-    """That of the last iteration, or "iterations" if all of them moved."""
+    """That of the last iteration, or "iterations" if all of them moved, or "fixed"."""
+    method: str
+    reached: SearchSpace = field(repr=False)
+    """Where the moves ended. `fit` has not seen it if the last iteration moved."""
+    backtracks: int
+    """The steps from `reached` back to `space`."""
+    fits: bool
+    """Whether any subnet of `space` fits the budget. Only "s3" can end where none does."""
 
     def to_dict(self) -> dict[str, Any]:
         return {
+            "method": self.method,
             "space": _choices(self.space),
+            "fits": self.fits,
+            "reached": _choices(self.reached),
+            "backtracks": self.backtracks,
             "iterations": [iteration.to_dict() for iteration in self.iterations],
             "stop_reason": self.stop_reason,
         }
@@ -114,6 +138,8 @@ def explore(
     *,
     estimator: str = "default",
     survey: int = 300,
+    threshold: float = THRESHOLD,
+    rule_out: RuleOut | None = None,
     on_iteration: Callable[[Iteration], object] | None = None,
 ) -> Exploration:
     """Move `space` up the accuracy gradient, one legal step for each of at most `iterations`.
@@ -122,16 +148,27 @@ def explore(
     `samples` and `estimator` go to `accuracy_gradient`. Each iteration also scores `survey` random
     subnets, and is passed to `on_iteration` when it ends. All arguments are checked before the
     first `fit`.
+
+    That is the method "s4". "s3" moves each dimension whose slope passes `threshold`, whatever the
+    budget, and "s3-backtrack" then returns to the latest space in which something fits. "fixed"
+    stays where it is. Under any of them `rule_out(space)` forbids a space by returning the reason.
     """
     check_gradient_arguments(space, samples, estimator)
     budget = checked_budget(budget)
     scoring.check_callable("fit", fit)
     scoring.check_callable("on_iteration", on_iteration, optional=True)
+    scoring.check_callable("rule_out", rule_out, optional=True)
     scoring.check_option("method", method, METHODS)
     checked_integer("iterations", iterations, 0)
     checked_integer("survey", survey, 0, MAX_SAMPLES)
+    if isinstance(threshold, bool) or not (isinstance(threshold, Real) and float(threshold) >= 0):
+        raise S4Error(f"threshold must be a number of at least 0, not {shown(threshold)}")
     seeds = np.random.default_rng(checked_seed(seed))
     space.check_legal(budget)
+    if rule_out and (reason := rule_out(space)):
+        raise S4Error(f"the start space is ruled out: {reason}")
+    if method == "fixed":
+        return _ended(method, [], space, budget, "fixed")
 
     slice_seed = _next_seed(seeds)
     done: list[Iteration] = []
@@ -139,20 +176,45 @@ def explore(
         gradient_seed, survey_seed = _next_seed(seeds), _next_seed(seeds)
         score = fit(space)
         scoring.check_callable("what fit returns", score)
-        gradient = accuracy_gradient(space, score, samples, gradient_seed, estimator)
-        move = choose_move(space, budget, gradient, [past.space for past in done])
+        ruled_out = ruled_out_moves(space, rule_out)
+        if method == "s4":
+            gradient = accuracy_gradient(space, score, samples, gradient_seed, estimator)
+            move = choose_move(space, budget, gradient, [past.space for past in done], ruled_out)
+        else:
+            gradient = s3_gradient(space, budget, score, samples, gradient_seed)
+            move = s3_move(gradient, threshold, space.neighbors().keys() - ruled_out.keys())
         surveyed = _survey(space.sample(survey, survey_seed), score, slice_seed) if survey else None
         # The score may hold a supernet, which must not stay in memory beside the next one.
         del score
         done.append(
-            Iteration(space, gradient.gain, gradient.standard_error, survey=surveyed, **vars(move))
+            Iteration(
+                space,
+                space.share_within(budget),
+                gradient.gain,
+                gradient.standard_error,
+                ruled_out=ruled_out,
+                survey=surveyed,
+                **vars(move),
+            )
         )
         if on_iteration is not None:
             on_iteration(done[-1])
         if move.direction is None:
-            return Exploration(space, tuple(done), str(move.stop_reason))
+            return _ended(method, done, space, budget, str(move.stop_reason))
         space = space.shifted(move.direction)
-    return Exploration(space, tuple(done), "iterations")
+    return _ended(method, done, space, budget, "iterations")
+
+
+def _ended(
+    method: str, done: list[Iteration], reached: SearchSpace, budget: Budget, stop_reason: str
+) -> Exploration:
+    way_back = [reached, *(past.space for past in reversed(done) if past.direction)]
+    fits = [space.share_within(budget) > 0 for space in way_back]
+    # The start space is legal, so the way back ends there at the latest.
+    steps = fits.index(True) if method == "s3-backtrack" else 0
+    return Exploration(
+        way_back[steps], tuple(done), stop_reason, method, reached, steps, fits[steps]
+    )
 
 
 def _survey(subnets: Subnets, score: Score, slice_seed: int) -> Survey:
