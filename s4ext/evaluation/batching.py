@@ -10,7 +10,7 @@ import torch
 from s4ext.devices import free_gpu_bytes
 from s4ext.errors import S4Error
 from s4ext.evaluation.plan import Plan
-from s4ext.families.step import Step
+from s4ext.families.step import Step, widest_sides
 from s4ext.supernet.network import Network
 
 LEAVES_AT_ONCE = 32
@@ -28,6 +28,7 @@ _FLOAT_BYTES = 4
 
 
 def preferred_batch(steps: Sequence[Step], device: torch.device, dtype: torch.dtype) -> int:
+    steps = [*steps, *widest_sides(steps)]
     image_bytes = max(step.output_elements for step in steps if step.params) * dtype.itemsize
     if device.type != "cpu":
         return max(_ACTIVATION_BYTES_ON_GPU // image_bytes, 1)
@@ -42,7 +43,7 @@ def even_batch(images: int, most: int, device: torch.device) -> int:
 
 
 class Memory:
-    """Divides a limit among prepared weights, activations and resident images."""
+    """Divides a limit among prepared weights, activations, and resident images or features."""
 
     def __init__(
         self,
@@ -57,6 +58,9 @@ class Memory:
         self._on_host = device.type == "cpu"
         if self._on_host:
             self._fixed += _SCRATCH_BYTES_PER_THREAD * torch.get_num_threads()
+        if front_end := network.front_end:
+            group = front_end.group_size(device)
+            self._fixed += group * front_end.scratch_elements * dtype.itemsize
         if limit is not None:
             self._limit = limit
         elif device.type == "cuda":
@@ -67,20 +71,35 @@ class Memory:
     @property
     def for_images(self) -> int:
         """What a data set may take up to stay on the device. The host reads it in place."""
-        return 0 if self._on_host else max(self._limit - self._fixed, 0) // 2
+        return 0 if self._on_host or self._network.front_end else self._half_of_the_rest
+
+    @property
+    def for_features(self) -> int:
+        """What a front end's features of a data set may take up."""
+        return self._half_of_the_rest if self._network.front_end else 0
+
+    @property
+    def _half_of_the_rest(self) -> int:
+        return max(self._limit - self._fixed, 0) // 2
 
     def largest_batch(self, plan: Plan, image_elements: int) -> int:
         family, steps = self._network.family, plan.steps
         input_elements = max(image_elements, family.in_chans * family.image_size**2)
         activations = plan.slots * max(step.output_elements for step in steps)
-        scratch = max(step.scratch_elements for step in steps)
+        activations += sum(side.output_elements for side in plan.sides)
+        if front_end := self._network.front_end:
+            # As they are computed, as they are read back, and the batch before.
+            activations += 3 * math.prod(front_end.shape)
+        scratch = max(step.scratch_elements for step in [*steps, *plan.sides])
         # Logits are stacked, and a metric makes a few temporaries of their size.
         floats = 3 * input_elements + 4 * min(LEAVES_AT_ONCE, plan.leaf_count) * family.num_classes
         per_image = (activations + scratch) * self._dtype.itemsize + floats * _FLOAT_BYTES
-        fixed = self._fixed + self.for_images
+        fixed = self._fixed + self.for_images + self.for_features
         if fixed + per_image > self._limit:
+            # Half of what the weights leave goes to the data, where any is kept.
+            keeps_data = self._network.front_end or not self._on_host
             raise S4Error(
                 f"memory_limit is {self._limit:,} bytes, but the weights and one image need "
-                f"{fixed + per_image:,}"
+                f"{self._fixed + per_image * (2 if keeps_data else 1):,}"
             )
         return (self._limit - fixed) // per_image

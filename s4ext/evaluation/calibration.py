@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from s4ext.errors import BackendError, S4Warning
 from s4ext.evaluation.batching import preferred_batch
 from s4ext.evaluation.timing import fastest_runs
 from s4ext.evaluation.weights import PreparedWeights
-from s4ext.families.step import Step
+from s4ext.families.step import SideOutputs, Step, widest_sides
 from s4ext.ops.pytorch import PYTORCH
 from s4ext.ops.tolerance import allowed_error, largest_error
 from s4ext.supernet.network import Network
@@ -37,7 +38,8 @@ def check_choices(choices: Mapping[str, str] | None, network: Network) -> None:
     """Refuse any choices but those that `calibrate` could make for this network."""
     if not choices:
         return
-    kinds = {kind_of(step) for step in network.steps(network.typical_subnet) if step.params}
+    steps = network.steps(network.typical_subnet)
+    kinds = {kind_of(step) for step in [*steps, *widest_sides(steps)] if step.params}
     complete = isinstance(choices, Mapping) and choices.keys() == kinds
     if not complete or any(choice not in ("native", "torch") for choice in choices.values()):
         raise BackendError(
@@ -46,16 +48,21 @@ def check_choices(choices: Mapping[str, str] | None, network: Network) -> None:
         )
 
 
+def _each(change: Callable[[Tensor], Tensor], x: Any) -> Any:
+    return tuple(map(change, x)) if isinstance(x, tuple) else change(x)
+
+
 def _fault(
-    network: Network, step: Step, x: Tensor, native: PreparedWeights, pytorch: PreparedWeights
+    network: Network, step: Step, x: Any, native: PreparedWeights, pytorch: PreparedWeights
 ) -> str | None:
     """What is wrong with the kernels' result for this step, if anything.
 
     They run on the whole batch, since its size decides which kernels a GPU launches.
     """
-    few = x[_CHECKED_IMAGES]
-    exact = step.run(PYTORCH, PreparedWeights(network, PYTORCH, torch.float64), few.double())
-    allowed = allowed_error(step.run(PYTORCH, pytorch, few), exact, x.dtype)
+    few = _each(lambda tensor: tensor[_CHECKED_IMAGES], x)
+    in_float64 = PreparedWeights(network, PYTORCH, torch.float64)
+    exact = step.run(PYTORCH, in_float64, _each(Tensor.double, few))
+    allowed = allowed_error(step.run(PYTORCH, pytorch, few), exact, native.dtype)
     try:
         error = largest_error(step.run(native.ops, native, x)[_CHECKED_IMAGES], exact)
     except RuntimeError as failure:
@@ -77,16 +84,18 @@ def calibrate(
     family, device = network.family, next(network.parameters()).device
     pytorch = PreparedWeights(network, PYTORCH, dtype)
     batch = min(preferred_batch(steps, device, dtype), largest_batch)
-    shape = (batch, family.in_chans, family.image_size, family.image_size)
+    image = (family.in_chans, family.image_size, family.image_size)
+    shape = (batch, *(network.front_end.shape if network.front_end else image))
     x = torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(
         device, dtype
     )
 
     calls = 1 if device.type == "cpu" else _QUEUED_CALLS
-    occurrences = Counter(map(kind_of, steps))
+    occurrences = Counter(map(kind_of, [*steps, *widest_sides(steps)]))
     choices: dict[str, str] = {}
     seconds: dict[str, list[float]] = {}
-    for step in steps:
+
+    def run(step: Step, x: Any) -> Tensor:
         kind = kind_of(step)
         if step.params and kind not in choices:
             fault = _fault(network, step, x, native, pytorch)
@@ -99,7 +108,11 @@ def calibrate(
                 fastest = fastest_runs(works, device, _TIMED_RUNS, calls)
                 seconds[kind] = [occurrences[kind] * each for each in fastest]
         weights = native if choices.get(kind) == "native" else pytorch
-        x = step.run(weights.ops, weights, x)
+        return step.run(weights.ops, weights, x)
+
+    sides = SideOutputs(widest_sides(steps), partial(run, x=x))
+    for step in steps:
+        x = run(step, sides.with_input(step, x))
 
     total = sum(map(min, seconds.values()))
     for kind, (native_seconds, torch_seconds) in seconds.items():

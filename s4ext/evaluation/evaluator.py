@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import islice
 from numbers import Integral
 from typing import Any
@@ -19,6 +20,7 @@ from s4ext.evaluation import metrics
 from s4ext.evaluation.backend import Backend, Session
 from s4ext.evaluation.batching import LEAVES_AT_ONCE, Memory, even_batch, preferred_batch
 from s4ext.evaluation.calibration import check_choices
+from s4ext.evaluation.features import FeatureSource
 from s4ext.evaluation.plan import Plan, StepTable
 from s4ext.evaluation.selection import Selection
 from s4ext.evaluation.walk import walk
@@ -112,22 +114,26 @@ class Evaluator:
     def accuracy(self, subnets: SubnetList, data: Any, top_k: int = 1) -> NDArray[np.float64]:
         """Each subnet's share of images whose label is among its `top_k` classes."""
         top_k = min(_positive("top_k", top_k), self.supernet.family.num_classes)
-        return self._mean(subnets, data, metrics.hits(top_k, summed=True))
+        images = Selection(self._resident(data))
+        return self._mean(subnets, images, metrics.hits(top_k, summed=True))
 
     def loss(self, subnets: SubnetList, data: Any) -> NDArray[np.float64]:
         """Each subnet's mean cross-entropy."""
-        return self._mean(subnets, data, metrics.LOSS)
+        return self._mean(subnets, Selection(self._resident(data)), metrics.LOSS)
 
     def correct(
         self, subnets: SubnetList, data: Any, indices: ArrayLike | None = None
     ) -> NDArray[np.bool_]:
         """[subnets, images]: whether the top class is the label, on the chosen images or on all."""
-        selection = Selection.of(self._source(data), indices)
-        return self._evaluate(subnets, selection, metrics.hits(1, summed=False)).cpu().numpy()
+        return self._marks(subnets, Selection.of(self._source(data), indices))
 
     def scorer(self, data: Any) -> Scorer:
-        """`accuracy` on this data as a function for `explore` and `evolve`."""
-        return Scorer(self, self._resident(data))
+        """`accuracy` on this data as a function for `explore` and `evolve`.
+
+        It keeps a frozen front end's features of each image from one call to the next.
+        """
+        # Those images are read only once, so they need not move to the device.
+        return Scorer(self, self._source(data) if self.supernet.front_end else self._resident(data))
 
     @contextmanager
     def frozen(self) -> Iterator[None]:
@@ -167,8 +173,17 @@ class Evaluator:
     def _resident(self, data: Any) -> ImageSource:
         return self._source(data).resident(self.device, self._memory().for_images)
 
-    def _mean(self, subnets: SubnetList, data: Any, metric: metrics.Metric) -> NDArray[np.float64]:
-        selection = Selection.of(self._resident(data), None)
+    def _features(self, source: ImageSource) -> FeatureSource | None:
+        if not (self.supernet.front_end and self._share):
+            return None
+        return FeatureSource(self.supernet, source, self.dtype, self._memory().for_features)
+
+    def _marks(self, subnets: SubnetList, selection: Selection) -> NDArray[np.bool_]:
+        return self._evaluate(subnets, selection, metrics.hits(1, summed=False)).cpu().numpy()
+
+    def _mean(
+        self, subnets: SubnetList, selection: Selection, metric: metrics.Metric
+    ) -> NDArray[np.float64]:
         if not selection.count:
             raise S4Error("the data holds 0 images")
         return self._evaluate(subnets, selection, metric).cpu().numpy() / selection.count
@@ -180,6 +195,8 @@ class Evaluator:
                 f"subnets must be a Subnet or a list of them, not {type(subnets).__name__}"
             )
         table = StepTable(self.supernet, [subnets] if isinstance(subnets, Subnet) else subnets)
+        if images.features is None and not table.fits_one_plan:
+            images = replace(images, features=self._features(images.source))
         session, device = self._session(), self.device
         results = metric.zeros(len(table), images.count, device)
         with torch.autocast(device.type, enabled=False):
@@ -210,7 +227,10 @@ class Evaluator:
                 check_labels(labels, classes)
             else:
                 label_range = torch.stack(torch.cat([label_range, labels]).aminmax())
-            leaves = walk(plan, self.supernet.to_input(batch, dtype), session.weights_for)
+            if images.features is None:
+                batch = self.supernet.first_input(batch, dtype)
+            leaves = walk(plan, batch, session.weights_for)
+            del batch
             for first in range(0, plan.leaf_count, LEAVES_AT_ONCE):
                 logits = torch.stack(list(islice(leaves, LEAVES_AT_ONCE)))
                 metric.add(results[first : first + LEAVES_AT_ONCE], span, logits, labels)
@@ -229,13 +249,21 @@ class Scorer:
 
     def __init__(self, evaluator: Evaluator, source: ImageSource) -> None:
         self._evaluator, self._source = evaluator, source
+        self._features: FeatureSource | None = None
 
     @property
     def num_images(self) -> int:
         return len(self._source)
 
     def __call__(self, subnets: Sequence[Subnet]) -> NDArray[np.float64]:
-        return self._evaluator.accuracy(subnets, self._source)
+        return self._evaluator._mean(subnets, self._selection(None), metrics.hits(1, summed=True))
 
     def correct(self, subnets: Sequence[Subnet], indices: ArrayLike) -> NDArray[np.bool_]:
-        return self._evaluator.correct(subnets, self._source, indices)
+        return self._evaluator._marks(subnets, self._selection(indices))
+
+    def _selection(self, indices: ArrayLike | None) -> Selection:
+        evaluator = self._evaluator
+        if self._features is None or not self._features.is_current(evaluator.dtype):
+            self._features = None  # Frees their memory first.
+            self._features = evaluator._features(self._source)
+        return Selection.of(self._source, indices, self._features)

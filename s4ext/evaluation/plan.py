@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from s4ext import _space
-from s4ext.families.step import Branch, Step, first_token_flags
+from s4ext.families.step import Branch, Side, Step, first_token_flags, widest_sides
 from s4ext.space import Subnet
 from s4ext.supernet.network import Network
 
@@ -33,6 +33,7 @@ class Call(NamedTuple):
     @property
     def macs(self) -> int:
         own = self.step.first_token_macs if self.first_token_only else self.step.macs
+        own -= sum(side.macs for side in self.step.sides())
         if not isinstance(self.step, Branch):
             return own
         return own + sum(map(self.step.sibling_macs, self.sibling_sizes[:-1]))
@@ -43,6 +44,8 @@ class Plan:
     calls: list[Call]
     steps: list[Step]
     """The distinct steps of `calls`."""
+    sides: list[Side]
+    """Computed once, before the calls."""
     slots: int
     subnets: NDArray[np.intp]
     """The places, in the caller's order, of the subnets that this plan computes."""
@@ -56,7 +59,7 @@ class Plan:
     @property
     def macs(self) -> int:
         """The multiply-adds that are executed for one image."""
-        return sum(call.macs for call in self.calls)
+        return sum(call.macs for call in self.calls) + sum(side.macs for side in self.sides)
 
 
 class StepTable:
@@ -91,6 +94,10 @@ class StepTable:
     def __len__(self) -> int:
         return len(self._rows)
 
+    @property
+    def fits_one_plan(self) -> bool:
+        return len(self) <= _SUBNETS_PER_PLAN
+
     def plans(self, share: bool = True) -> Iterator[Plan]:
         """Without `share`, each subnet is a plan of its own and computes every token."""
         if not len(self):
@@ -117,4 +124,4 @@ class StepTable:
         distinct = [
             self.steps[number] for number in {numbers[-1] for _, numbers, *_ in instructions}
         ]
-        return Plan(calls, distinct, slots, subnets, leaves)
+        return Plan(calls, distinct, widest_sides(distinct), slots, subnets, leaves)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from s4ext.data.source import ImageSource, to_device
+from s4ext.data.source import ImageSource, TensorSource, to_device
 from s4ext.errors import S4Error
 
 
@@ -28,26 +28,34 @@ def _positions(indices: ArrayLike) -> Tensor:
 
 @dataclass(frozen=True)
 class Selection:
-    count: int
-    read: Callable[[slice], tuple[Tensor, Tensor]]
+    source: ImageSource
+    positions: Tensor | None = None
+    features: ImageSource | None = None
+    """A front end's features of the same images, which are then read instead."""
 
     @classmethod
-    def of(cls, source: ImageSource, indices: ArrayLike | None) -> Selection:
-        if indices is None:
-            return cls(len(source), source.read)
-        chosen = _positions(indices)
-        return cls(len(chosen), lambda span: source.read(chosen[span]))
+    def of(
+        cls, source: ImageSource, indices: ArrayLike | None, features: ImageSource | None = None
+    ) -> Selection:
+        return cls(source, None if indices is None else _positions(indices), features)
 
     @classmethod
     def of_images(cls, images: Tensor) -> Selection:
-        labels = images.new_zeros(len(images), dtype=torch.int64)
-        return cls(len(images), lambda span: (images[span], labels[span]))
+        return cls(TensorSource(images, images.new_zeros(len(images), dtype=torch.int64)))
+
+    @property
+    def count(self) -> int:
+        return len(self.source if self.positions is None else self.positions)
 
     def image_elements(self) -> int:
-        return self.read(slice(0, 1))[0].numel()
+        return self.source.read(self._at(slice(0, 1)))[0].numel()
 
     def batches(self, size: int, device: torch.device) -> Iterator[tuple[slice, Tensor, Tensor]]:
+        source = self.source if self.features is None else self.features
         for start in range(0, self.count, size):
             span = slice(start, min(start + size, self.count))
-            images, labels = self.read(span)
+            images, labels = source.read(self._at(span))
             yield span, to_device(images, device), to_device(labels, device)
+
+    def _at(self, span: slice) -> slice | Tensor:
+        return span if self.positions is None else self.positions[span]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from s4ext.evaluation.plan import Plan
 from s4ext.evaluation.weights import PreparedWeights
-from s4ext.families.step import Branch, Step
+from s4ext.families.step import Branch, SideOutputs, Step
 
 
 def walk(
@@ -17,8 +17,14 @@ def walk(
     """Yields the logits of each of the plan's leaves, in order."""
     slots = {0: images}
     del images
+
+    def run_side(side: Step) -> Tensor:
+        weights = weights_for(side)
+        return side.run(weights.ops, weights, slots[0])
+
+    sides = SideOutputs(plan.sides, run_side)
     for step, sizes, first_token_only, source, frees_input, outputs in plan.calls:
-        x = slots.pop(source) if frees_input else slots[source]
+        x = sides.with_input(step, slots.pop(source) if frees_input else slots[source])
         weights = weights_for(step)
         if isinstance(step, Branch):
             results = step.run_siblings(

@@ -20,7 +20,7 @@ class PreparedWeights:
     def __init__(self, network: Network, ops: Operators, dtype: torch.dtype) -> None:
         self.ops = ops
         self._live = LiveWeights(network)
-        self._dtype = dtype
+        self.dtype = dtype
         self._tensors: dict[object, Tensor] = {}
         self._layers: dict[object, Layer] = {}
 
@@ -55,4 +55,4 @@ class PreparedWeights:
         return False
 
     def _cast(self, tensor: Tensor) -> Tensor:
-        return tensor.detach().to(self._dtype).contiguous()
+        return tensor.detach().to(self.dtype).contiguous()

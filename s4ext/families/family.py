@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from numbers import Integral
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from s4ext.errors import S4Error
+from s4ext.families.front_end import FrontEnd
 from s4ext.families.step import Step
 from s4ext.space import Layout, Subnet, count, steps_of
 
@@ -50,15 +52,26 @@ class Family(Layout[Step]):
         """Each channel's mean and std, where the family and not the data decides them."""
         return None
 
+    def front_end(self, largest: Subnet) -> FrontEnd | None:
+        """What feeds the first step of `largest` and of all smaller subnets, if not the images."""
+        return None
+
+    @classmethod
+    def options_beside(cls, options: dict[str, Any], folder: Path) -> dict[str, Any]:
+        """Saved options, with any files that they name looked for in `folder` too."""
+        return options
+
     def to_dict(self) -> dict[str, Any]:
         return {"name": self.name, **asdict(self)}
 
     @staticmethod
-    def from_dict(fields: Mapping[str, Any]) -> Family:
+    def from_dict(fields: Mapping[str, Any], saved_in: Path | None = None) -> Family:
         options = dict(fields)
         name = options.pop("name", None)
         if name not in FAMILIES:
             raise S4Error(f"unknown family {name!r}: choose from {', '.join(FAMILIES)}")
+        if saved_in is not None:
+            options = FAMILIES[name].options_beside(options, saved_in)
         try:
             return FAMILIES[name](**options)
         except TypeError as error:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Sequence
-from typing import Protocol
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -64,6 +64,13 @@ class Step(SizedStep):
 
     def slices(self) -> Sequence[Slice]:
         """The layers that this step derives for its own width."""
+        return ()
+
+    def sides(self) -> Sequence[Side]:
+        """With any, this step's `x` is a tuple: its input, and then their outputs.
+
+        Its own shapes, slices and sizes include theirs.
+        """
         return ()
 
     def initial(self, name: str, shape: Shape) -> Tensor:
@@ -140,6 +147,40 @@ class Branch(Step):
 
     def run(self, ops: Operators, weights: Weights, x: Tensor) -> Tensor:
         return self.run_siblings(ops, weights, x, [self.size])[0]
+
+
+class Side(Step):
+    """Runs on the first step's input, so its output is the same after any prefix.
+
+    Its last dimension is `size`, and a smaller sibling's output is the leading slice of that.
+    """
+
+    @property
+    @abstractmethod
+    def size(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def sibling_key(self) -> Hashable: ...
+
+
+def widest_sides(steps: Iterable[Step]) -> list[Side]:
+    """The sides whose outputs hold all that these steps read."""
+    sides = sorted((side for step in steps for side in step.sides()), key=lambda side: side.size)
+    return list({side.sibling_key: side for side in sides}.values())
+
+
+class SideOutputs:
+    """Computes the widest sides of one batch, and hands each step its slices."""
+
+    def __init__(self, widest: Iterable[Side], run: Callable[[Side], Tensor]) -> None:
+        self._outputs = {side.sibling_key: run(side) for side in widest}
+
+    def with_input(self, step: Step, x: Tensor) -> Any:
+        """What the step takes as its `x`."""
+        if not (sides := step.sides()):
+            return x
+        return x, *(self._outputs[side.sibling_key][..., : side.size] for side in sides)
 
 
 def first_token_flags(steps: Sequence[Step]) -> list[bool]:

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 
 from s4ext.errors import S4Error
 from s4ext.families import Family
+from s4ext.families.front_end import Features
 from s4ext.families.slices import Parameters, Slice
-from s4ext.families.step import Branch, Step, is_norm
+from s4ext.families.step import Branch, SideOutputs, Step, is_norm, widest_sides
 from s4ext.ops.operands import Layer
 from s4ext.ops.pytorch import PYTORCH, leading
 from s4ext.space import Subnet
@@ -64,8 +65,8 @@ class Network(nn.Module, ABC):
         super().__init__()
         if not isinstance(family, Family):
             raise S4Error(f"a family such as s4ext.ViT(...) is needed, not {family!r}")
-        halves = (0.5,) * family.in_chans
-        preprocessing = preprocessing or Preprocessing(family.image_size, halves, halves)
+        statistics = family.preprocessing() or ((0.5,) * family.in_chans,) * 2
+        preprocessing = preprocessing or Preprocessing(family.image_size, *statistics)
         channels, size = len(preprocessing.mean), preprocessing.image_size
         if (channels, size) != (family.in_chans, family.image_size):
             raise S4Error(
@@ -77,7 +78,9 @@ class Network(nn.Module, ABC):
         self.family = family
         self.preprocessing = preprocessing
         self.class_names = None if class_names is None else tuple(map(str, class_names))
-        for step in family.steps(largest):
+        steps = family.steps(largest)
+        self.front_end = family.front_end(largest)
+        for step in steps:
             for name, shape in step.shapes().items():
                 module, leaf = self._place(name)
                 module.register_parameter(leaf, nn.Parameter(step.initial(name, shape)))
@@ -126,9 +129,14 @@ class Network(nn.Module, ABC):
             raise S4Error(f"{expected}, not {list(images.shape)}")
 
     def to_input(self, images: Tensor, dtype: torch.dtype) -> Tensor:
-        """The first step's input: checked, preprocessed if uint8, and cast."""
+        """Normalised images: checked, preprocessed if uint8, and cast."""
         self.check_images(images)
         return (self.preprocessing(images) if images.dtype == torch.uint8 else images).to(dtype)
+
+    def first_input(self, images: Tensor, dtype: torch.dtype) -> Tensor:
+        """The first step's input, for scoring: no image's depends on the rest of the batch."""
+        x = self.to_input(images, dtype)
+        return x if self.front_end is None else self.front_end.in_groups(x)
 
     def _place(self, name: str) -> tuple[nn.Module, str]:
         """The submodule that holds this name, made if need be, and the name within it."""
@@ -140,18 +148,25 @@ class Network(nn.Module, ABC):
             module = getattr(module, part)
         return module, leaf
 
-    def _run(self, steps: Sequence[Step], images: Tensor, drop_path: float) -> Tensor:
+    def _run(self, steps: Sequence[Step], images: Tensor | Features, drop_path: float) -> Tensor:
         if not 0 <= drop_path < 1:
             raise S4Error(f"drop_path must be at least 0 and below 1, not {drop_path}")
         weights = LiveWeights(self)
-        x = self.to_input(images, next(self.parameters()).dtype)
+        if isinstance(images, Features):
+            first = images.tensor
+        else:
+            first = self.to_input(images, next(self.parameters()).dtype)
+            first = first if self.front_end is None else self.front_end(first)
+        sides = SideOutputs(widest_sides(steps), lambda side: side.run(PYTORCH, weights, first))
+        x = first
         rates = self._drop_rates(steps, drop_path) if self.training and drop_path else {}
         for step in steps:
+            given = sides.with_input(step, x)
             if isinstance(step, Branch) and rates.get(step):
-                (branch,) = step.run_siblings(PYTORCH, weights, x, [step.size], add_input=False)
+                (branch,) = step.run_siblings(PYTORCH, weights, given, [step.size], add_input=False)
                 x = x + _drop_path(branch, rates[step])
             else:
-                x = step.run(PYTORCH, weights, x)
+                x = step.run(PYTORCH, weights, given)
         return x
 
     @staticmethod

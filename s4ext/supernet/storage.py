@@ -54,7 +54,7 @@ def load_network(path: Path, build: Callable[..., NetworkT]) -> NetworkT:
                 )
             # Copies, since the file's own tensors are mapped from it and would change with it.
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-        family = Family.from_dict(header["family"])
+        family = Family.from_dict(header["family"], path.parent.absolute())
         preprocessing = Preprocessing(**header["preprocessing"])
         with torch.device("meta"):
             network = build(header, family, preprocessing, header["class_names"])

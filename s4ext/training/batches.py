@@ -15,7 +15,9 @@ from torch.utils.data import DataLoader, Dataset
 from s4ext.data.source import Batch, ImageSource, TensorSource, to_device
 from s4ext.devices import free_gpu_bytes
 from s4ext.errors import S4Error
+from s4ext.evaluation.features import FeatureSource
 from s4ext.supernet import Preprocessing
+from s4ext.supernet.network import Network
 from s4ext.training.recipe import Recipe
 from s4ext.training.seeding import derive_seed, seeded
 
@@ -23,12 +25,20 @@ _CPU = torch.device("cpu")
 _MAX_WORKERS = 16
 # The rest of a GPU's free memory is left for the activations.
 _RESIDENT_SHARE = 0.25
+_FEATURE_BYTES_ON_HOST = 2 << 30
 
 
 def resident(source: ImageSource, device: torch.device) -> ImageSource:
     """The source on the device, or streaming to it if it would crowd out the network."""
     free = free_gpu_bytes(device) if device.type == "cuda" else float("inf")
     return source.resident(device, _RESIDENT_SHARE * free)
+
+
+def cached_features(network: Network, source: ImageSource, dtype: torch.dtype) -> ImageSource:
+    device = next(network.parameters()).device
+    on_gpu = device.type == "cuda"
+    limit = int(_RESIDENT_SHARE * free_gpu_bytes(device)) if on_gpu else _FEATURE_BYTES_ON_HOST
+    return FeatureSource(network, source, dtype, limit)
 
 
 class Batches:

@@ -90,6 +90,11 @@ class Recipe:
             raise S4Error(f"mixup and cutmix need an even batch_size, not {self.batch_size}")
 
     @property
+    def augments(self) -> bool:
+        moves = self.flip or self.shift or self.min_crop_area < 1
+        return bool(moves or self.rand_augment or self.erasing or self.mixes)
+
+    @property
     def mixes(self) -> bool:
         return bool(self.mixup or self.cutmix)
 

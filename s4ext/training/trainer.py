@@ -15,6 +15,8 @@ from torch import Tensor
 
 from s4ext.data import ImageSource, as_source
 from s4ext.errors import S4Error
+from s4ext.evaluation.features import is_keeping_features
+from s4ext.families.front_end import Features
 from s4ext.space import Subnet
 from s4ext.space.values import checked_seed
 from s4ext.supernet import Model, Supernet
@@ -88,15 +90,22 @@ class _Trainer:
         from timm.scheduler import CosineLRScheduler
 
         from s4ext.training.augment import Augmentation
-        from s4ext.training.batches import Batches
+        from s4ext.training.batches import Batches, cached_features
 
         self._network, self._recipe, self._seed = network, recipe, seed
         self._parameters = list(network.parameters())
         self._device = device = self._parameters[0].device
-        self._batches = Batches(source, recipe, network.preprocessing, device)
         self._augment = Augmentation(recipe, network.family.num_classes, device)
         typical = network.space.center if isinstance(network, Supernet) else network.subnet
-        self._bf16 = trains_in_bf16(recipe.precision, device, typical.embed_dim)
+        front_end = network.front_end
+        width = max(typical.embed_dim, front_end.shape[-1] if front_end else 0)
+        self._bf16 = trains_in_bf16(recipe.precision, device, width)
+        self._feature_dtype = torch.bfloat16 if self._bf16 else self._parameters[0].dtype
+        read_again = recipe.epochs > 1 or is_keeping_features()
+        self._cached = front_end is not None and read_again and not recipe.augments
+        if self._cached:
+            source = cached_features(network, source, self._feature_dtype)
+        self._batches = Batches(source, recipe, network.preprocessing, device)
         self._optimizer = create_optimizer_v2(
             network, "adamw", lr=recipe.lr, weight_decay=recipe.weight_decay, fused=True
         )
@@ -143,15 +152,27 @@ class _Trainer:
         ends, drawn = [space.largest, space.smallest], space.sample(2 * steps, seed)
         return ([*ends, drawn[2 * i], drawn[2 * i + 1]] for i in range(steps))
 
-    def _step(self, images: Tensor, labels: Tensor, subnets: Sequence[Subnet]) -> Tensor:
-        """One update from the subnets' summed gradients. Returns their mean loss."""
-        network, recipe = self._network, self._recipe
+    def _inputs(self, images: Tensor, labels: Tensor) -> tuple[Tensor | Features, Tensor]:
+        """What all of a step's subnets read, and their targets."""
+        network = self._network
+        if self._cached:
+            # A pixel that is not finite spreads to every token, so one feature an image tells.
+            self._images_finite &= images.flatten(1)[:, 0].isfinite().all()
+            return Features(images), labels
         if images.is_floating_point():
             self._images_finite &= images.isfinite().all()
         images, targets = self._augment(network.to_input(images, torch.float32), labels)
+        if network.front_end is None:
+            return images, targets
+        return Features(network.front_end(images.to(self._feature_dtype))), targets
+
+    def _step(self, images: Tensor, labels: Tensor, subnets: Sequence[Subnet]) -> Tensor:
+        """One update from the subnets' summed gradients. Returns their mean loss."""
+        network, recipe = self._network, self._recipe
+        given, targets = self._inputs(images, labels)
         losses = []
         for subnet in subnets:
-            inputs = (images, subnet) if isinstance(network, Supernet) else (images,)
+            inputs = (given, subnet) if isinstance(network, Supernet) else (given,)
             with torch.autocast(self._device.type, torch.bfloat16, enabled=self._bf16):
                 logits = network(*inputs, drop_path=recipe.drop_path)
             loss = F.cross_entropy(logits, targets, label_smoothing=recipe.label_smoothing)

@@ -1,0 +1,173 @@
+"""Keeps a front end's features of a data set: in memory up to a limit, and on disk beyond it."""
+
+from __future__ import annotations
+
+import copy
+import math
+import shutil
+import tempfile
+import threading
+import weakref
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import IO
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from s4ext.data.source import Batch, ImageSource, to_device
+from s4ext.errors import S4Error
+from s4ext.families.front_end import FrontEnd
+from s4ext.ops.pytorch import leading
+from s4ext.supernet.network import Network
+
+_NONE = -1
+_GIB = 1 << 30
+
+
+class FeatureStore:
+    """Rows are filled as images first come, so the first to come are those in memory."""
+
+    def __init__(
+        self,
+        source: ImageSource,
+        front_end: FrontEnd,
+        dtype: torch.dtype,
+        device: torch.device,
+        limit_bytes: int,
+    ) -> None:
+        # `keeping_features` knows a source by its address, which must not pass to another.
+        self._source = source
+        # A copy, since loading a state may point a network's own at other weights.
+        self.front_end = copy.copy(front_end)
+        self.shape = shape = front_end.shape
+        self.lock = threading.Lock()
+        self._row_bytes = math.prod(shape) * dtype.itemsize
+        capacity = min(len(source), limit_bytes // self._row_bytes)
+        self._memory = torch.empty((capacity, *shape), dtype=dtype, device=device)
+        self._labels = torch.empty(len(source), dtype=torch.int64, device=device)
+        self._rows = np.full(len(source), _NONE)
+        self._filled = 0
+        self._file: IO[bytes] | None = None
+
+    def missing(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        """With any that are out of range, for the source to refuse."""
+        outside = (positions < 0) | (positions >= len(self._rows))
+        return np.unique(positions[outside | (self._rows.take(positions, mode="clip") == _NONE)])
+
+    def add(self, positions: NDArray[np.int64], features: Tensor, labels: Tensor) -> None:
+        start, end = self._filled, self._filled + len(positions)
+        room = self._memory[start:end]
+        room.copy_(features[: len(room)])
+        if len(room) < len(features):
+            file = self._file_at(start + len(room))
+            file.write(features[len(room) :].cpu().view(torch.uint8).numpy().data)
+        self._labels[start:end] = labels
+        self._rows[positions], self._filled = np.arange(start, end), end
+
+    def read(self, positions: NDArray[np.int64]) -> Batch:
+        rows, device = self._rows[positions], self._memory.device
+        indices = to_device(torch.from_numpy(rows), device)
+        on_disk = rows >= len(self._memory)
+        if not on_disk.any():
+            return self._memory.index_select(0, indices), self._labels[indices]
+        features = torch.empty((len(rows), *self.shape), dtype=self._memory.dtype, device="cpu")
+        buffers = features.flatten(1).view(torch.uint8).numpy()
+        for place in np.flatnonzero(on_disk):
+            self._file_at(rows[place]).readinto(buffers[place])  # type: ignore[attr-defined]
+        features = to_device(features, device)
+        for place in np.flatnonzero(~on_disk):
+            features[place] = self._memory[rows[place]]
+        return features, self._labels[indices]
+
+    def _file_at(self, row: int) -> IO[bytes]:
+        if self._file is None:
+            folder = tempfile.gettempdir()
+            needed = (len(self._rows) - len(self._memory)) * self._row_bytes
+            if needed > (free := shutil.disk_usage(folder).free):
+                raise S4Error(
+                    f"the features of {len(self._rows):,} images need {needed / _GIB:.1f} GiB on "
+                    f"disk, and {folder} has {free / _GIB:.1f} GiB free: set TMPDIR to a larger "
+                    "disk, or use fewer images"
+                )
+            # It has no name, so it is gone even if the process is killed.
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+        self._file.seek((row - len(self._memory)) * self._row_bytes)
+        return self._file
+
+
+Stores = dict[Hashable, FeatureStore]
+_KEPT: ContextVar[Stores | None] = ContextVar("kept_features", default=None)
+
+
+@contextmanager
+def keeping_features() -> Iterator[None]:
+    """Inside, all scorers and trainings on one source share its features. It must not change."""
+    token = _KEPT.set({})
+    try:
+        yield
+    finally:
+        _KEPT.reset(token)
+
+
+def is_keeping_features() -> bool:
+    return _KEPT.get() is not None
+
+
+class FeatureSource(ImageSource):
+    """Reads a network's features in place of the images, and computes each image's only once."""
+
+    def __init__(
+        self, network: Network, source: ImageSource, dtype: torch.dtype, limit_bytes: int
+    ) -> None:
+        assert network.front_end
+        self._network, self._source, self._dtype = network, source, dtype
+        self._device = next(network.parameters()).device
+        self._shape = shape = network.front_end.shape
+        self._key = self._key_for(dtype)
+        kept = _KEPT.get()
+        stores = {} if kept is None else kept
+        if self._key in stores and any(map(int.__lt__, stores[self._key].shape, shape)):
+            del stores[self._key]
+        if self._key not in stores:
+            with torch.inference_mode(False):
+                stores[self._key] = FeatureStore(
+                    source, network.front_end, dtype, self._device, limit_bytes
+                )
+        self._store = stores[self._key]
+
+    def _key_for(self, dtype: torch.dtype) -> Hashable:
+        network = self._network
+        assert network.front_end
+        device = next(network.parameters()).device
+        return id(self._source), network.front_end.identity, network.preprocessing, dtype, device
+
+    def is_current(self, dtype: torch.dtype) -> bool:
+        """Whether the network would still compute these features."""
+        return self._key == self._key_for(dtype)
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def read(self, indices: slice | Tensor) -> Batch:
+        if isinstance(indices, slice):
+            positions = np.arange(*indices.indices(len(self)))
+        else:
+            positions = indices.cpu().numpy()
+        with self._store.lock:
+            if len(missing := self._store.missing(positions)):
+                images, labels = self._source.read(torch.from_numpy(missing))
+                self._store.add(missing, self._features(to_device(images, self._device)), labels)
+            features, labels = self._store.read(positions)
+        return leading(features, len(features), *self._shape), labels
+
+    def _features(self, images: Tensor) -> Tensor:
+        x = self._network.to_input(images, self._dtype)
+        return self._store.front_end.in_groups(x)
+
+    def resident(self, device: torch.device | str, limit_bytes: float) -> ImageSource:
+        return self

@@ -1,0 +1,219 @@
+"""Finds a pretrained ViT by name, and builds it with timm or with transformers."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from s4ext.errors import S4Error, S4Warning
+
+_NAMES = "a timm name, a Hugging Face name such as facebook/dinov2-small, or a folder"
+# Parts of a transformers model that no layer's tokens depend on. A checkpoint may lack them.
+_UNUSED = ("pooler", "mask_token")
+# They say who saved a config, or describe a head, and change no token.
+_NO_SETTINGS = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "architectures")
+
+
+class Pixels(NamedTuple):
+    """The images that a backbone was trained on."""
+
+    size: int
+    patch_size: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+class Source(ABC):
+    def __init__(self, name: str, config: dict[str, Any]) -> None:
+        self.name, self._config = name, config
+
+    @property
+    @abstractmethod
+    def settings(self) -> Any:
+        """As JSON: what decides the tokens, apart from the weights."""
+
+    @abstractmethod
+    def outline(self, image_size: int | None) -> nn.Module:
+        """The model on the meta device, which takes no weights."""
+
+    @abstractmethod
+    def pretrained(self, image_size: int) -> nn.Module: ...
+
+    @abstractmethod
+    def pixels(self, model: Any) -> Pixels: ...
+
+    @abstractmethod
+    def tokens(self, model: Any, images: Tensor, layers: int | None) -> Sequence[Tensor]:
+        """The outputs of the last `layers` layers, or of all, before any final norm."""
+
+
+class _Timm(Source):
+    @property
+    def settings(self) -> Any:
+        architecture = self._config.get("architecture", self.name.partition(".")[0])
+        return [architecture, self._config.get("model_args", {})]
+
+    def outline(self, image_size: int | None) -> nn.Module:
+        with torch.device("meta"):
+            return self._create(image_size, pretrained=False)
+
+    def pretrained(self, image_size: int) -> nn.Module:
+        return self._create(image_size, pretrained=True)
+
+    def _create(self, image_size: int | None, pretrained: bool) -> nn.Module:
+        import timm
+
+        prefix = "local-dir:" if is_folder(self.name) else "hf-hub:" if self._config else ""
+        return timm.create_model(prefix + self.name, pretrained, img_size=image_size)
+
+    def pixels(self, model: Any) -> Pixels:
+        patches, config = model.patch_embed, model.pretrained_cfg
+        size = (patches.img_size or config["input_size"])[-1]
+        return Pixels(size, patches.patch_size[-1], tuple(config["mean"]), tuple(config["std"]))
+
+    def tokens(self, model: Any, images: Tensor, layers: int | None) -> Sequence[Tensor]:
+        outputs = model.forward_intermediates(
+            images, layers, return_prefix_tokens=True, output_fmt="NLC", intermediates_only=True
+        )
+        return [each if isinstance(each, Tensor) else torch.cat(each[::-1], 1) for each in outputs]
+
+
+class _Transformers(Source):
+    @property
+    def settings(self) -> Any:
+        vision = self._config.get("vision_config", self._config)
+        return {key: value for key, value in vision.items() if key not in _NO_SETTINGS}
+
+    def outline(self, image_size: int | None) -> nn.Module:
+        with _quiet_transformers() as transformers, torch.device("meta"):
+            config = transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=False)
+            vision = getattr(config, "vision_config", config)
+            return transformers.AutoModel.from_config(vision, dtype=torch.float32)
+
+    def pretrained(self, image_size: int) -> nn.Module:
+        outline: Any = self.outline(image_size)
+        with _quiet_transformers():
+            model, report = type(outline).from_pretrained(
+                self.name, dtype=torch.float32, output_loading_info=True
+            )
+        for key in sorted(report["missing_keys"]):
+            if not any(part in key for part in _UNUSED):
+                raise S4Error(f"the weights of backbone {self.name} lack {key}: save them again")
+            # They were drawn at random, which would give each load another digest.
+            model.get_parameter(key).detach().zero_()
+        return model
+
+    def pixels(self, model: Any) -> Pixels:
+        config = model.config
+        own = _read(self.name, "preprocessor_config.json")
+        own = own or _read(self.name, "processor_config.json").get("image_processor", {})
+        size = (own.get("do_center_crop", True) and own.get("crop_size")) or own.get("size")
+        if isinstance(size, dict):
+            size = size.get("height") or size.get("shortest_edge")
+        if not own.get("do_normalize", True):
+            mean, std = (0.0,) * config.num_channels, (1.0,) * config.num_channels
+        elif "image_mean" in own:
+            mean, std = tuple(own["image_mean"]), tuple(own["image_std"])
+        else:
+            mean, std = self._usual_statistics(config.model_type)
+        return Pixels(size or config.image_size, config.patch_size, mean, std)
+
+    def _usual_statistics(self, model_type: str) -> tuple[tuple[float, ...], tuple[float, ...]]:
+        from timm.data import constants
+
+        if model_type == "clip_vision_model":
+            return constants.OPENAI_CLIP_MEAN, constants.OPENAI_CLIP_STD
+        warnings.warn(
+            f"backbone {self.name} has no preprocessor_config.json with a mean and std: using "
+            "ImageNet's. Save its image processor beside it",
+            S4Warning,
+            stacklevel=2,
+        )
+        return constants.IMAGENET_DEFAULT_MEAN, constants.IMAGENET_DEFAULT_STD
+
+    def tokens(self, model: Any, images: Tensor, layers: int | None) -> Sequence[Tensor]:
+        options = {"output_hidden_states": True, "return_dict": True}
+        resized = images.shape[-1] != model.config.image_size
+        # Models without this option always fit their positions to the images.
+        if resized and "interpolate_pos_encoding" in inspect.signature(model.forward).parameters:
+            options["interpolate_pos_encoding"] = True
+        outputs = model(pixel_values=images, **options).hidden_states[1:]
+        return outputs[-layers:] if layers else outputs
+
+
+@contextmanager
+def _quiet_transformers() -> Iterator[Any]:
+    """Without its progress bar, and its list of the text weights that a vision model skips."""
+    try:
+        import transformers
+    except ImportError:
+        raise S4Error(
+            "this backbone needs transformers: pip install 's4ext[transformers]'"
+        ) from None
+    logging = transformers.logging
+    verbosity, has_bar = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield transformers
+    finally:
+        logging.set_verbosity(verbosity)
+        if has_bar:
+            logging.enable_progress_bar()
+
+
+def is_folder(name: str) -> bool:
+    """Of a name that `full_name` gave."""
+    return Path(name).is_absolute()
+
+
+def full_name(name: str) -> str:
+    """A folder as an absolute path, so that it is found again from anywhere."""
+    path = Path(name).expanduser()
+    if path.is_dir() or name.startswith((".", "~")):
+        return str(path.absolute() if path.is_absolute() else path.resolve())
+    return name.removeprefix("hf-hub:").removeprefix("hf_hub:")
+
+
+def _read(name: str, file: str) -> dict[str, Any]:
+    """One of a folder's or a hub model's JSON files, or nothing if it has no such file."""
+    from huggingface_hub import _CACHED_NO_EXIST, errors, hf_hub_download, try_to_load_from_cache
+
+    if is_folder(name):
+        path = Path(name, file)
+    elif try_to_load_from_cache(name, file) is _CACHED_NO_EXIST:
+        return {}
+    else:
+        try:
+            path = Path(hf_hub_download(name, file))
+        except errors.LocalEntryNotFoundError:
+            raise
+        except errors.EntryNotFoundError:
+            return {}
+    return json.loads(path.read_bytes()) if path.is_file() else {}
+
+
+def find_source(name: str) -> Source:
+    if is_folder(name) and not Path(name).is_dir():
+        raise S4Error(f"there is no folder {name}: a backbone is {_NAMES}")
+    if is_folder(name) or "/" in name:
+        if not (config := _read(name, "config.json")):
+            raise S4Error(
+                f"backbone {name} has no config.json: save it with transformers' save_pretrained "
+                "or timm's save_for_hf"
+            )
+        return (_Timm if "architecture" in config else _Transformers)(name, config)
+    import timm
+
+    if not timm.is_model(name):
+        raise S4Error(f"unknown backbone {name!r}: it is {_NAMES}")
+    return _Timm(name, {})
