@@ -25,7 +25,7 @@ _RELATIVE_SUBNETS = 12
 
 def _flops(workload: Workload, subnets: Sequence[Subnet]) -> float:
     """For one image, with nothing shared."""
-    return 2 * float(workload.family.count_macs(subnets).sum())
+    return 2 * float((workload.family.count_macs(subnets) + workload.front_end_macs).sum())
 
 
 def _spread(subnets: Sequence[Subnet], count: int, workload: Workload) -> list[Subnet]:
@@ -51,13 +51,15 @@ def _best_batch(workload: Workload, setting: Setting, loop: Baseline) -> int:
 
 
 def _evaluator_side(
-    evaluator: Evaluator, subnets: Sequence[Subnet], images: Tensor, share: bool
+    workload: Workload, evaluator: Evaluator, subnets: Sequence[Subnet], images: Tensor, share: bool
 ) -> Side:
     data = (images, images.new_zeros(len(images), dtype=torch.int64))
     evaluator.accuracy(subnets[:1], data)
     macs = sum(plan.macs for plan in StepTable(evaluator.supernet, subnets).plans(share))
     work = functools.partial(evaluator.accuracy, subnets, data)
-    return Side(work, len(subnets) * len(images), 2 * macs * len(images))
+    return Side(
+        work, len(subnets) * len(images), 2 * (macs + workload.front_end_macs) * len(images)
+    )
 
 
 @torch.inference_mode()
@@ -124,7 +126,7 @@ def against_plain_loop(
     flops = _flops(workload, few) * len(images)
     baseline = Side(plain_loop, flops / (_flops(workload, subnets) / len(subnets)), flops)
     against = "torch.compile" if compiled else loop.name
-    ours = _evaluator_side(evaluator, subnets, our_images, share)
+    ours = _evaluator_side(workload, evaluator, subnets, our_images, share)
     return Contest(name, _UNIT, against, setting, ours, baseline, details)
 
 
@@ -137,6 +139,6 @@ def relative_against_absolute(name: str, workload: Workload, setting: Setting) -
         supernet = each.supernet(device)
         evaluator = Evaluator(supernet, setting.dtype, setting.backend)
         _check(name, evaluator, subnets[:1], images, ExtractedModels)
-        sides.append(_evaluator_side(evaluator, subnets, images, share=True))
+        sides.append(_evaluator_side(each, evaluator, subnets, images, share=True))
     details: dict[str, object] = {"subnets": len(subnets), "images": len(images)}
     return Contest(name, _UNIT, "no relative positions", setting, sides[0], sides[1], details)

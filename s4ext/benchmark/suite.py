@@ -11,6 +11,7 @@ import torch
 from s4ext import __version__
 from s4ext.benchmark.baseline import ExtractedModels
 from s4ext.benchmark.contest import Contest, Setting
+from s4ext.benchmark.ladder import ladder_workload
 from s4ext.benchmark.operators import against_strided_views
 from s4ext.benchmark.subnets import against_plain_loop, relative_against_absolute
 from s4ext.benchmark.workloads import CIFAR, SHUNTED, SMALL, SWIN, Workload
@@ -55,7 +56,11 @@ GROUPS: dict[str, dict[str, Builder]] = {
         "cifar-random": partial(_random, CIFAR),
         "small-relative": lambda name, setting: relative_against_absolute(name, SMALL, setting),
     },
-    "families": {f"{each.name}-random": partial(_family, each) for each in (SWIN, SHUNTED)},
+    "families": {
+        "swin-random": partial(_family, SWIN),
+        "shunted-random": partial(_family, SHUNTED),
+        "ladder-random": lambda name, setting: _family(ladder_workload(), name, setting),
+    },
     "operators": {
         f"{workload.name}-{kind}": partial(_operator, workload, kind)
         for workload in (SMALL, CIFAR)

@@ -31,6 +31,8 @@ class Workload:
     on_cpu: Sizes
     """For two threads."""
     on_gpu: Sizes
+    front_end_macs: int = 0
+    """For one image. The evaluator pays them once, and the baseline for every subnet."""
 
     @property
     def family(self) -> Any:
