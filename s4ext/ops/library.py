@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from s4ext.errors import BackendError
+from s4ext.errors import BackendError, S4Error
 
 PATH = Path(__file__).parent.parent / "_kernels.so"
 MAX_HEAD_DIM = 128
@@ -22,6 +22,18 @@ if not PATH.exists():
         "after `pip install .`, start Python outside the clone."
     )
 torch.ops.load_library(str(PATH))
+
+
+def _fake_out(*arguments: Any) -> None:
+    """These operators return nothing. Beside one meta tensor, real outputs would stay unwritten."""
+    values = (each for item in arguments for each in (item if isinstance(item, list) else [item]))
+    devices = {str(value.device) for value in values if isinstance(value, torch.Tensor)}
+    if len(devices) > 1:
+        raise S4Error(f"the tensors must be on one device, not on {' and '.join(sorted(devices))}")
+
+
+for _name in ("linear", "norm", "mlp", "attention", "attend", "depthwise"):
+    torch.library.register_fake(f"s4ext::{_name}_out", _fake_out)
 
 
 def instruction_sets() -> list[str]:

@@ -24,6 +24,7 @@ from s4ext.ops.operators import Operators
 from s4ext.ops.pytorch import PYTORCH
 
 _KERNELS = Kernels()
+_LIBRARY = torch.library.Library("s4ext", "IMPL")
 _AUTOCAST_TYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
@@ -57,6 +58,8 @@ def _attention(
     head_dim: int,
 ) -> Tensor:
     images = x[None].flatten(0, -3).contiguous()
+    if x.shape[-2] == 0:
+        images = images.view(0, 1, x.shape[-1])
     qkv, proj = Layer(w_qkv, b_qkv), Layer(w_out, b_out)
     return ops.attention(images, qkv, proj, [num_heads], head_dim)[0].view(x.shape)
 
@@ -106,6 +109,14 @@ def _backward(function: Callable[..., Tensor], ctx: Any, gradient: Tensor) -> tu
     return tuple(gradients.get(i) for i in range(len(tensors) + len(ctx.sizes)))
 
 
+def _reverse_mode_only(autograd: Any, keys: torch.DispatchKeySet, *arguments: Any) -> Tensor:
+    # PyTorch's own wrapper would drop the tangent, which reads as a derivative of zero.
+    for value in arguments:
+        if isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None:
+            raise S4Error("the sliced operators have no forward-mode derivative: use backward()")
+    return autograd.call_boxed(keys, *arguments)
+
+
 def _register(
     name: str, arguments: str, function: Callable[..., Tensor], fake: Callable[..., Tensor]
 ) -> None:
@@ -115,6 +126,9 @@ def _register(
     torch.library.register_autograd(
         f"s4ext::{name}", partial(_backward, function), setup_context=_save_arguments
     )
+    for key in ("AutogradCPU", "AutogradCUDA"):
+        autograd = torch.library.get_kernel(f"s4ext::{name}", key)
+        _LIBRARY.impl(name, partial(_reverse_mode_only, autograd), key, with_keyset=True)
 
 
 _register(
@@ -156,9 +170,6 @@ def _checked(x: Tensor, dims: int, *weights: Tensor | None, **sizes: int) -> lis
     for tensor in tensors:
         if not isinstance(tensor, Tensor | None):
             raise S4Error(f"weights and biases must be tensors, not {type(tensor).__name__}")
-        # PyTorch would report a derivative of zero.
-        if tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None:
-            raise S4Error("the sliced operators have no forward-mode derivative: use backward()")
     if not x.is_meta and torch.is_autocast_enabled(x.device.type):
         dtype = torch.get_autocast_dtype(x.device.type)
         tensors = [

@@ -3,9 +3,16 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.autograd import forward_ad
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import s4ext
 from s4ext.ops import sliced_attention, sliced_linear, sliced_mlp
+from s4ext.ops.kernels import Kernels
+from s4ext.ops.operands import Layer, Norm
+from s4ext.ops.pytorch import PYTORCH
 from tests import reference
 from tests.targets import needs_gpu
 
@@ -77,13 +84,53 @@ def test_operators_run_on_the_current_stream(name):
     assert torch.equal(out, expected)
 
 
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@each_operator
+def test_operators_run_on_the_device_of_their_tensors(name):
+    operator, _, sizes, _ = OPERATORS[name]
+    first, second = (tensors_for(name, device=f"cuda:{i}", dtype=torch.float16) for i in (0, 1))
+    assert torch.equal(operator(*second, *sizes).cpu(), operator(*first, *sizes).cpu())
+    assert torch.cuda.current_device() == 0
+    with pytest.raises(s4ext.S4Error, match="cuda:1"):
+        operator(first[0], *second[1:], *sizes)
+
+
+def gradients(function, tensors):
+    leaves = [t.detach().requires_grad_() for t in tensors]
+    return torch.autograd.grad(function(*leaves).float().square().sum(), leaves)
+
+
 @each_operator
 def test_gradients_are_those_of_the_definition(name):
     operator, _, sizes, definition = OPERATORS[name]
-    tensors = [t.requires_grad_() for t in tensors_for(name)]
-    ours = torch.autograd.grad(operator(*tensors, *sizes).square().sum(), tensors)
-    theirs = torch.autograd.grad(definition(*tensors).square().sum(), tensors)
+    ours = gradients(lambda *tensors: operator(*tensors, *sizes), tensors_for(name))
+    torch.testing.assert_close(ours, gradients(definition, tensors_for(name)), rtol=1e-4, atol=1e-4)
+
+
+@each_operator
+def test_biases_may_be_missing_and_weights_frozen(name):
+    operator, _, sizes, definition = OPERATORS[name]
+    x, *weights = tensors_for(name)
+    without = [w if w.dim() == 2 else None for w in weights]
+    zeros = [w if w.dim() == 2 else 0 * w for w in weights]
+    ours = gradients(lambda x: operator(x, *without, *sizes), [x])
+    theirs = gradients(lambda x: definition(x, *zeros), [x])
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+@each_operator
+@sdpa_kernel(SDPBackend.MATH)
+def test_gradients_have_gradients(name):
+    operator, _, sizes, definition = OPERATORS[name]
+
+    def slope(function):
+        return lambda x, *weights: torch.autograd.grad(
+            function(x, *weights).square().mean(), x, create_graph=True
+        )[0]
+
+    ours = gradients(slope(lambda *tensors: operator(*tensors, *sizes)), tensors_for(name))
+    theirs = gradients(slope(definition), tensors_for(name))
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-6)
 
 
 @each_operator
@@ -106,7 +153,48 @@ def test_strides_and_leading_dimensions_do_not_matter(name):
     assert torch.equal(operator(x[1], *weights, *sizes), expected[1])
     assert torch.equal(operator(x[::2][None], *weights, *sizes), expected[::2][None])
     assert torch.equal(operator(*tensors, *torch.tensor(sizes)), expected)
-    assert operator(x[:0], *weights, *sizes).shape == expected[:0].shape
+
+
+@st.composite
+def scattered(draw, tensor):
+    """The same values amid NaN: at any offset, with gaps, and with the axes in any order."""
+    order = draw(st.permutations(range(tensor.dim())) | st.just(range(tensor.dim())))
+    strides, span = [0] * tensor.dim(), draw(st.sampled_from([1, 1, 2]))
+    for axis in reversed(order):
+        strides[axis], span = span, span * tensor.shape[axis] + draw(st.integers(0, 3))
+    offset = draw(st.integers(0, 9))
+    storage = tensor.new_full((offset + span,), torch.nan)
+    return storage.as_strided(tensor.shape, strides, offset).copy_(tensor)
+
+
+@each_operator
+@settings(max_examples=40)
+@given(data=st.data(), dtype=st.sampled_from([torch.float32, torch.bfloat16]))
+def test_no_layout_in_memory_changes_a_bit(name, data, dtype):
+    operator, _, sizes, _ = OPERATORS[name]
+    x, *weights = tensors_for(name, dtype=dtype)
+    x = x[tuple(slice(data.draw(st.sampled_from([None, 1]))) for _ in x.shape)].contiguous()
+    moved = [data.draw(scattered(tensor)) for tensor in (x, *weights)]
+    reference.assert_same_bits(operator(*moved, *sizes), operator(x, *weights, *sizes))
+
+
+@each_operator
+def test_expanded_tensors_count_as_their_values(name):
+    operator, _, sizes, _ = OPERATORS[name]
+    expanded = [tensor[:1].expand_as(tensor) for tensor in tensors_for(name)]
+    copies = [tensor.contiguous() for tensor in expanded]
+    reference.assert_same_bits(operator(*expanded, *sizes), operator(*copies, *sizes))
+
+
+@each_operator
+@pytest.mark.parametrize("shape", [(0, 5), (3, 0), (0,), (2, 0, 5)])
+def test_empty_inputs_give_empty_outputs_and_zero_gradients(name, shape):
+    operator, _, sizes, definition = OPERATORS[name]
+    x, *weights = tensors_for(name)
+    tensors = [torch.empty(*shape, WIDTH), *weights]
+    assert operator(*tensors, *sizes).shape == (*shape, definition(x, *weights).shape[-1])
+    ours = gradients(lambda *tensors: operator(*tensors, *sizes), tensors)
+    torch.testing.assert_close(ours, [torch.zeros_like(tensor) for tensor in tensors])
 
 
 @each_operator
@@ -115,6 +203,16 @@ def test_autocast_chooses_the_type(name):
     with torch.autocast("cpu", torch.bfloat16):
         out = operator(*tensors_for(name), *sizes)
     assert torch.equal(out, operator(*tensors_for(name, dtype=torch.bfloat16), *sizes))
+
+
+@each_operator
+def test_float32_weights_train_under_autocast(name):
+    operator, _, sizes, definition = OPERATORS[name]
+    mixed = torch.autocast("cpu", torch.bfloat16)(lambda *tensors: operator(*tensors, *sizes))
+    exact = gradients(definition, tensors_for(name))
+    for ours, theirs in zip(gradients(mixed, tensors_for(name)), exact, strict=True):
+        assert ours.dtype == torch.float32
+        assert (ours - theirs).norm() < 0.02 * theirs.norm()
 
 
 @each_operator
@@ -134,6 +232,11 @@ def test_wrong_sizes_and_types_are_named(name):
         ((x.bfloat16(), *weights, *sizes), "Float"),
         ((x.double(), *weights, *sizes), "Double"),
         ((x.half(), *weights, *sizes), "float16"),
+        ((x.long(), *weights, *sizes), "Long"),
+        ((x, *weights[:-1], weights[-1][:19], *sizes), "19 elements"),
+        ((x, *weights[:-1], weights[-1][None], *sizes), "1 dimensions"),
+        ((x, weights[0][0], *weights[1:], *sizes), "2 dimensions"),
+        ((x[..., :0], *weights, *sizes), "width of x"),
         ((x[0, 0, 0], *weights, *sizes), r"shape \[\]"),
     ]:
         with pytest.raises(s4ext.S4Error, match=message):
@@ -167,9 +270,12 @@ def test_autocast_does_not_narrow_float64(name):
 
 @each_operator
 @pytest.mark.filterwarnings("ignore:`torch.jit.script`")
-def test_a_forward_mode_derivative_is_refused(name):
-    operator, _, sizes, _ = OPERATORS[name]
+@pytest.mark.parametrize("namespace", [s4ext.ops, torch.ops.s4ext], ids=["wrapper", "operator"])
+def test_a_forward_mode_derivative_is_refused(name, namespace):
+    operator, sizes = getattr(namespace, name), OPERATORS[name][2]
     x, weight, *rest = tensors_for(name)
+    with forward_ad.dual_level(), pytest.raises(s4ext.S4Error, match="forward-mode"):
+        operator(forward_ad.make_dual(x, x), weight, *rest, *sizes)
     with pytest.raises(s4ext.S4Error, match="forward-mode"):
         torch.func.jvp(lambda x: operator(x, weight, *rest, *sizes), (x,), (x,))
     with pytest.raises(s4ext.S4Error, match="forward-mode"):
@@ -177,8 +283,35 @@ def test_a_forward_mode_derivative_is_refused(name):
 
 
 @each_operator
-def test_operators_compile_to_one_graph(name):
+@pytest.mark.parametrize("autocast", [False, True])
+def test_operators_compile_to_one_graph_forward_and_backward(name, autocast):
     operator, _, sizes, _ = OPERATORS[name]
-    tensors = tensors_for(name)
-    compiled = torch.compile(operator, backend="eager", fullgraph=True, dynamic=True)
-    assert torch.equal(compiled(*tensors, *sizes), operator(*tensors, *sizes))
+
+    def eager(*tensors):
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            return operator(*tensors, *sizes)
+
+    torch.compiler.reset()
+    compiled = torch.compile(eager, backend="aot_eager", fullgraph=True, dynamic=not autocast)
+    tensors = [t.requires_grad_() for t in tensors_for(name)]
+    assert torch.equal(compiled(*tensors), eager(*tensors))
+    torch.testing.assert_close(gradients(compiled, tensors), gradients(eager, tensors))
+
+
+OUT_OPERATORS = {
+    "linear": lambda ops, x, w: ops.linear(x, Layer(w), 9),
+    "norm": lambda ops, x, w: ops.norm(x, Norm(w[0], w[1], 1e-5)),
+    "mlp": lambda ops, x, w: ops.mlp(x, Layer(w), Layer(w), [5, 9])[1],
+    "attention": lambda ops, x, w: ops.attention(x, Layer(w), Layer(w), [1, 2], 4)[1],
+    "attend": lambda ops, x, w: ops.attend(x, w[:8, :8].reshape(x.shape), x, 4),
+    "depthwise": lambda ops, x, w: ops.depthwise(x, Layer(w, w[0]), x),
+}
+
+
+@pytest.mark.parametrize("name", OUT_OPERATORS)
+def test_the_operators_beneath_take_meta_tensors_but_no_mixture(name):
+    run, x, weight = OUT_OPERATORS[name], torch.ones(2, 4, 8), torch.ones(24, 24)
+    out = run(Kernels(), x.to("meta"), weight.to("meta"))
+    assert (out.is_meta, out.shape) == (True, run(PYTORCH, x, weight).shape)
+    with pytest.raises(s4ext.S4Error, match="cpu and meta"):
+        run(Kernels(), x, weight.to("meta"))
