@@ -1,0 +1,121 @@
+"""An export's folder: what goes into it, and what may be replaced there."""
+
+from __future__ import annotations
+
+import json
+import os
+import warnings
+from collections.abc import Iterable
+from os import PathLike
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+
+from s4ext.errors import S4Error, S4Warning
+from s4ext.export.onnx_file import INSTALL_ONNX, has_onnx, write_onnx
+from s4ext.export.program import CONFIG, Classifier, trace, write_program
+from s4ext.supernet import Model
+
+FORMAT = 1
+FILES = {"safetensors": "model.safetensors", "pt2": "model.pt2", "onnx": "model.onnx"}
+
+_GRAPH_WRITERS = {"pt2": write_program, "onnx": write_onnx}
+
+
+def export_model(
+    model: Model,
+    folder: str | PathLike[str],
+    formats: str | Iterable[str] | None = None,
+    *,
+    resize: bool = True,
+    overwrite: bool = False,
+) -> dict[str, Path]:
+    """Write the model and its config.json to a folder. Returns each file's path by its format.
+
+    `formats` are "safetensors", "pt2" (a `torch.export` program) and "onnx"; the default is all
+    that are installed. The last two run without s4ext. They take uint8 images of the shape
+    [batch, channels, height, width], preprocess them, and give float32 logits. With
+    `resize=False` they take only images of the model's own size.
+
+    No file appears until all are written and give the model's logits.
+    """
+    if not isinstance(model, Model):
+        raise S4Error(
+            "export takes a Model, such as supernet.extract(subnet) or s4ext.load_model(folder), "
+            f"not a {type(model).__name__}"
+        )
+    folder, chosen = Path(folder).expanduser(), _chosen(formats)
+    names, config = [FILES[name] for name in chosen], _config(model, resize)
+    _check_free(folder, names, config, overwrite)
+    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not nearest.is_dir():
+        raise S4Error(f"{nearest} is a file: export to a folder")
+    with TemporaryDirectory(prefix=".s4ext.", dir=nearest) as temporary:
+        staging = Path(temporary)
+        _write(model, staging, chosen, config, resize)
+        written = sorted(staging.iterdir())
+        # Again, since tracing takes a while, and ONNX puts large weights in a file of their own.
+        _check_free(folder, [path.name for path in written], config, overwrite)
+        for path in written:
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in written:
+            path.replace(folder / path.name)
+    if older := [name for name in FILES.values() if name not in names and (folder / name).exists()]:
+        message = f"{folder} also holds {' and '.join(older)}, which this export did not write"
+        warnings.warn(message, S4Warning, stacklevel=2)
+    return {"config": folder / CONFIG} | {name: folder / FILES[name] for name in chosen}
+
+
+def _chosen(formats: str | Iterable[str] | None) -> list[str]:
+    if formats is None:
+        if has_onnx():
+            return list(FILES)
+        warnings.warn(f"ONNX is left out until you {INSTALL_ONNX}", S4Warning, stacklevel=3)
+        return [name for name in FILES if name != "onnx"]
+    wanted = [formats] if isinstance(formats, str) else list(formats)
+    if not wanted or any(name not in FILES for name in wanted):
+        raise S4Error(f"the formats are {', '.join(FILES)}, not {wanted}")
+    if "onnx" in wanted and not has_onnx():
+        raise S4Error(f"ONNX needs packages that are not installed: {INSTALL_ONNX}")
+    return [name for name in FILES if name in wanted]
+
+
+def _config(model: Model, resize: bool) -> str:
+    family, subnet = model.family, model.subnet
+    size = ["height", "width"] if resize else [family.image_size] * 2
+    config = {
+        "format": FORMAT,
+        "input": {"dtype": "uint8", "shape": ["batch", family.in_chans, *size]},
+        "subnet": subnet.to_dict(),
+        "params": family.count_params(subnet).item(),
+        "macs": family.count_macs(subnet).item(),
+        **model._description(),
+    }
+    return json.dumps(config, indent=1) + "\n"
+
+
+def _check_free(folder: Path, names: Iterable[str], config: str, overwrite: bool) -> None:
+    for path in (folder / name for name in (*names, CONFIG)):
+        if path.is_dir():
+            raise S4Error(f"{path} is a folder, where a file is to go: export to another folder")
+        is_same = path.name == CONFIG and path.is_file() and path.read_bytes() == config.encode()
+        if os.path.lexists(path) and not (overwrite or is_same):
+            raise S4Error(
+                f"{path} exists: export to another folder, or replace it with --overwrite "
+                "(overwrite=True in Python)"
+            )
+
+
+def _write(model: Model, folder: Path, formats: list[str], config: str, resize: bool) -> None:
+    (folder / CONFIG).write_bytes(config.encode())
+    if "safetensors" in formats:
+        model.save(folder)
+    if graphs := [name for name in formats if name in _GRAPH_WRITERS]:
+        with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
+            classifier = Classifier(model, resize)
+            program = trace(classifier)
+            for name in graphs:
+                _GRAPH_WRITERS[name](classifier, program, config, folder / FILES[name])

@@ -1,0 +1,93 @@
+"""A model as a `torch.export` program, from raw pixels to logits."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram
+
+from s4ext.errors import S4Error
+from s4ext.supernet import Model
+
+CONFIG = "config.json"
+INPUT, OUTPUT = "images", "logits"
+
+# Of the largest logit. Rounding in float32 stays far below it, and a wrong operator far above.
+_TOLERANCE = 1e-3
+
+
+def _central_square(images: Tensor) -> Tensor:
+    """A copy: a view's strides would tie the trace to wide images, or to tall ones."""
+    side = torch.sym_min(*images.shape[2:])
+    for axis in (2, 3):
+        images = images.narrow_copy(axis, (images.shape[axis] - side) // 2, side)
+    return images
+
+
+class Classifier(nn.Module):
+    """A float32 copy of a model on the CPU, with all of its preprocessing in the graph."""
+
+    def __init__(self, model: Model, resize: bool) -> None:
+        super().__init__()
+        self.model = copy.deepcopy(model).to("cpu", torch.float32)
+        self.resize = resize
+        self.requires_grad_(False).eval()
+        # Before any tracing, whose fake tensors would otherwise stay in the model's caches.
+        self.samples = [(images, self.model(images)) for images in self._sample_images()]
+        if not all(logits.isfinite().all() for _, logits in self.samples):
+            raise S4Error("the model's logits are not finite: did its training diverge?")
+
+    @property
+    def free_axes(self) -> dict[int, str]:
+        return {0: "batch", 2: "height", 3: "width"} if self.resize else {0: "batch"}
+
+    def forward(self, images: Tensor) -> Tensor:
+        preprocessing = self.model.preprocessing
+        # Either cast to float also puts a check of the input's type into the program.
+        pixels = preprocessing._resize(_central_square(images)) if self.resize else images.float()
+        return self.model(preprocessing(pixels))
+
+    def check(self, path: Path, run: Callable[[Tensor], Tensor]) -> None:
+        """Raise unless `run`, which executes that file, gives the model's own logits."""
+        for images, logits in self.samples:
+            error, largest = (run(images) - logits).abs().max(), logits.abs().max()
+            if not error <= _TOLERANCE * largest:
+                raise S4Error(
+                    f"{path.name} would be off by {error:.2g} in logits of up to {largest:.2g}, on "
+                    f"images of shape {list(images.shape)}: upgrade torch and the ONNX packages, "
+                    "or export without resizing or without this format"
+                )
+
+    def _sample_images(self) -> Iterator[Tensor]:
+        """The first is traced, so its free sizes differ from each other and from 1."""
+        side, generator = self.model.family.image_size, torch.Generator().manual_seed(0)
+        sizes = [(2 * side + 3, 2 * side + 8), (side, side), (side + 2, side // 2 + 1)]
+        for batch, size in zip((2, 1, 3), sizes, strict=True):
+            shape = (batch, self.model.family.in_chans, *(size if self.resize else (side, side)))
+            yield torch.randint(256, shape, dtype=torch.uint8, generator=generator)
+
+
+def trace(classifier: Classifier) -> ExportedProgram:
+    shape = dict.fromkeys(classifier.free_axes, Dim.DYNAMIC)
+    images = classifier.samples[0][0]
+    program = torch.export.export(classifier, (images,), dynamic_shapes=(shape,), strict=False)
+    for node in program.graph.nodes:
+        # These hold the paths of the machine that exports.
+        node.meta.pop("stack_trace", None)
+    for name, constant in program.constants.items():
+        # Views of one tensor are not saved reliably.
+        program.constants[name] = constant.clone()
+    return program
+
+
+def write_program(
+    classifier: Classifier, program: ExportedProgram, config: str, path: Path
+) -> None:
+    bare = copy.copy(program)
+    bare.example_inputs = None  # They would be stored as a pickle.
+    torch.export.save(bare, path, extra_files={CONFIG: config})
+    classifier.check(path, torch.export.load(path).module())
