@@ -12,9 +12,13 @@ import typer
 import s4ext
 from s4ext.cli.bench import bench
 from s4ext.cli.doctor import doctor
+from s4ext.cli.evaluate import evaluate
 from s4ext.cli.output import complain, show_warning
+from s4ext.cli.presets import presets
 from s4ext.cli.run import run
+from s4ext.cli.search import search
 from s4ext.cli.space import space
+from s4ext.cli.train import train
 from s4ext.errors import S4Error
 
 app = typer.Typer(
@@ -24,7 +28,11 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(run)
+app.command()(presets)
 app.command()(space)
+app.command()(train)
+app.command()(evaluate)
+app.command()(search)
 app.command()(bench)
 app.command()(doctor)
 

@@ -6,7 +6,7 @@ from rich import progress
 from rich.table import Column
 
 from s4ext.cli.output import console
-from s4ext.cli.wording import decision_text
+from s4ext.cli.wording import decision_text, ruled_out_lines
 from s4ext.run.progress import Progress
 from s4ext.search import Iteration
 
@@ -36,7 +36,9 @@ class Bars(Progress):
         self._say(f"{task:{_LABEL_WIDTH}} already done")
 
     def explored(self, number: int, iteration: Iteration) -> None:
-        self._say(f"  Space {number}: {decision_text(iteration.to_dict())}")
+        described = iteration.to_dict()
+        for line in (decision_text(described), *ruled_out_lines(described)):
+            self._say(f"  Space {number}: {line}")
 
     def _say(self, line: str) -> None:
         self._close()

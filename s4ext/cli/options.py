@@ -1,6 +1,8 @@
 """The options that commands share, and the config that they add up to."""
 
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -8,10 +10,12 @@ if TYPE_CHECKING:
     from s4ext.run.config import Config
 
 CONFIG_HELP = "A YAML file, or the name of a preset."
+SUPERNET_HELP = "A supernet's folder, a run's folder, or an AutoFormer checkpoint."
+SUBNETS_HELP = "A JSON file, or an AutoFormer YAML file with a RETRAIN block."
 
 Data = Annotated[
     str | None,
-    typer.Option("--data", metavar="FOLDER", help="A folder of Parquet files, or builtin:demo."),
+    typer.Option("--data", metavar="FOLDER", help="The labelled images, or builtin:demo."),
 ]
 Overrides = Annotated[
     list[str] | None,
@@ -20,14 +24,33 @@ Overrides = Annotated[
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Seed = Annotated[int | None, typer.Option("--seed", metavar="N", help="Seeds all that is random.")]
+Device = Annotated[
+    str | None, typer.Option("--device", metavar="NAME", help="auto, cpu, cuda or cuda:N.")
+]
+Split = Annotated[str, typer.Option("--split", metavar="NAME", help="val, test or train.")]
+SavedSupernet = Annotated[Path, typer.Argument(metavar="SUPERNET", help=SUPERNET_HELP)]
+SpaceYaml = Annotated[
+    Path | None,
+    typer.Option("--space", metavar="YAML", help="The YAML file of an AutoFormer checkpoint."),
+]
+
+
+def load_settings(
+    source: str | None,
+    overrides: list[str] | None,
+    flags: Mapping[str, object],
+    defaults: dict[str, Any],
+) -> dict[str, Any]:
+    """Flags that were given come before `--set`, that before the file, and that before defaults."""
+    from s4ext.run.config_file import overridden, read_settings
+
+    settings = defaults if source is None else defaults | read_settings(source)
+    return overridden(settings, overrides or (), flags)
 
 
 def load_config(source: str, overrides: list[str] | None, **flags: object) -> "Config":
-    """Flags that were given come before `--set`, and that comes before the file."""
     from s4ext.run.config import Config
-    from s4ext.run.config_file import read_settings
     from s4ext.run.validation import validated
 
-    settings = read_settings(source, overrides or ())
-    settings |= {name: value for name, value in flags.items() if value is not None}
-    return validated(Config, settings)
+    return validated(Config, load_settings(source, overrides, flags, {}))

@@ -8,6 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from s4ext.cli.wording import values_text
+
 
 def console(*, stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
@@ -26,6 +28,15 @@ def table(title: str, *columns: str, numeric: tuple[str, ...] = ()) -> Table:
     )
     for name in columns or ("", ""):
         made.add_column(name, justify="right" if name in numeric else "left", overflow="fold")
+    return made
+
+
+def candidates_table(title: str, scored: list[dict[str, Any]], score: str = "score") -> Table:
+    figures = ("Parameters", "Multiply-adds", "Accuracy")
+    made = table(title, *scored[0]["subnet"], *figures, numeric=figures)
+    for row in scored:
+        choices = map(values_text, row["subnet"].values())
+        made.add_row(*choices, f"{row['params']:,}", f"{row['macs']:,}", f"{row[score]:.2%}")
     return made
 
 

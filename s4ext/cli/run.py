@@ -19,10 +19,8 @@ def run(
         Path | None,
         typer.Option(metavar="DIR", help="The run's folder.", show_default="runs/CONFIG"),
     ] = None,
-    seed: Annotated[int | None, typer.Option(metavar="N", help="Seeds every stage.")] = None,
-    device: Annotated[
-        str | None, typer.Option("--device", metavar="NAME", help="auto, cpu, cuda or cuda:N.")
-    ] = None,
+    seed: options.Seed = None,
+    device: options.Device = None,
     overrides: options.Overrides = None,
     json: options.Json = False,
 ) -> None:

@@ -1,12 +1,13 @@
 """`s4ext space`"""
 
+from functools import partial
 from typing import Annotated, Any
 
 import typer
 
 from s4ext.cli import options
 from s4ext.cli.output import complain, print_json, print_sections, table
-from s4ext.cli.wording import budget_text, move_text, values_text
+from s4ext.cli.wording import budget_text, move_text, ruled_out_lines, values_text
 
 _WITHOUT_DATA = {"num_classes": 10, "in_chans": 3}
 
@@ -21,18 +22,18 @@ def space(
     loaded = options.load_config(config, overrides, data=data)
 
     from s4ext.run.overview import overview
-    from s4ext.run.preparation import space_on_data
+    from s4ext.run.preparation import beyond_weights, open_pretrained, space_for, space_on_data
 
+    pretrained = open_pretrained(loaded)
     if loaded.data is not None:
-        start = space_on_data(loaded, loaded.data)
+        start = space_on_data(loaded, pretrained, loaded.data)
     else:
-        start = loaded.space.build(loaded.build_family(**_WITHOUT_DATA))
-        if guessed := [
-            f"family.{k}={v}" for k, v in _WITHOUT_DATA.items() if k not in loaded.family
-        ]:
+        start = space_for(loaded, pretrained, **_WITHOUT_DATA)
+        taken = start.family.to_dict().keys() - loaded.family.keys()
+        if guessed := [f"family.{k}={v}" for k, v in _WITHOUT_DATA.items() if k in taken]:
             complain("warning", f"with no --data, the sizes assume {' and '.join(guessed)}")
     budget = loaded.budget.build()
-    described = overview(start, budget)
+    described = overview(start, budget, partial(beyond_weights, pretrained))
     if json:
         print_json(described)
     else:
@@ -62,9 +63,10 @@ def _print(described: dict[str, Any]) -> None:
     )
 
     legal, figures = described["neighbors"], ("Centre's parameters", "Within")
-    title = f"Legal neighbours: {len(legal)} of {len(legal) + described['blocked']}"
+    built = len(legal) + described["blocked"] + len(described["ruled_out"])
+    title = f"Legal neighbours: {len(legal)} of {built}"
     neighbors = table(title, "Move", *figures, numeric=figures)
     for each in legal:
         share = f"{100 * each['share_within']:.3g}%"
         neighbors.add_row(move_text(each["direction"]), f"{each['center']['params']:,}", share)
-    print_sections(choices, sizes, fit, neighbors)
+    print_sections(choices, sizes, fit, neighbors, *ruled_out_lines(described))

@@ -6,7 +6,7 @@ from typing import Any
 from rich.table import Table
 
 from s4ext.cli.output import print_sections, table
-from s4ext.cli.wording import budget_text, decision_text, values_text
+from s4ext.cli.wording import budget_text, counted, decision_text, ruled_out_lines, values_text
 
 _STAGES = {
     "load_data": "Load the data",
@@ -24,28 +24,58 @@ _ACCURACIES = {
 
 
 def print_summary(result: dict[str, Any], folder: Path) -> None:
-    loading = f"The run is in {folder}. In Python: model = s4ext.load_model({str(folder)!r})"
-    print_sections(_path(result), _timings(result["timings"]), _winner(result), loading)
+    ending: list[Table | str]
+    if result["best"]:
+        loading = f"The run is in {folder}. In Python: model = s4ext.load_model({str(folder)!r})"
+        ending = [_winner(result), loading]
+    else:
+        ending = [
+            f"No subnet of the last space fits the budget of {budget_text(result['budget'])}, so "
+            "there is no final model. S3 moves without regard to the budget: explore.method "
+            "s3-backtrack steps back from such a space, and s4 stays within.",
+            f"The run is in {folder}.",
+        ]
+    print_sections(_path(result), *_remarks(result), _timings(result["timings"]), *ending)
 
 
 def _path(result: dict[str, Any]) -> Table:
-    title = "Exploration (gain: accuracy points a step, ± one standard error)"
+    title = f"Exploration by {result['method']}"
+    if result["iterations"]:
+        title += " (gain: accuracy points a step, ± one standard error)"
     made = table(title, "Space", *result["space"])
+
+    def add_space(label: str, space: dict[str, list[float]], fits: bool) -> None:
+        made.add_row(label, *map(values_text, space.values()), style="bold")
+        if not fits:
+            made.add_row("  budget", "no subnet fits")
+
     for number, iteration in enumerate(result["iterations"], 1):
         errors = iteration["standard_error"]
         gains = [
             f"{100 * gain:+.2f} ±{100 * errors[name]:.2f}"
             for name, gain in iteration["gradient"].items()
         ]
-        moves = iteration["direction"] or {}
-        made.add_row(str(number), *map(values_text, iteration["space"].values()), style="bold")
+        add_space(str(number), iteration["space"], iteration["share_within"] > 0)
         made.add_row("  gain", *gains)
-        if moves:
+        if moves := iteration["direction"]:
             made.add_row("  move", *(("", "up", "down")[step] for step in moves.values()))
-        else:
-            made.caption, made.caption_justify = decision_text(iteration).capitalize(), "left"
-    made.add_row("Searched", *map(values_text, result["space"].values()), style="bold")
+    if result["backtracks"] or not result["fits"]:
+        add_space("Last", result["reached"], fits=False)
+    if result["fits"]:
+        add_space("Searched", result["space"], fits=True)
     return made
+
+
+def _remarks(result: dict[str, Any]) -> list[str]:
+    lines = []
+    for number, iteration in enumerate(result["iterations"], 1):
+        lines += [f"Space {number}: {line}" for line in ruled_out_lines(iteration)]
+        if iteration["direction"] is None:
+            lines.append(decision_text(iteration).capitalize())
+    if result["method"] == "s3-backtrack":
+        steps = counted(result["backtracks"], "step")
+        lines.append(f"Backtracked {steps}, to the latest space in which something fits")
+    return ["\n".join(lines)] if lines else []
 
 
 def _timings(timings: dict[str, dict[str, float]]) -> Table:

@@ -1,5 +1,6 @@
 """Puts budgets, choices and moves into words."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,10 +10,11 @@ _LIMITS = {
     "macs": "at most {:,} multiply-adds",
 }
 _STOPS = {
-    "no_legal_neighbor": "no neighbouring space is within the budget",
+    "no_legal_neighbor": "no neighbouring space is allowed",
     "zero_gradient": "accuracy does not change along any dimension",
-    "no_ascent": "no move within the budget gains accuracy",
+    "no_ascent": "no allowed move gains accuracy",
     "revisit": "the best move leads back to an earlier space",
+    "below_threshold": "no dimension's slope passes the threshold",
 }
 
 
@@ -36,3 +38,17 @@ def decision_text(iteration: Mapping[str, Any]) -> str:
     if iteration["direction"] is None:
         return f"stop: {_STOPS.get(iteration['stop_reason'], iteration['stop_reason'])}"
     return move_text(iteration["direction"])
+
+
+def ruled_out_lines(iteration: Mapping[str, Any]) -> list[str]:
+    reasons = Counter(each["reason"] for each in iteration["ruled_out"])
+    return [f"{counted(moves, 'move')} ruled out: {reason}" for reason, moves in reasons.items()]
+
+
+def scored_on_text(result: Mapping[str, Any]) -> str:
+    images = counted(result["images"], f"{result['split']} image")
+    return f"Scored on {images}, by {result['backend']} in {result['dtype']}."
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -20,13 +20,16 @@ from s4ext.errors import S4Error
 from s4ext.families import FAMILIES, Family
 from s4ext.run.files import check_format
 from s4ext.run.validation import validated
-from s4ext.search import evolution, exploration
+from s4ext.search import evolution, exploration, s3
 from s4ext.search.gradient import MAX_SAMPLES
 from s4ext.search.scoring import check_option
 from s4ext.space import Budget, SearchSpace, parse_size
 from s4ext.training.recipe import Recipe, recipe_settings
 
 FORMAT = 1
+
+# The default rate is for small models from scratch, and would undo what weights have learnt.
+_FINE_TUNING_LR = 1e-4
 
 
 def _listed(choices: Any) -> Any:
@@ -44,15 +47,17 @@ class Section(BaseModel):
 
 
 class SpaceConfig(Section):
-    embed_dim: Choices
-    depth: Choices
+    """The family says which dimensions a space must have."""
+
+    embed_dim: Choices | None = None
+    depth: Choices | None = None
     num_heads: Choices | None = None
-    mlp_ratio: Choices
+    mlp_ratio: Choices | None = None
     steps: dict[str, float] = {}
     per_block: bool = True
 
-    def build(self, family: Family) -> SearchSpace:
-        return SearchSpace.from_dict(family, self.model_dump(exclude_none=True))
+    def build(self, family: Family, **defaults: Any) -> SearchSpace:
+        return SearchSpace.from_dict(family, defaults | self.model_dump(exclude_none=True))
 
 
 class BudgetConfig(Section):
@@ -71,6 +76,7 @@ class ExploreConfig(Section):
     samples: int = Field(default=100, ge=2, le=MAX_SAMPLES)
     estimator: str = "default"
     survey: int = Field(default=300, ge=0, le=MAX_SAMPLES)
+    threshold: float = Field(default=s3.THRESHOLD, ge=0, le=1)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -112,19 +118,12 @@ class Retraining(Recipe):
         return {name: value for name, value in asdict(self).items() if name != "finetune"}
 
 
-class Config(Section):
+class CommonConfig(Section):
     format: int = Field(default=FORMAT, ge=1)
     data: str | None = Field(default=None, min_length=1)
     seed: int = Field(default=0, ge=0, lt=2**64)
     device: str = "auto"
-    family: dict[str, Any]
-    space: SpaceConfig
-    budget: BudgetConfig
-    explore: ExploreConfig = ExploreConfig()
-    train: Recipe = Recipe()
-    search: SearchConfig = SearchConfig()
-    retrain: Retraining = Retraining()
-    evaluate: EvaluateConfig = EvaluateConfig()
+    budget: BudgetConfig = BudgetConfig()
 
     @model_validator(mode="before")
     @classmethod
@@ -134,10 +133,41 @@ class Config(Section):
             check_format("the config", int(found), FORMAT)
         return settings
 
-    @field_validator("explore", "search", "evaluate", mode="before")
+    @field_validator("family", "explore", "search", "evaluate", mode="before", check_fields=False)
     @classmethod
     def _allow_empty(cls, section: Any) -> Any:
         return {} if section is None else section
+
+
+class ScoringConfig(CommonConfig):
+    """What it takes to score and search a saved supernet."""
+
+    search: SearchConfig = SearchConfig()
+    evaluate: EvaluateConfig = EvaluateConfig()
+
+
+class TrainingConfig(CommonConfig):
+    """What it takes to train a saved supernet further."""
+
+    train: Recipe = Recipe()
+    retrain: Retraining = Retraining()
+
+    @classmethod
+    def _starts_trained(cls, settings: dict[str, Any]) -> bool:
+        return True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_to_fine_tuning(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        train, retrain = (settings.get(name) or {} for name in ("train", "retrain"))
+        if not (
+            cls._starts_trained(settings) and isinstance(train, dict) and isinstance(retrain, dict)
+        ):
+            return settings
+        retrain = {"finetune": True} | retrain
+        if _typed(bool, "retrain.finetune", retrain["finetune"]):
+            retrain = {"lr": _FINE_TUNING_LR} | retrain
+        return settings | {"train": {"lr": _FINE_TUNING_LR} | train, "retrain": retrain}
 
     @field_validator("train", "retrain", mode="before")
     @classmethod
@@ -147,20 +177,45 @@ class Config(Section):
         overrides = dict(section or {})
         if "batch_size" in overrides:
             # A recipe's learning rate may follow it, so it is needed as a number already.
-            overrides["batch_size"] = _whole_number("batch_size", overrides["batch_size"])
+            overrides["batch_size"] = _typed(int, "batch_size", overrides["batch_size"])
         return recipe_settings(overrides.pop("recipe", "default"), overrides)
 
-    def build_family(self, **from_data: int) -> Family:
-        """The family with its options typed. Those of the config come before `from_data`."""
-        options: dict[str, Any] = from_data | self.family
-        name = options.pop("name", "vit")
+
+class Config(ScoringConfig, TrainingConfig):
+    """A whole run."""
+
+    budget: BudgetConfig
+    pretrained: str | None = Field(default=None, min_length=1)
+    family: dict[str, Any] = {}
+    space: SpaceConfig
+    explore: ExploreConfig = ExploreConfig()
+
+    @classmethod
+    def _starts_trained(cls, settings: dict[str, Any]) -> bool:
+        return bool(settings.get("pretrained"))
+
+    @field_validator("space", mode="before")
+    @classmethod
+    def _read_autoformer(cls, section: Any) -> Any:
+        is_path = isinstance(section, str) and section.lower().endswith((".yaml", ".yml"))
+        return SearchSpace.from_autoformer(section).to_dict() if is_path else section
+
+    def build_family(self, **defaults: Any) -> Family:
+        """The family with its options typed. It gets those of `defaults` that it takes."""
+        options = dict(self.family)
+        name = options.pop("name", defaults.get("name"))
+        if name is None:
+            raise S4Error(f"family.name is missing: it is one of {', '.join(FAMILIES)}")
         check_option("family.name", name, list(FAMILIES))
+        taken = {field.name for field in fields(FAMILIES[name]) if field.init}
+        options = {key: value for key, value in defaults.items() if key in taken} | options
         holder = create_model("Holder", __base__=Section, family=(FAMILIES[name], ...))
         return dict(validated(holder, {"family": options}))["family"]
 
 
-def _whole_number(name: str, value: Any) -> int:
+def _typed(kind: type, name: str, value: Any) -> Any:
     try:
-        return TypeAdapter(int).validate_python(value)
+        return TypeAdapter(kind).validate_python(value)
     except ValueError:
-        raise S4Error(f"{name} must be a whole number, not {value!r}") from None
+        expected = "true or false" if kind is bool else "a whole number"
+        raise S4Error(f"{name} must be {expected}, not {value!r}") from None

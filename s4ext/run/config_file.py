@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import difflib
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
 import yaml
 
 from s4ext.errors import S4Error
+from s4ext.run.presets import presets
 
 MAX_BYTES = 64 * 1024
 
-_PRESETS = Path(__file__).with_name("presets")
 _IMPLICIT_TAGS = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
 
 
@@ -53,9 +54,39 @@ def as_yaml(settings: dict[str, Any]) -> str:
     return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
-def read_settings(source: str, overrides: Iterable[str] = ()) -> dict[str, Any]:
-    """The settings of a file, or else of the preset with that name, with each `key=value` set."""
-    path = _find(source)
+def read_settings(source: str) -> dict[str, Any]:
+    """The settings of a file, or else of the preset with that name."""
+    settings = _parsed(_contents(source), source)
+    if not isinstance(settings, dict):
+        raise S4Error(f"{source} has no settings: write lines such as 'budget: {{params: 150k}}'")
+    return settings
+
+
+def overridden(
+    settings: dict[str, Any], overrides: Iterable[str], flags: Mapping[str, object]
+) -> dict[str, Any]:
+    """A copy with each `key=value` set, and then each flag that was given."""
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not (equals and key.strip()):
+            raise S4Error(f"--set takes key=value, such as train.epochs=3, not {override!r}")
+        settings = _with(settings, key.strip().split("."), _parsed(text, f"--set {override}"))
+    for key, value in flags.items():
+        if value is not None:
+            settings = _with(settings, key.split("."), value)
+    return settings
+
+
+def _contents(source: str) -> bytes | str:
+    path, known = Path(source).expanduser(), presets()
+    if source in known and not path.is_file():
+        return known[source].text
+    if path.is_dir():
+        raise S4Error(f"{source} is a folder: the config is a YAML file, and images go in --data")
+    if not path.exists():
+        close = difflib.get_close_matches(source, known, n=1)
+        hint = f"did you mean {close[0]}?" if close else "'s4ext presets' lists those"
+        raise S4Error(f"{source} is neither a file nor a preset: {hint}")
     try:
         with path.open("rb") as file:
             contents = file.read(MAX_BYTES + 1)
@@ -63,27 +94,7 @@ def read_settings(source: str, overrides: Iterable[str] = ()) -> dict[str, Any]:
         raise S4Error(f"cannot read the config {source}: {error.strerror}") from None
     if len(contents) > MAX_BYTES:
         raise S4Error(f"{source} is over {MAX_BYTES // 1024} KiB, too large to be a config")
-    settings = _parsed(contents, source)
-    if not isinstance(settings, dict):
-        raise S4Error(f"{source} has no settings: write lines such as 'budget: {{params: 150k}}'")
-    for override in overrides:
-        key, equals, text = override.partition("=")
-        if not (equals and key.strip()):
-            raise S4Error(f"--set takes key=value, such as train.epochs=3, not {override!r}")
-        settings = _with(settings, key.strip().split("."), _parsed(text, f"--set {override}"))
-    return settings
-
-
-def _find(source: str) -> Path:
-    path = Path(source).expanduser()
-    presets = {preset.stem: preset for preset in sorted(_PRESETS.glob("*.yaml"))}
-    if source in presets and not path.is_file():
-        return presets[source]
-    if path.is_dir():
-        raise S4Error(f"{source} is a folder: the config is a YAML file, and images go in --data")
-    if not path.exists():
-        raise S4Error(f"{source} is neither a file nor a preset ({', '.join(presets)})")
-    return path
+    return contents
 
 
 def _parsed(contents: bytes | str, origin: str) -> Any:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import os
 from pathlib import Path
+from typing import Any
 
 from s4ext.errors import S4Error
 
@@ -14,6 +16,8 @@ MODEL = "model.safetensors"
 SUPERNET = "supernets/{number}/supernet.safetensors"
 LOCK = ".s4ext.lock"
 PARTIAL = ".s4ext.partial"
+
+RESULT_FORMAT = 1
 
 
 def write_whole(path: Path, text: str) -> None:
@@ -27,6 +31,20 @@ def write_whole(path: Path, text: str) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def read_result(folder: Path) -> dict[str, Any] | None:
+    """None unless a run has finished there."""
+    path = folder / RESULT
+    if not path.exists():
+        return None
+    try:
+        result = json.loads(path.read_bytes())
+        found = int(result["format"])
+    except (ValueError, KeyError, TypeError):
+        raise S4Error(f"{path} is damaged: delete it, and the run writes it again") from None
+    check_format(path, found, RESULT_FORMAT)
+    return result
 
 
 def check_format(what: object, found: int, newest: int) -> None:

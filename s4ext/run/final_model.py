@@ -6,7 +6,7 @@ from os import PathLike
 from pathlib import Path
 
 from s4ext.errors import S4Error
-from s4ext.run.files import JOURNAL, MODEL
+from s4ext.run.files import JOURNAL, MODEL, read_result
 from s4ext.supernet import Model
 
 
@@ -16,6 +16,11 @@ def load_model(run_folder: str | PathLike[str]) -> Model:
     if folder.is_file():
         raise S4Error(f"{folder} is a file: pass the run's folder")
     if (folder / JOURNAL).exists() and not (folder / MODEL).exists():
+        if (result := read_result(folder)) and result["best"] is None:
+            raise S4Error(
+                f"the run in {folder} has no final model, since nothing in its last space fits the "
+                "budget: run with explore.method s3-backtrack or s4"
+            )
         raise S4Error(
             f"the run in {folder} has no final model yet: repeat its command to finish it"
         )

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,6 @@ from s4ext.errors import S4Error
 from s4ext.run import files
 from s4ext.run.config_file import as_yaml
 from s4ext.run.journal import Journal, read_header, write_header
-from s4ext.run.result import FORMAT as RESULT_FORMAT
 
 _STRAYS = {files.LOCK, files.PARTIAL, ".DS_Store", "Thumbs.db", "lost+found"}
 # The data may move, and one GPU may stand in for another. Their content and type are compared.
@@ -26,10 +26,23 @@ _MOST_DIFFERENCES = 5
 @contextmanager
 def claimed(path: Path, config: dict[str, Any], device_type: str) -> Iterator[RunFolder]:
     """Lock a folder that is new, empty, or holds this very run."""
-    folder, lock = RunFolder(path, config, device_type), FileLock(path / files.LOCK)
+    folder = RunFolder(path, config, device_type)
+    with _locked(path, folder.check):
+        yield folder
+
+
+def claimed_empty(path: Path) -> AbstractContextManager[None]:
+    return _locked(path, partial(_check_empty, path, "files already"))
+
+
+@contextmanager
+def _locked(path: Path, check: Callable[[], None]) -> Iterator[None]:
+    if path.is_file():
+        raise S4Error(f"{path} is a file: --out takes a folder")
+    lock = FileLock(path / files.LOCK)
     try:
         # Checked before the lock too, so that not even its file lands among someone else's.
-        folder.check()
+        check()
         path.mkdir(parents=True, exist_ok=True)
         lock.acquire(blocking=False)
     except Timeout:
@@ -41,8 +54,8 @@ def claimed(path: Path, config: dict[str, Any], device_type: str) -> Iterator[Ru
             f"cannot use {path} for the run ({error.strerror}): pass another --out"
         ) from None
     try:
-        folder.check()
-        yield folder
+        check()
+        yield
     finally:
         lock.release()
 
@@ -53,8 +66,6 @@ class RunFolder:
         self._config, self._device_type = config, device_type
 
     def check(self) -> None:
-        if self.path.is_file():
-            raise S4Error(f"{self.path} is a file: --out takes a folder")
         if header := read_header(self.path / files.JOURNAL):
             stored = _flat(header["config"]) | {"device": header["device"]}
             wanted = _flat(self._config) | {"device": self._device_type}
@@ -65,11 +76,8 @@ class RunFolder:
             ]
             if changes:
                 raise self._another_run("; ".join(changes[:_MOST_DIFFERENCES]))
-        elif others := sorted({entry.name for entry in self.path.glob("*")} - _STRAYS):
-            raise S4Error(
-                f"{self.path} holds files that are not from an s4ext run, such as {others[0]}: "
-                "pass a new or empty folder as --out"
-            )
+        else:
+            _check_empty(self.path, "files that are not from an s4ext run")
 
     def open_journal(self, data_digest: str) -> Journal:
         """Begin the run, or take it up again if the images are the same."""
@@ -88,17 +96,10 @@ class RunFolder:
         return Journal(path)
 
     def stored_result(self) -> dict[str, Any] | None:
-        """The result, if the run has finished and its model is still there."""
-        path = self.path / files.RESULT
-        if not (path.exists() and (self.path / files.MODEL).exists()):
-            return None
-        try:
-            result = json.loads(path.read_bytes())
-            found = int(result["format"])
-        except (ValueError, KeyError, TypeError):
-            raise S4Error(f"{path} is damaged: delete it, and the run writes it again") from None
-        files.check_format(path, found, RESULT_FORMAT)
-        return result
+        """The result, if the run has finished and any model that it made is still there."""
+        result = files.read_result(self.path)
+        lost = result and result["best"] and not (self.path / files.MODEL).exists()
+        return None if lost else result
 
     def store_result(self, result: dict[str, Any]) -> None:
         files.write_whole(self.path / files.RESULT, json.dumps(result, indent=1) + "\n")
@@ -107,6 +108,13 @@ class RunFolder:
         return S4Error(
             f"{self.path} holds a different run: {difference}. Pass another --out, or undo the "
             "change to resume"
+        )
+
+
+def _check_empty(path: Path, held: str) -> None:
+    if others := sorted({entry.name for entry in path.glob("*")} - _STRAYS):
+        raise S4Error(
+            f"{path} holds {held}, such as {others[0]}: pass a new or empty folder as --out"
         )
 
 

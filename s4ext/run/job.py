@@ -10,17 +10,19 @@ from typing import Any
 
 import torch
 
-from s4ext.data import Data, load_data
+from s4ext.data import Data
 from s4ext.data.statistics import data_digest
 from s4ext.evaluation import Evaluator
+from s4ext.evaluation.features import keeping_features
 from s4ext.run.clock import Clock
 from s4ext.run.config import Config
 from s4ext.run.folder import claimed
-from s4ext.run.journal import Journal
+from s4ext.run.journal import Journal, Record
 from s4ext.run.networks import Networks
-from s4ext.run.preparation import Setup, set_up
+from s4ext.run.preparation import Setup, beyond_weights, set_up
 from s4ext.run.progress import Progress
-from s4ext.run.result import Outcome
+from s4ext.run.result import Outcome, Winner
+from s4ext.run.saved import load_for
 from s4ext.run.scores import JournalledScorer
 from s4ext.search import Exploration, Iteration, SearchResult, evolve, explore
 from s4ext.space import SearchSpace
@@ -32,13 +34,7 @@ def run_job(config: Config, out: Path, progress: Progress) -> dict[str, Any]:
     setup, clock = set_up(config), Clock()
     with claimed(out, setup.resolved(), setup.device.type) as folder:
         with clock.stage("load_data"):
-            data = load_data(
-                setup.data,
-                image_size=setup.space.family.image_size,
-                channels=setup.space.family.in_chans,
-                seed=config.seed,
-                on_progress=partial(progress.advance, "Decode images"),
-            )
+            data = load_for(setup.space.family, setup.data, config.seed, progress)
             journal = folder.open_journal(data_digest(data))
         if result := folder.stored_result():
             progress.reused("The whole run")
@@ -70,53 +66,62 @@ class _Job:
         self._setup, self._config, self._data, self._networks = setup, setup.config, data, networks
         self._journal, self._clock, self._progress = journal, clock, progress
         self._fitted: _Fitted | None = None
-        self._supernets = 0
         self._prepared_weights = ExitStack()
 
     def run(self) -> Outcome:
-        with self._prepared_weights:
+        with keeping_features(), self._prepared_weights:
             with self._clock.stage("explore"):
                 exploration = self._explore()
-            with self._clock.stage("search"):
-                fitted = self._fit(exploration.space)
-                search = self._search(exploration.space, fitted.val)
-            with self._clock.stage("test"):
-                inherited = self._scorer(fitted.val.evaluator, "test")
-                inherited_accuracy = float(inherited([search.best])[0])
-        with self._clock.stage("retrain"):
-            model = self._networks.final_model(search.best, fitted.supernet)
-        with self._clock.stage("test"):
-            self._progress.advance("Test the final model")
-            # As its users will run it, so that they get the same figure.
-            as_exported = Evaluator(model, torch.float32, "torch")
-            accuracy = float(self._scorer(as_exported, "test")([search.best])[0])
-        assert inherited.latest
+            winner = self._winner(exploration.space) if exploration.fits else None
+        assert self._fitted and self._fitted.val.latest
         return Outcome(
             budget=self._setup.budget,
             data=self._data,
             exploration=exploration,
-            search=search,
-            inherited_test_accuracy=inherited_accuracy,
-            test_accuracy=accuracy,
-            evaluator=inherited.latest,
-            trainings=self._networks.records,
+            winner=winner,
+            evaluator=self._fitted.val.latest,
+            trainings=list(self._networks.records.values()),
             seconds=self._clock.seconds,
         )
 
     def _explore(self) -> Exploration:
+        done: list[Iteration] = []
+
         def fit(space: SearchSpace) -> JournalledScorer:
             scorer = self._fit(space).val
-            self._progress.advance(f"Measure gradient {self._supernets}")
+            self._progress.advance(f"Measure gradient {len(done) + 1}")
             return scorer
 
         def on_iteration(iteration: Iteration) -> None:
-            self._progress.explored(self._supernets, iteration)
+            done.append(iteration)
+            self._progress.explored(len(done), iteration)
 
-        setup, settings = self._setup, self._config.explore.model_dump()
-        seed = self._config.seed
         return explore(
-            setup.space, setup.budget, fit, seed=seed, on_iteration=on_iteration, **settings
+            self._setup.space,
+            self._setup.budget,
+            fit,
+            seed=self._config.seed,
+            rule_out=partial(beyond_weights, self._setup.pretrained),
+            on_iteration=on_iteration,
+            **self._config.explore.model_dump(),
         )
+
+    def _winner(self, space: SearchSpace) -> Winner:
+        with self._clock.stage("search"):
+            fitted = self._fit(space)
+            search = self._search(space, fitted.val)
+        with self._clock.stage("test"):
+            inherited = self._scorer(fitted.val.evaluator, fitted.val.weights, "test")
+            inherited_accuracy = float(inherited([search.best])[0])
+        self._prepared_weights.close()
+        with self._clock.stage("retrain"):
+            model, weights = self._networks.final_model(search.best, fitted.supernet)
+        with self._clock.stage("test"):
+            self._progress.advance("Test the final model")
+            # As its users will run it, so that they get the same figure.
+            as_exported = Evaluator(model, torch.float32, "torch")
+            accuracy = float(self._scorer(as_exported, weights, "test")([search.best])[0])
+        return Winner(search, fitted.val.weights["key"], inherited_accuracy, accuracy)
 
     def _search(self, space: SearchSpace, score: JournalledScorer) -> SearchResult:
         settings = self._config.search
@@ -132,22 +137,19 @@ class _Job:
         )
 
     def _fit(self, space: SearchSpace) -> _Fitted:
-        """The latest supernet if it is this space's, or else the next. One is in memory at most."""
+        """The latest supernet if it is this space's. One is in memory at most."""
         if self._fitted and self._fitted.supernet.space == space:
             return self._fitted
         self._prepared_weights.close()
         self._fitted = None
-        self._supernets += 1
         with self._clock.stage("train_supernets"):
-            supernet = self._networks.supernet(self._supernets, space)
+            supernet, weights = self._networks.supernet(space)
         choices = self._journal.latest("choices")
         evaluator = Evaluator(supernet, self._setup.dtype, self._setup.backend, choices=choices)
         self._prepared_weights.enter_context(evaluator.frozen())
-        self._fitted = _Fitted(supernet, self._scorer(evaluator, "val"))
+        self._fitted = _Fitted(supernet, self._scorer(evaluator, weights, "val"))
         return self._fitted
 
-    def _scorer(self, evaluator: Evaluator, split: str) -> JournalledScorer:
-        """For the network that was trained or loaded last."""
+    def _scorer(self, evaluator: Evaluator, weights: Record, split: str) -> JournalledScorer:
         scorer = evaluator.scorer(getattr(self._data, split))
-        weights = self._networks.records[-1]
         return JournalledScorer(evaluator, scorer, split, weights, self._journal, self._clock)

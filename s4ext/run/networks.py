@@ -6,7 +6,7 @@ import hashlib
 import time
 from collections.abc import Callable
 from dataclasses import asdict
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -22,17 +22,59 @@ from s4ext.run.preparation import Setup
 from s4ext.run.progress import Progress
 from s4ext.space import SearchSpace, Subnet
 from s4ext.supernet import Model, Preprocessing, Supernet
-from s4ext.training import train
+from s4ext.training import Epoch, train
 from s4ext.training.seeding import derive_seed, seeded
 
 _WEIGHTS, _TRAINING = range(2)
-_FINAL_MODEL = 0  # Supernets are numbered from 1.
+FINAL_MODEL = 0  # Supernets are numbered from 1.
+
+
+class Builder:
+    """Makes networks as they are before training."""
+
+    def __init__(self, setup: Setup, data: Data) -> None:
+        self._family, self._pretrained, self._data = setup.space.family, setup.pretrained, data
+
+    def supernet(self, space: SearchSpace) -> Supernet:
+        if self._pretrained:
+            return self._pretrained.supernet(space, self._data.class_names, images=self._data.train)
+        return Supernet(space, self._preprocessing, self._data.class_names)
+
+    def model(self, subnet: Subnet) -> Model:
+        return Model(self._family, subnet, self._preprocessing, self._data.class_names)
+
+    @cached_property
+    def _preprocessing(self) -> Preprocessing:
+        statistics = self._family.preprocessing() or channel_statistics(self._data.train.images)
+        return Preprocessing(self._family.image_size, *statistics)
+
+
+def train_new(
+    build: Callable[[], Supernet | Model],
+    images: Any,
+    settings: dict[str, Any],
+    seed: int,
+    number: int,
+    device: torch.device,
+    on_step: Callable[[int, int], object],
+) -> tuple[Supernet | Model, list[Epoch]]:
+    """Each `number` has weights and an order of training of its own."""
+    with seeded(derive_seed(seed, number, _WEIGHTS)):
+        network = build().to(device)
+    try:
+        seed = derive_seed(seed, number, _TRAINING)
+        return network, train(network, images, seed=seed, on_step=on_step, **settings)
+    except torch.OutOfMemoryError:
+        raise S4Error(
+            f"{device} ran out of memory in training: free it and repeat the command, or lower "
+            f"batch_size from {settings['batch_size']} and pass another --out"
+        ) from None
 
 
 class Networks:
     """Every network is read back from its file, so a fresh run and a resumed one score the same.
 
-    `records` holds the journal's record of each network asked for so far.
+    `records` holds the journal's record of each network asked for so far, by its file.
     """
 
     def __init__(
@@ -46,31 +88,31 @@ class Networks:
     ) -> None:
         self._setup, self._data, self._folder = setup, data, folder
         self._journal, self._clock, self._progress = journal, clock, progress
-        statistics = channel_statistics(data.train.images)
-        self._preprocessing = Preprocessing(setup.space.family.image_size, *statistics)
-        self.records: list[Record] = []
+        self._builder = Builder(setup, data)
+        self._numbers: dict[SearchSpace, int] = {}
+        self.records: dict[str, Record] = {}
 
-    def supernet(self, number: int, space: SearchSpace) -> Supernet:
-        build = partial(Supernet, space, self._preprocessing, self._data.class_names)
+    def supernet(self, space: SearchSpace) -> tuple[Supernet, Record]:
+        """Each space is trained once, however often the run comes to it."""
+        number = self._numbers.setdefault(space, len(self._numbers) + 1)
+        build = partial(self._builder.supernet, space)
         key, task = files.SUPERNET.format(number=number), f"Train supernet {number}"
-        if not self._reuse(key, space.to_dict(), task):
+        if key in self.records:
+            self._progress.reused(task)
+        elif not self._reuse(key, space.to_dict(), task):
             self._train(build, asdict(self._setup.config.train), number, key, space.to_dict(), task)
-        return Supernet.load((self._folder / key).parent).to(self._setup.device)
+        return Supernet.load((self._folder / key).parent).to(self._setup.device), self.records[key]
 
-    def final_model(self, subnet: Subnet, supernet: Supernet) -> Model:
+    def final_model(self, subnet: Subnet, supernet: Supernet) -> tuple[Model, Record]:
         retrain = self._setup.config.retrain
 
         def build() -> Model:
-            if retrain.finetune:
-                return supernet.extract(subnet)
-            return Model(supernet.family, subnet, self._preprocessing, self._data.class_names)
+            return supernet.extract(subnet) if retrain.finetune else self._builder.model(subnet)
 
         task = "Fine-tune the winner" if retrain.finetune else "Retrain the winner"
         if not self._reuse(files.MODEL, subnet.to_dict(), task):
-            self._train(
-                build, retrain.settings(), _FINAL_MODEL, files.MODEL, subnet.to_dict(), task
-            )
-        return Model.load(self._folder).to(self._setup.device)
+            self._train(build, retrain.settings(), FINAL_MODEL, files.MODEL, subnet.to_dict(), task)
+        return Model.load(self._folder).to(self._setup.device), self.records[files.MODEL]
 
     def _reuse(self, key: str, architecture: Record, task: str) -> bool:
         """Whether the file is the one that the journal says was trained for this architecture."""
@@ -83,7 +125,7 @@ class Networks:
             )
         self._clock.add(record["seconds"])
         self._progress.reused(task)
-        self.records.append(record)
+        self.records[key] = record
         return True
 
     def _train(
@@ -95,20 +137,12 @@ class Networks:
         architecture: Record,
         task: str,
     ) -> None:
-        started, seed = time.perf_counter(), partial(derive_seed, self._setup.config.seed, number)
-        self._progress.advance(task)
-        with seeded(seed(_WEIGHTS)):
-            network = build().to(self._setup.device)
-        on_step = partial(self._progress.advance, task)
-        try:
-            epochs = train(
-                network, self._data.train, seed=seed(_TRAINING), on_step=on_step, **settings
-            )
-        except torch.OutOfMemoryError:
-            raise S4Error(
-                f"{self._setup.device} ran out of memory in training: free it and repeat the "
-                f"command, or lower batch_size from {settings['batch_size']} and pass another --out"
-            ) from None
+        started, on_step = time.perf_counter(), partial(self._progress.advance, task)
+        on_step()
+        seed, device = self._setup.config.seed, self._setup.device
+        network, epochs = train_new(
+            build, self._data.train, settings, seed, number, device, on_step
+        )
         path = self._folder / key
         network.save(path.parent)
         record = {
@@ -117,7 +151,7 @@ class Networks:
             "seconds": time.perf_counter() - started,
             "epochs": [asdict(epoch) for epoch in epochs],
         }
-        self.records.append(self._journal.append("training", key, record))
+        self.records[key] = self._journal.append("training", key, record)
 
 
 def _digest(path: Path) -> str:

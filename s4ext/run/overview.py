@@ -4,23 +4,29 @@ from __future__ import annotations
 
 from typing import Any
 
+from s4ext.search.direction import RuleOut, ruled_out_moves
 from s4ext.space import Budget, SearchSpace, Subnet, count
 from s4ext.space.budget import RULES
 
 FORMAT = 1
 
 
-def overview(space: SearchSpace, budget: Budget) -> dict[str, Any]:
+def overview(space: SearchSpace, budget: Budget, rule_out: RuleOut) -> dict[str, Any]:
     def size(subnet: Subnet) -> dict[str, int]:
         return {what: int(count(space.family, subnet, what)) for what in ("params", "macs")}
 
+    def named(direction: tuple[int, ...]) -> dict[str, int]:
+        return dict(zip(space.dimensions, direction, strict=True))
+
+    reasons = ruled_out_moves(space, rule_out)
     legal = [
         {
-            "direction": dict(zip(space.dimensions, direction, strict=True)),
+            "direction": named(direction),
             "center": size(neighbor.center),
             "share_within": neighbor.share_within(budget),
         }
         for direction, neighbor in space.neighbors(budget).items()
+        if direction not in reasons
     ]
     return {
         "format": FORMAT,
@@ -34,5 +40,6 @@ def overview(space: SearchSpace, budget: Budget) -> dict[str, Any]:
         "legal": space.is_legal(budget),
         "share_within": space.share_within(budget),
         "neighbors": sorted(legal, key=lambda each: each["center"]["params"], reverse=True),
-        "blocked": len(space.neighbors()) - len(legal),
+        "blocked": len(space.neighbors()) - len(legal) - len(reasons),
+        "ruled_out": [{"direction": named(move), "reason": why} for move, why in reasons.items()],
     }

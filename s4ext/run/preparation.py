@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -13,10 +14,14 @@ from s4ext.data.demo import DEMO
 from s4ext.data.load import classes_and_channels
 from s4ext.devices import named_device, named_dtype
 from s4ext.errors import BackendError, S4Error
+from s4ext.families import Family
 from s4ext.ops import library
-from s4ext.run.config import Config
+from s4ext.run.config import CommonConfig, Config, EvaluateConfig
 from s4ext.search.gradient import check_gradient_arguments
 from s4ext.space import Budget, SearchSpace
+
+if TYPE_CHECKING:
+    from s4ext.formats.pretrained import Pretrained
 
 # A float32 weight, its gradient and AdamW's two moments.
 _TRAINING_BYTES_A_PARAMETER = 16
@@ -31,36 +36,80 @@ class Setup:
     device: torch.device
     backend: str
     dtype: torch.dtype
+    pretrained: Pretrained | None
 
     def resolved(self) -> dict[str, Any]:
         """The config with every default filled in, in one spelling. It reads back as itself."""
         settings = self.config.model_dump(exclude={"retrain": {"sampling"}})
         family = self.space.family.to_dict()
-        return settings | {"data": self.data, "family": family, "space": self.space.to_dict()}
+        settings |= {"data": self.data, "family": family, "space": self.space.to_dict()}
+        # As the journal will hold it, with lists for tuples.
+        return json.loads(json.dumps(settings))
 
 
-def set_up(config: Config) -> Setup:
+def set_up(config: Config, splits: tuple[str, ...] = ("train", "test")) -> Setup:
     """Everything that can be checked without decoding the images."""
-    if config.data is None:
-        raise S4Error(f"there are no images to run on: pass --data FOLDER, or --data {DEMO}")
-    space, budget = space_on_data(config, config.data, ("train", "test")), config.budget.build()
+    data, pretrained = data_source(config), open_pretrained(config)
+    space, budget = space_on_data(config, pretrained, data, splits), config.budget.build()
     space.check_legal(budget)
     check_gradient_arguments(space, config.explore.samples, config.explore.estimator)
     device = named_device(config.device)
     _check_memory(space, device)
+    backend, dtype = backend_and_dtype(config.evaluate, device)
+    return Setup(config, data, space, budget, device, backend, dtype, pretrained)
+
+
+def data_source(config: CommonConfig) -> str:
+    if config.data is None:
+        raise S4Error(f"there are no images to run on: pass --data FOLDER, or --data {DEMO}")
+    # Names such as the demo's are no paths.
+    path = Path(config.data).expanduser()
+    return str(path.resolve()) if path.exists() else config.data
+
+
+def backend_and_dtype(settings: EvaluateConfig, device: torch.device) -> tuple[str, torch.dtype]:
     # "auto" reads a clock, and on a CPU a seed should repeat a run exactly.
-    backend = config.evaluate.backend or ("native" if device.type == "cpu" else "auto")
-    dtype = named_dtype(config.evaluate.dtype) or library.fastest_dtype(device)
+    backend = settings.backend or ("native" if device.type == "cpu" else "auto")
+    dtype = named_dtype(settings.dtype) or library.fastest_dtype(device)
     if backend == "native" and (obstacle := library.why_unsupported(device, dtype)):
         raise BackendError(f"{obstacle}. --set evaluate.backend=torch runs anywhere")
-    data = DEMO if config.data == DEMO else str(Path(config.data).expanduser().resolve())
-    return Setup(config, data, space, budget, device, backend, dtype)
+    return backend, dtype
 
 
-def space_on_data(config: Config, data: str, splits: tuple[str, ...] = ()) -> SearchSpace:
+def open_pretrained(config: Config) -> Pretrained | None:
+    if config.pretrained is None:
+        return None
+    from s4ext.formats.pretrained import Pretrained
+
+    return Pretrained(config.pretrained)
+
+
+def beyond_weights(pretrained: Pretrained | None, space: SearchSpace) -> str | None:
+    """Why the pretrained weights cannot fill this space's supernet, if they cannot."""
+    for name, limit in pretrained.limits.items() if pretrained else ():
+        if (largest := space.choices[name][-1]) > limit:
+            return f"{name} {largest:g} is past the {limit:g} of the pretrained weights"
+    return None
+
+
+def space_for(config: Config, pretrained: Pretrained | None, **from_data: int) -> SearchSpace:
+    """The start space. Pretrained weights decide the family, and any dimension that is left out."""
+    if pretrained is None:
+        return config.space.build(config.build_family(**from_data))
+    family = _pretrained_family(config, pretrained, from_data["num_classes"])
+    space = config.space.build(family, **pretrained.limits)
+    if reason := beyond_weights(pretrained, space):
+        raise S4Error(f"{reason}: lower the space's choices")
+    return space
+
+
+def space_on_data(
+    config: Config, pretrained: Pretrained | None, data: str, splits: tuple[str, ...] = ()
+) -> SearchSpace:
     """The start space, for the classes and channels of this data."""
     classes, channels = classes_and_channels(data, splits)
-    family = config.build_family(num_classes=classes, in_chans=channels)
+    space = space_for(config, pretrained, num_classes=classes, in_chans=channels)
+    family = space.family
     if family.num_classes != classes:
         raise S4Error(
             f"family.num_classes is {family.num_classes}, but {data} has {classes} classes: "
@@ -68,7 +117,18 @@ def space_on_data(config: Config, data: str, splits: tuple[str, ...] = ()) -> Se
         )
     if family.in_chans not in (1, 3):
         raise S4Error(f"family.in_chans is 1 or 3 for image files, not {family.in_chans}")
-    return config.space.build(family)
+    return space
+
+
+def _pretrained_family(config: Config, pretrained: Pretrained, classes: int) -> Family:
+    wanted = config.build_family(**pretrained.family(num_classes=classes).to_dict())
+    family = pretrained.family(num_classes=wanted.num_classes, image_size=wanted.image_size)
+    for name, value in family.to_dict().items():
+        if (given := wanted.to_dict().get(name)) != value:
+            raise S4Error(
+                f"family.{name} is {given}, but {config.pretrained} has {value}: leave it out"
+            )
+    return family
 
 
 def _check_memory(space: SearchSpace, device: torch.device) -> None:

@@ -55,7 +55,8 @@ def test_real_images_run(command, reference_data, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["[/oops].yaml"], "[/oops].yaml is neither a file nor a preset (demo"),
+        (["[/oops].yaml"], "[/oops].yaml is neither a file nor a preset: 's4ext presets' lists"),
+        (["small-swim"], "did you mean small-swin?"),
         (["."], "images go in --data"),
         (["--data", "[red]nowhere"], "[red]nowhere does not exist"),
         (["--set", "data=null"], "pass --data"),

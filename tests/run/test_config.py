@@ -55,6 +55,15 @@ def test_files_saved_on_windows_mean_the_same(load, encoding):
     assert load(EXAMPLE.replace("\n", "\r\n"), encoding=encoding) == load()
 
 
+def test_an_autoformer_file_serves_as_the_space(load, tmp_path):
+    choices = (
+        "EMBED_DIM: [48, 64, 80], DEPTH: [2, 3, 4], NUM_HEADS: [2, 3, 4], MLP_RATIO: [1, 2, 3]"
+    )
+    (tmp_path / "theirs.yaml").write_text(f"SEARCH_SPACE: {{{choices}}}")
+    family, theirs = load().build_family(), load(EXAMPLE, f"space={tmp_path / 'theirs.yaml'}")
+    assert theirs.space.build(family) == load().space.build(family)
+
+
 def test_flags_come_before_overrides_and_those_before_the_file(load):
     overrides = ["seed=1", "device=cpu", "space.depth=[1, 2]", "train.lr = 1e-3"]
     config = load(EXAMPLE, *overrides, seed=2, device=None)
@@ -95,7 +104,8 @@ def test_a_recipe_fills_in_what_the_section_leaves_out(load):
         ("{epochs: 6}", "\n\tepochs: 6", "use spaces, not tabs"),
         ("{epochs: 6}", "{epochs: 6", "line 8"),
         ("epochs: 12", "sampling: sandwich", "set train.sampling instead"),
-        ("name: vit", "name: resnet", "family.name must be 'vit'"),
+        ("name: vit", "name: resnet", "'vit', not 'resnet'"),
+        ("name: vit, ", "", "family.name is missing: it is one of"),
         ("budget: {params: 150k}", "", "budget is missing: it takes params"),
         ("family:", "format: 2\nnew: 1\nfamily:", "has format 2"),
         (EXAMPLE, "# nothing", "has no settings"),

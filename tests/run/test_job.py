@@ -145,9 +145,9 @@ def test_mistakes_are_refused_before_anything_is_written(job, tmp_path, override
     assert not (tmp_path / "out").exists()
 
 
-def test_a_missing_test_split_is_refused_at_the_start(tmp_path):
-    (tiny.write_job(tmp_path) / "data/test.parquet").unlink()
-    with pytest.raises(s4ext.S4Error, match="no labelled test split"):
+def test_a_missing_training_split_is_refused_at_the_start(tmp_path):
+    (tiny.write_job(tmp_path) / "data/train.parquet").unlink()
+    with pytest.raises(s4ext.S4Error, match="no labelled train split"):
         tiny.run(tmp_path, tmp_path / "out")
     assert not (tmp_path / "out").exists()
 

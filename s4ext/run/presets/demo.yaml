@@ -1,5 +1,5 @@
-# Fashion-MNIST in a few minutes on two cores. The start space is close to the budget, so it can
-# grow along one dimension only by giving up another.
+# Fashion-MNIST in a few minutes on two cores.
+# The start space is close to the budget, so it can grow along one dimension only by giving up another.
 data: builtin:demo
 device: cpu
 family: {name: vit, image_size: 28, patch_size: 7, head_dim: 16}

@@ -1,0 +1,73 @@
+"""`s4ext evaluate`"""
+
+import sys
+from collections.abc import Sequence
+from csv import DictWriter
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from s4ext.cli import options
+from s4ext.cli.bars import Bars
+from s4ext.cli.output import candidates_table, print_json, print_sections
+from s4ext.cli.wording import scored_on_text
+from s4ext.errors import S4Error
+from s4ext.space import Subnet
+
+_RANDOM_HELP = "Draw this many subnets, within any budget.* given by --set."
+
+
+def evaluate(
+    supernet: options.SavedSupernet,
+    subnets: Annotated[Path | None, typer.Option(metavar="FILE", help=options.SUBNETS_HELP)] = None,
+    random: Annotated[int | None, typer.Option(metavar="N", min=1, help=_RANDOM_HELP)] = None,
+    space: options.SpaceYaml = None,
+    data: options.Data = None,
+    split: options.Split = "val",
+    seed: options.Seed = None,
+    device: options.Device = None,
+    overrides: options.Overrides = None,
+    json: options.Json = False,
+    csv: Annotated[bool, typer.Option("--csv", help="Print the result as CSV.")] = False,
+) -> None:
+    """Score subnets with the weights that they inherit from a saved supernet."""
+    if (subnets is None) == (random is None):
+        raise S4Error("pass either --subnets FILE or --random N")
+    if json and csv:
+        raise S4Error("pass either --json or --csv, not both")
+
+    from s4ext.run.config import ScoringConfig
+    from s4ext.run.saved import open_supernet
+    from s4ext.run.scoring_stages import evaluate_subnets
+    from s4ext.run.subnet_file import read_subnets
+    from s4ext.run.validation import validated
+
+    saved, flags = open_supernet(supernet, space), {"data": data, "seed": seed, "device": device}
+    defaults: dict[str, Any] = saved.settings | {"budget": {}}
+    config = validated(ScoringConfig, options.load_settings(None, overrides, flags, defaults))
+    chosen: Sequence[Subnet]
+    if subnets is None:
+        chosen = saved.supernet.space.sample(random or 0, config.seed, config.budget.build())
+    else:
+        chosen = read_subnets(subnets, saved.supernet.steps)
+    with Bars() as bars:
+        result = evaluate_subnets(saved, config, chosen, split, bars)
+    if json:
+        print_json(result)
+    elif csv:
+        _print_csv(result["subnets"])
+    else:
+        scores = candidates_table("Inherited accuracy", result["subnets"], "accuracy")
+        print_sections(scores, scored_on_text(result))
+
+
+def _print_csv(scored: list[dict[str, Any]]) -> None:
+    def flat(subnet: dict[str, Any], **figures: float) -> dict[str, Any]:
+        cells = {k: " ".join(map(str, v)) if isinstance(v, list) else v for k, v in subnet.items()}
+        return cells | figures
+
+    rows = [flat(**row) for row in scored]
+    writer = DictWriter(sys.stdout, list(rows[0]), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)

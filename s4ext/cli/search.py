@@ -1,0 +1,47 @@
+"""`s4ext search`"""
+
+from typing import Annotated
+
+import typer
+
+from s4ext.cli import options
+from s4ext.cli.bars import Bars
+from s4ext.cli.output import candidates_table, print_json, print_sections
+from s4ext.cli.wording import budget_text, scored_on_text
+
+_PARAMS_HELP = "The most parameters, as in 150k or 30M. The default is the supernet's own budget."
+
+
+def search(
+    supernet: options.SavedSupernet,
+    params: Annotated[str | None, typer.Option(metavar="SIZE", help=_PARAMS_HELP)] = None,
+    macs: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="The most multiply-adds.")
+    ] = None,
+    space: options.SpaceYaml = None,
+    data: options.Data = None,
+    split: options.Split = "val",
+    seed: options.Seed = None,
+    device: options.Device = None,
+    overrides: options.Overrides = None,
+    json: options.Json = False,
+) -> None:
+    """Find a saved supernet's best subnet within a budget."""
+    from s4ext.run.config import ScoringConfig
+    from s4ext.run.saved import open_supernet
+    from s4ext.run.scoring_stages import search_supernet
+    from s4ext.run.validation import validated
+
+    saved = open_supernet(supernet, space)
+    flags = {"data": data, "seed": seed, "device": device}
+    flags |= {"budget.params": params, "budget.macs": macs}
+    config = validated(ScoringConfig, options.load_settings(None, overrides, flags, saved.settings))
+    with Bars() as bars:
+        result = search_supernet(saved, config, split, bars)
+    if json:
+        print_json(result)
+    else:
+        print_sections(
+            candidates_table(f"Best subnet: {budget_text(result['budget'])}", [result["best"]]),
+            f"{scored_on_text(result)} As the best of many, this score flatters the subnet.",
+        )

@@ -1,0 +1,57 @@
+"""`s4ext train`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from s4ext.cli import options
+from s4ext.cli.bars import Bars
+from s4ext.cli.output import print_json, print_sections
+from s4ext.cli.wording import counted
+from s4ext.errors import S4Error
+
+_START_HELP = f"Go on from these weights, with their family and space. {options.SUPERNET_HELP}"
+_SUBNET_HELP = f"Train one subnet, by the retrain settings. {options.SUBNETS_HELP}"
+
+
+def train(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the weights.")],
+    config: Annotated[
+        str | None, typer.Argument(metavar="CONFIG", help=options.CONFIG_HELP)
+    ] = None,
+    data: options.Data = None,
+    start: Annotated[Path | None, typer.Option(metavar="SUPERNET", help=_START_HELP)] = None,
+    space: options.SpaceYaml = None,
+    subnet: Annotated[Path | None, typer.Option(metavar="FILE", help=_SUBNET_HELP)] = None,
+    seed: options.Seed = None,
+    device: options.Device = None,
+    overrides: options.Overrides = None,
+    json: options.Json = False,
+) -> None:
+    """Train the supernet of a config's space, or one subnet, and save it."""
+    from s4ext.run.config import Config, TrainingConfig
+    from s4ext.run.saved import open_supernet
+    from s4ext.run.train_stage import train_anew, train_further
+    from s4ext.run.validation import validated
+
+    flags, out = {"data": data, "seed": seed, "device": device}, out.expanduser()
+    with Bars() as bars:
+        if start is not None:
+            saved = open_supernet(start, space)
+            settings = options.load_settings(config, overrides, flags, saved.settings)
+            unused = Config.model_fields.keys() - TrainingConfig.model_fields.keys()
+            used = {name: value for name, value in settings.items() if name not in unused}
+            result = train_further(validated(TrainingConfig, used), saved, subnet, out, bars)
+        elif config is None or space is not None:
+            raise S4Error("pass a CONFIG, or a supernet as --start (with --space if AutoFormer's)")
+        else:
+            result = train_anew(options.load_config(config, overrides, **flags), subnet, out, bars)
+    if json:
+        print_json(result)
+    else:
+        epochs = result["epochs"]
+        print_sections(
+            f"The {result['trained']} is in {out}, after {counted(len(epochs), 'epoch')} and with "
+            f"a last loss of {epochs[-1]['loss']:.3f}."
+        )

@@ -1,0 +1,89 @@
+"""Scoring on its own, with a saved supernet: given subnets, or a search."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from s4ext.data.splits import SPLITS
+from s4ext.devices import named_device
+from s4ext.evaluation import Evaluator
+from s4ext.evaluation.evaluator import Scorer
+from s4ext.run.config import ScoringConfig
+from s4ext.run.preparation import backend_and_dtype, data_source
+from s4ext.run.progress import Progress
+from s4ext.run.result import standard_error
+from s4ext.run.saved import Saved, load_for
+from s4ext.search import evolve
+from s4ext.search.scoring import check_option
+from s4ext.space import Subnet
+
+FORMAT = 1
+
+
+def evaluate_subnets(
+    saved: Saved, config: ScoringConfig, subnets: Sequence[Subnet], split: str, progress: Progress
+) -> dict[str, Any]:
+    evaluator, scorer = _scorer(saved, config, split, progress)
+    progress.advance("Score the subnets")
+    family = saved.supernet.family
+    sizes = family.count_params(subnets).tolist(), family.count_macs(subnets).tolist()
+    rows = [
+        {
+            "subnet": subnet.to_dict(),
+            "params": params,
+            "macs": macs,
+            "accuracy": accuracy,
+            "standard_error": standard_error(accuracy, scorer.num_images),
+        }
+        for subnet, params, macs, accuracy in zip(
+            subnets, *sizes, scorer(subnets).tolist(), strict=True
+        )
+    ]
+    return {**_heading(evaluator, scorer, split), "subnets": rows}
+
+
+def search_supernet(
+    saved: Saved, config: ScoringConfig, split: str, progress: Progress
+) -> dict[str, Any]:
+    space, budget, settings = saved.supernet.space, config.budget.build(), config.search
+    # A budget that nothing meets is refused before the images are decoded.
+    space.sample(1, budget=budget)
+    evaluator, scorer = _scorer(saved, config, split, progress)
+    progress.advance("Search", 0, settings.generations)
+    with evaluator.frozen():
+        result = evolve(
+            space,
+            budget,
+            scorer,
+            seed=config.seed,
+            on_generation=lambda done: progress.advance(
+                "Search", done.index + 1, settings.generations
+            ),
+            **settings.model_dump(),
+        )
+    return {**_heading(evaluator, scorer, split), "budget": budget.to_dict(), **result.to_dict()}
+
+
+def _scorer(
+    saved: Saved, config: ScoringConfig, split: str, progress: Progress
+) -> tuple[Evaluator, Scorer]:
+    check_option("--split", split, SPLITS)
+    device, supernet = named_device(config.device), saved.supernet
+    backend, dtype = backend_and_dtype(config.evaluate, device)
+    split_seed = int(saved.settings.get("seed", 0))
+    data = load_for(
+        supernet.family, data_source(config), split_seed, progress, supernet.class_names
+    )
+    evaluator = Evaluator(supernet.to(device), dtype, backend)
+    return evaluator, evaluator.scorer(getattr(data, split))
+
+
+def _heading(evaluator: Evaluator, scorer: Scorer, split: str) -> dict[str, Any]:
+    return {
+        "format": FORMAT,
+        "backend": evaluator.backend_name,
+        "dtype": str(evaluator.dtype).removeprefix("torch."),
+        "split": split,
+        "images": scorer.num_images,
+    }

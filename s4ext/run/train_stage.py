@@ -1,0 +1,97 @@
+"""One training on its own: a space's supernet, or one subnet."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from s4ext.devices import named_device
+from s4ext.errors import S4Error, S4Warning
+from s4ext.run import files
+from s4ext.run.config import Config, TrainingConfig
+from s4ext.run.config_file import as_yaml
+from s4ext.run.folder import claimed_empty
+from s4ext.run.networks import FINAL_MODEL, Builder, train_new
+from s4ext.run.preparation import data_source, set_up
+from s4ext.run.progress import Progress
+from s4ext.run.saved import Saved, load_for
+from s4ext.run.subnet_file import read_one_subnet
+from s4ext.supernet import Model, Supernet
+
+FORMAT = 1
+
+
+def train_anew(
+    config: Config, subnet_file: Path | None, out: Path, progress: Progress
+) -> dict[str, Any]:
+    """The start space's supernet, as a run's first would be, or one subnet of the family."""
+    setup = set_up(config, splits=("train",))
+    family = setup.space.family
+    subnet = read_one_subnet(subnet_file, family.steps) if subnet_file else None
+    if subnet and config.retrain.finetune and not setup.pretrained:
+        raise S4Error("retrain.finetune needs weights to start from: pass a supernet as --start")
+    with claimed_empty(out):
+        data = load_for(family, setup.data, config.seed, progress)
+        builder = Builder(setup, data)
+
+        def build() -> Supernet | Model:
+            if subnet is None:
+                return builder.supernet(setup.space)
+            if config.retrain.finetune:
+                return builder.supernet(setup.space).extract(subnet)
+            return builder.model(subnet)
+
+        return _train(build, bool(subnet), data.train, config, setup.resolved(), out, progress)
+
+
+def train_further(
+    config: TrainingConfig, start: Saved, subnet_file: Path | None, out: Path, progress: Progress
+) -> dict[str, Any]:
+    """A saved supernet, or one subnet with the weights that it inherits."""
+    supernet, source = start.supernet, data_source(config)
+    subnet = read_one_subnet(subnet_file, supernet.steps) if subnet_file else None
+    named_device(config.device)
+    if str(config.seed) != start.settings.get("seed", str(config.seed)):
+        warnings.warn(
+            f"the supernet was trained with seed {start.settings['seed']}: unless the data has a "
+            "val split, another seed holds out images that it has seen",
+            S4Warning,
+            stacklevel=2,
+        )
+    with claimed_empty(out):
+        data = load_for(supernet.family, source, config.seed, progress, supernet.class_names)
+        resolved = config.model_dump(exclude={"retrain": {"sampling"}}) | {"data": source}
+
+        def build() -> Supernet | Model:
+            return supernet.extract(subnet) if subnet else supernet
+
+        return _train(build, bool(subnet), data.train, config, resolved, out, progress)
+
+
+def _train(
+    build: Callable[[], Supernet | Model],
+    is_subnet: bool,
+    images: Any,
+    config: TrainingConfig,
+    resolved: dict[str, Any],
+    out: Path,
+    progress: Progress,
+) -> dict[str, Any]:
+    kind, number = ("subnet", FINAL_MODEL) if is_subnet else ("supernet", 1)
+    settings = config.retrain.settings() if is_subnet else asdict(config.train)
+    on_step = partial(progress.advance, f"Train the {kind}")
+    on_step()
+    device = named_device(config.device)
+    network, epochs = train_new(build, images, settings, config.seed, number, device, on_step)
+    network.save(out)
+    files.write_whole(out / files.CONFIG, as_yaml(resolved))
+    return {
+        "format": FORMAT,
+        "trained": kind,
+        "folder": str(out),
+        "epochs": [asdict(epoch) for epoch in epochs],
+    }
