@@ -14,8 +14,18 @@ __global__ void __launch_bounds__(kThreads) copy_kernel(const __grid_constant__ 
   const int64_t row = index / per_row;
   if (row >= p.rows) return;
   const int column = int(index - row * per_row) * kVector, count = p.columns - column;
+  const Element* from = p.from + column;
+  int64_t outer = row;
+  int inner = 0;
+  if (p.inner_rows > 1 || p.middle.count > 1) {
+    const int64_t run = row / p.inner_rows;
+    inner = row - run * p.inner_rows;
+    outer = run / p.middle.count;
+    from += (run - outer * p.middle.count) * p.middle.ld + inner * p.inner.ld;
+  }
   store_partial(p.to + row * p.to_ld + column,
-                load_partial(p.from + row * p.from_ld + column, count), p.pad ? kVector : count);
+                load_partial(from + outer * p.from_ld, inner < p.inner.count ? count : 0),
+                p.pad ? kVector : count);
 }
 
 }  // namespace

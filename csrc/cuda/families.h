@@ -1,6 +1,7 @@
 // The kernel families, each with its parameters and its launcher. operators.cu composes them.
 #pragma once
 
+#include "cuda/divisor.h"
 #include "cuda/launch.h"
 
 namespace s4ext::cuda {
@@ -43,20 +44,58 @@ struct FusedMlpParams {
 bool suits_fused_mlp(int64_t rows, int width, const Launcher& launcher);
 void fused_mlp(FusedMlpParams params, const Launcher& launcher);
 
+// The tokens of a batch of images. Each starts on a 16-byte boundary.
+struct TokenRows {
+  const Element* data;
+  int64_t image_ld;
+  int ld;
+
+  S4EXT_DEVICE const Element* token(unsigned image, int index) const {
+    return data + image * image_ld + int64_t{index} * ld;
+  }
+};
+
+// The Windows of kernels.h, absent when the bias is null.
+struct WindowParams {
+  Matrix bias;  // [heads * size^2, size^2]
+  // One token each, for all padding. Null stands for zeros.
+  const Element *padding_key = nullptr, *padding_value = nullptr;
+  int map_side = 0, shift = 0;
+  Divisor size{}, across{};  // a window's side, and the windows along a map's
+};
+
 // Each head of q, k, v and out, and each table entry, is head_dim elements padded to a vector.
 struct AttentionParams {
-  const Element* qkv;  // [images, tokens, heads, 3, padded]
-  Element* out;        // [images, queries, heads, padded]
+  TokenRows q, k, v;
+  int head_ld;   // from one head of a token to the next
+  Element* out;  // [images, queries, heads, padded], with zeros for padding
   int64_t images;
-  int tokens, queries, heads, head_dim;
-  const Element *key_tables, *value_tables;  // [2, kOffsetEntries, padded], or null
-  int grid_rows, grid_columns;
+  int queries, keys, heads,
+      head_dim;  // with windows, the launcher sets the first two to a window's
+  const Element *key_tables = nullptr, *value_tables = nullptr;  // [2, kOffsetEntries, padded]
+  int grid_rows = 0, grid_columns = 0;
+  WindowParams windows{};
   // Set by the launcher:
-  int padded = 0, query_blocks = 0, stages = 0;
-  float log2_scale = 0;
+  int padded = 0, image_queries = 0, stages = 0;
+  Divisor by_query_blocks{}, by_heads{};
+  float log2_scale = 0, inverse_scale = 0;
 };
 
 void flash_attention(AttentionParams params, const Launcher& launcher);
+
+// The DepthwiseArgs of kernels.h. Every row holds `padded` channels, a multiple of a vector.
+struct DepthwiseParams {
+  TokenRows x, residual;
+  Matrix filter;
+  const Element* bias;
+  Element* out;
+  int images, padded;
+  Divisor side;
+  bool gelu;
+  Divisor slices{};  // set by the launcher
+};
+
+void convolve_depthwise(DepthwiseParams params, const Launcher& launcher);
 
 // out[g] = the mean of norm(row) over group g. Neither x nor out needs any alignment.
 struct NormParams {
@@ -70,6 +109,12 @@ struct NormParams {
 
 void layer_norm(const NormParams& params, const Launcher& launcher);
 
+// One axis of a strided array.
+struct Extent {
+  int count = 1;
+  int64_t ld = 0;
+};
+
 // Copies rows between any alignments. With `pad`, zeros fill each row's last vector.
 struct CopyParams {
   const Element* from;
@@ -77,6 +122,10 @@ struct CopyParams {
   int64_t from_ld, to_ld, rows;
   int columns;
   bool pad;
+  // `from` may be [any, middle, inner, columns], with from_ld for its first axis. Each inner run
+  // then takes `inner_rows` rows of `to`, and those beyond its count are zeros.
+  Extent middle{}, inner{};
+  int inner_rows = 1;
 };
 
 void copy_rows(const CopyParams& params, const Launcher& launcher);

@@ -1,4 +1,4 @@
-// The four operators of kernels.h, composed from the kernel families. Fused and separate kernels
+// The operators of kernels.h, composed from the kernel families. Fused and separate kernels
 // round alike (product.h, row_norm.h), so the choice between them is one of speed alone.
 #include "cuda/staging.h"
 
@@ -115,62 +115,120 @@ void mlp(const MlpArgs& args, Context& context) {
   project({activations, activation.out_ld}, args.fc2, epilogue, args.cuts, 1, launcher);
 }
 
-// [images, tokens, heads, 3, head_dim padded to a vector]
-const Element* project_qkv(const AttentionArgs& args, const Launcher& launcher) {
-  const int64_t rows = args.images * args.tokens, parts = 3 * args.cuts.back().size;
-  const int outputs = narrow(parts * args.head_dim);
-  Element* qkv = launcher.allocate(rows * outputs);
-  const StagedOutput out(qkv, rows, outputs, false, launcher);
-  apply_layer(args.x, narrow(args.width), args.norm, args.qkv, plain_epilogue(rows, outputs),
-              out.data(), launcher);
-  out.deliver();
-  return aligned({qkv, args.head_dim}, rows * parts, args.head_dim, launcher).data;
+// Heads that are no multiple of a vector are padded in the weights, with zeros. The activations,
+// which are far larger, then have aligned heads with no copy.
+AttentionArgs with_padded_heads(AttentionArgs args, const Launcher& launcher) {
+  if (args.head_dim % kVector == 0) return args;
+  const int heads = narrow(args.cuts.back().size), head_dim = args.head_dim;
+  const int width = narrow(args.width);
+  const Rows qkv = args.qkv.weight;
+  const Matrix padded_qkv = padded_copy({qkv.data, head_dim * qkv.ld}, 3 * int64_t{heads}, {},
+                                        {head_dim, qkv.ld}, width, launcher, kVector);
+  const Matrix padded_proj =
+      padded_copy(args.proj.weight, width, {}, {heads, head_dim}, head_dim, launcher);
+  args.qkv = {{padded_qkv.data, padded_qkv.ld},
+              aligned({args.qkv.bias, head_dim}, 3 * int64_t{heads}, head_dim, launcher).data};
+  args.proj.weight = {padded_proj.data, heads * padded_proj.ld};
+  return args;
 }
 
-// [images * queries, heads * head_dim]
-Matrix mix_values(const AttentionArgs& args, const Element* qkv, const Launcher& launcher) {
-  const int heads = narrow(args.cuts.back().size), head_dim = args.head_dim;
-  const int inner = narrow(int64_t{heads} * head_dim);
-  const int64_t rows = args.images * args.queries;
+WindowParams window_params(const AttentionArgs& args, int padded, const Launcher& launcher) {
+  const Windows& windows = args.windows;
+  if (!windows.bias) return {};
+  const int64_t heads = args.cuts.back().size;
+  const int places = narrow(windows.size * windows.size);
+  WindowParams params{.bias = aligned({windows.bias, places}, heads * places, places, launcher),
+                      .map_side = narrow(windows.map_side),
+                      .shift = narrow(windows.shift),
+                      .size = Divisor(windows.size),
+                      .across = Divisor(ceil_div(windows.map_side, windows.size))};
+  if (args.qkv.bias && windows.map_side % windows.size != 0) {
+    const Element* token = aligned({args.qkv.bias, 0}, 1, 3 * heads * padded, launcher).data;
+    params.padding_key = token + padded;
+    params.padding_value = token + 2 * padded;
+  }
+  return params;
+}
+
+// [images * queries, heads * padded]
+Matrix mix_values(const AttentionArgs& args, Matrix x, int padded, const Launcher& launcher) {
+  const int heads = narrow(args.cuts.back().size), ld = narrow(int64_t{heads} * 3 * padded);
+  const int64_t rows = args.images * args.tokens;
+  Element* qkv = launcher.allocate(rows * ld);
+  apply_layer({x.data, x.ld}, narrow(args.width), args.norm, args.qkv, plain_epilogue(rows, ld),
+              qkv, launcher);
+
+  const auto part = [&](int i) { return TokenRows{qkv + i * padded, args.tokens * ld, ld}; };
   const auto tables = [&](const void* data) {
-    return aligned({data, head_dim}, 2 * kOffsetEntries, head_dim, launcher).data;
+    return aligned({data, args.head_dim}, 2 * kOffsetEntries, args.head_dim, launcher).data;
   };
-  Element* mixed = launcher.allocate(rows * inner);
-  const StagedOutput out(mixed, rows * heads, head_dim, false, launcher);
-  flash_attention({qkv, out.data(), args.images, narrow(args.tokens), narrow(args.queries), heads,
-                   head_dim, tables(args.relative.key_tables), tables(args.relative.value_tables),
-                   narrow(args.relative.grid_rows), narrow(args.relative.grid_columns)},
-                  launcher);
-  out.deliver();
-  return aligned({mixed, inner}, rows, inner, launcher);
+  Element* mixed = launcher.allocate(args.images * args.queries * heads * padded);
+  flash_attention(
+      {part(0), part(1), part(2), 3 * padded, mixed, args.images, narrow(args.queries),
+       narrow(args.tokens), heads, narrow(args.head_dim), tables(args.relative.key_tables),
+       tables(args.relative.value_tables), narrow(args.relative.grid_rows),
+       narrow(args.relative.grid_columns), window_params(args, padded, launcher)},
+      launcher);
+  return {mixed, heads * padded};
 }
 
 // The rows of x that are queries, as one matrix.
-Matrix query_rows(const AttentionArgs& args, const Launcher& launcher) {
-  const int width = narrow(args.width);
-  const int64_t rows = args.images * args.queries;
-  if (args.queries == args.tokens) return aligned_and_padded(args.x, rows, width, launcher);
-  if (args.queries == 1) {
-    return aligned_and_padded({args.x.data, args.tokens * args.x.ld}, rows, width, launcher);
-  }
-  // Once x is contiguous, an image's queries are the start of one long row.
-  const Matrix x = padded_copy(args.x, args.images * args.tokens, width, launcher);
-  const Rows images{x.data, args.tokens * x.ld};
-  return {padded_copy(images, args.images, narrow(args.queries * x.ld), launcher).data, x.ld};
+Matrix query_rows(const AttentionArgs& args, Matrix x, const Launcher& launcher) {
+  if (args.queries == args.tokens) return x;
+  if (args.queries == 1) return {x.data, args.tokens * x.ld};
+  return padded_copy({x.data, args.tokens * x.ld}, args.images, {}, {narrow(args.queries), x.ld},
+                     narrow(args.width), launcher);
 }
 
-void attention(const AttentionArgs& args, Context& context) {
+void attention(const AttentionArgs& given, Context& context) {
+  const Launcher launcher(given.dtype, context);
+  const AttentionArgs args = with_padded_heads(given, launcher);
+  const int width = narrow(args.width), padded = round_up(args.head_dim, kVector);
+  const Matrix x = aligned_and_padded(args.x, args.images * args.tokens, width, launcher);
+  const Matrix mixed = mix_values(args, x, padded, launcher);
+  Epilogue epilogue = plain_epilogue(args.images * args.queries, width);
+  if (args.add_input) epilogue.residual = query_rows(args, x, launcher);
+  project(mixed, args.proj, epilogue, args.cuts, padded, launcher);
+}
+
+void attend(const AttendArgs& args, Context& context) {
   const Launcher launcher(args.dtype, context);
-  const Matrix mixed = mix_values(args, project_qkv(args, launcher), launcher);
-  Epilogue epilogue = plain_epilogue(args.images * args.queries, narrow(args.width));
-  if (args.add_input) epilogue.residual = query_rows(args, launcher);
-  project(mixed, args.proj, epilogue, args.cuts, args.head_dim, launcher);
+  const int queries = narrow(args.queries), keys = narrow(args.keys);
+  const int heads = narrow(args.heads), head_dim = narrow(args.head_dim);
+  const auto staged = [&](Tokens from, int tokens) {
+    return aligned_and_padded(from, args.images, tokens, heads, head_dim, launcher);
+  };
+  const StagedOutput out(args.out, args.images * queries * heads, head_dim, false, launcher);
+  flash_attention({staged(args.q, queries), staged(args.k, keys), staged(args.v, keys),
+                   narrow(round_up(head_dim, kVector)), out.data(), args.images, queries, keys,
+                   heads, head_dim},
+                  launcher);
+  out.deliver();
+}
+
+void depthwise(const DepthwiseArgs& args, Context& context) {
+  const Launcher launcher(args.dtype, context);
+  const int tokens = narrow(args.map_side * args.map_side), channels = narrow(args.channels);
+  const auto staged = [&](Tokens from) {
+    return aligned_and_padded(from, args.images, tokens, 1, channels, launcher);
+  };
+  const TokenRows x = staged(args.x);
+  const bool adds_x = args.residual.data == args.x.data && args.residual.ld == args.x.ld &&
+                      args.residual.image_ld == args.x.image_ld;
+  const StagedOutput out(args.out, args.images * tokens, channels, false, launcher);
+  convolve_depthwise(
+      {x, adds_x ? x : staged(args.residual),
+       aligned_and_padded(args.filter, 9, channels, launcher),
+       aligned_and_padded({args.bias, 0}, 1, channels, launcher).data, out.data(),
+       narrow(args.images), narrow(round_up(channels, kVector)), Divisor(args.map_side), args.gelu},
+      launcher);
+  out.deliver();
 }
 
 }  // namespace
 
 const Kernels& kernels() {
-  static constexpr Kernels table{linear, norm, mlp, attention};
+  static constexpr Kernels table{linear, norm, mlp, attention, attend, depthwise};
   return table;
 }
 

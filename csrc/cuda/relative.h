@@ -73,7 +73,7 @@ struct SlotMap {
       : rows(Axis::whole(p.grid_rows)), columns(Axis::whole(p.grid_columns)) {
     if (Slots < kMaxSlots || rows.slots() + columns.slots() <= kMaxSlots) return;
     const Position first(first_query > 0 ? first_query : 1, p.grid_columns);
-    const Position last(clamp(first_query + kStep - 1, 1, p.tokens - 1), p.grid_columns);
+    const Position last(clamp(first_query + kStep - 1, 1, p.keys - 1), p.grid_columns);
     rows = Axis::around(first.row, last.row, p.grid_rows);
     columns = first.row == last.row ? Axis::around(first.column, last.column, p.grid_columns)
                                     : Axis::wrapping(first.column, last.column, p.grid_columns);
@@ -100,7 +100,7 @@ class RelativeTerms {
     for (int axis = 0; axis < 2; ++axis) {
       copy_rows_async<Dim>(tile + axis * kTableRows * Tables::kRowBytes, kTableRows,
                            {tables + axis * kOffsetEntries * p_.padded, p_.padded}, kOffsetEntries,
-                           p_.head_dim, thread_index(), block_threads());
+                           p_.head_dim);
     }
   }
 

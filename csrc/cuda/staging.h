@@ -2,6 +2,8 @@
 // 16-byte boundaries. Arrays that already have it, as the evaluator's do, are used in place.
 #pragma once
 
+#include <utility>
+
 #include "cuda/families.h"
 
 namespace s4ext::cuda {
@@ -10,12 +12,22 @@ inline bool is_aligned(const void* data) {
   return reinterpret_cast<uintptr_t>(data) % sizeof(Vector) == 0;
 }
 
-inline Matrix padded_copy(Rows from, int64_t rows, int columns, const Launcher& launcher) {
+// A contiguous copy of [rows, middle, inner, columns], with each row padded to a vector and each
+// inner run to a multiple of `inner_multiple` rows.
+inline Matrix padded_copy(Rows from, int64_t rows, Extent middle, Extent inner, int columns,
+                          const Launcher& launcher, int inner_multiple = 1) {
   const int64_t ld = round_up(columns, kVector);
+  const int inner_rows = round_up(inner.count, inner_multiple);
+  rows *= int64_t{middle.count} * inner_rows;
   Element* to = launcher.allocate(rows * ld);
-  copy_rows({static_cast<const Element*>(from.data), to, from.ld, ld, rows, columns, true},
+  copy_rows({static_cast<const Element*>(from.data), to, from.ld, ld, rows, columns, true, middle,
+             inner, inner_rows},
             launcher);
   return {to, ld};
+}
+
+inline Matrix padded_copy(Rows from, int64_t rows, int columns, const Launcher& launcher) {
+  return padded_copy(from, rows, {}, {}, columns, launcher);
 }
 
 // For kernels that stop reading at the end of a row.
@@ -31,6 +43,18 @@ inline Matrix aligned(Rows from, int64_t rows, int columns, const Launcher& laun
 inline Matrix aligned_and_padded(Rows from, int64_t rows, int columns, const Launcher& launcher) {
   if (from.data && columns % kVector != 0) return padded_copy(from, rows, columns, launcher);
   return aligned(from, rows, columns, launcher);
+}
+
+// Tokens of `heads` parts, each part aligned and padded.
+inline TokenRows aligned_and_padded(Tokens from, int64_t images, int tokens, int heads, int columns,
+                                    const Launcher& launcher) {
+  if (is_aligned(from.data) && (from.image_ld | from.ld | columns) % kVector == 0 &&
+      std::in_range<int>(from.ld)) {
+    return {static_cast<const Element*>(from.data), from.image_ld, int(from.ld)};
+  }
+  const Matrix copy = padded_copy({from.data, from.image_ld}, images, {tokens, from.ld},
+                                  {heads, columns}, columns, launcher);
+  return {copy.data, copy.ld * heads * tokens, narrow(copy.ld * heads)};
 }
 
 inline RowNorm aligned(const Norm& norm, int width, const Launcher& launcher) {

@@ -85,6 +85,15 @@ struct Square {
     for (int i = 0; i < 8; ++i) tile[i / 4][i % 4] *= factor[i / 2 % 2];
   }
 
+  // Adds `factor` times a left operand, which has the layout of a square.
+  template <class Type>
+  S4EXT_DEVICE void add_scaled(const Fragment& terms, float factor) {
+    float values[kVector];
+    unpack<Type>({{terms.word[0], terms.word[1], terms.word[2], terms.word[3]}}, values);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) tile[i / 4][i % 4] = fmaf(values[i], factor, tile[i / 4][i % 4]);
+  }
+
   // Rounded, a square is the left operand of the next product without leaving its registers.
   template <class Type>
   S4EXT_DEVICE Fragment rounded() const {
@@ -105,20 +114,31 @@ struct Square {
   }
 };
 
-// Starts to copy `rows` rows into a swizzled tile, shared among `workers` threads. Whatever lies
-// outside the first `valid_rows` and `valid_columns` is not read and becomes zero.
-template <int Columns>
-S4EXT_DEVICE void copy_rows_async(Shared tile, int rows, Matrix from, int valid_rows,
-                                  int valid_columns, unsigned worker, unsigned workers) {
+// Shares the vectors of `rows` rows of a swizzled tile among `workers` threads, and calls
+// visit(offset, row, column, bytes) for each. The bytes are those inside `valid_columns`.
+template <int Columns, class Visit>
+S4EXT_DEVICE void for_each_vector(int rows, int valid_columns, unsigned worker, unsigned workers,
+                                  Visit visit) {
   constexpr unsigned kPerRow = Columns / kVector;
   worker = pinned(worker);
   const int column = worker % kPerRow * kVector;
   const int bytes = bytes_within(valid_columns - column);
 #pragma unroll 1
   for (int row = worker / kPerRow; row < rows; row += workers / kPerRow) {
-    copy_async(tile + Swizzled<Columns>::offset(row, column), from.data + row * from.ld + column,
-               row < valid_rows ? bytes : 0);
+    visit(Swizzled<Columns>::offset(row, column), row, column, bytes);
   }
+}
+
+// The whole block starts to copy `rows` rows into a swizzled tile. Whatever lies outside the first
+// `valid_rows` and `valid_columns` is not read and becomes zero.
+template <int Columns>
+S4EXT_DEVICE void copy_rows_async(Shared tile, int rows, Matrix from, int valid_rows,
+                                  int valid_columns) {
+  for_each_vector<Columns>(rows, valid_columns, thread_index(), block_threads(),
+                           [&](unsigned offset, int row, int column, int bytes) {
+                             copy_async(tile + offset, from.data + row * from.ld + column,
+                                        row < valid_rows ? bytes : 0);
+                           });
 }
 
 }  // namespace s4ext::cuda

@@ -31,7 +31,8 @@ void with_poison(const Args& args, Context& context) {
 }
 
 constexpr Kernels kEmulated{with_poison<&Kernels::linear>, with_poison<&Kernels::norm>,
-                            with_poison<&Kernels::mlp>, with_poison<&Kernels::attention>};
+                            with_poison<&Kernels::mlp>,    with_poison<&Kernels::attention>,
+                            with_poison<&Kernels::attend>, with_poison<&Kernels::depthwise>};
 
 }  // namespace
 
