@@ -1,4 +1,8 @@
-"""Orders each block's heads and MLP channels so that a leading slice keeps those that matter."""
+"""Orders each block's heads and MLP channels so that a leading slice keeps those that matter.
+
+Importance is measured by running the model. Norms of the weights are no guide: on ViT-B they pick
+heads worse than chance does.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +17,7 @@ Scores = dict[str, Tensor]
 """For each branch, such as "blocks.0.attn", a number for each of its heads or channels."""
 
 _LAYERS = {"attn": ("qkv", "proj"), "mlp": ("fc1", "fc2")}
+_DISCS, _SMALLEST_RADIUS, _GREY_SHARE = 400, 0.02, 0.6
 
 
 def ordered(tensors: dict[str, Tensor], scores: Scores) -> dict[str, Tensor]:
@@ -27,35 +32,35 @@ def ordered(tensors: dict[str, Tensor], scores: Scores) -> dict[str, Tensor]:
     return result
 
 
-def from_weights(tensors: dict[str, Tensor], depth: int, heads: int) -> Scores:
-    """The gain of each unit's path, from the norm before its branch to the branch's output."""
-    scores = {}
-    for block in (f"blocks.{index}" for index in range(depth)):
-        qkv = tensors[f"{block}.attn.qkv.weight"] * tensors[f"{block}.norm1.weight"]
-        values = qkv.unflatten(0, (heads, 3, -1))[:, 2]
-        outputs = tensors[f"{block}.attn.proj.weight"].T.unflatten(0, (heads, -1))
-        scores[f"{block}.attn"] = ((values @ values.mT) * (outputs @ outputs.mT)).sum((1, 2))
-        inputs = tensors[f"{block}.mlp.fc1.weight"] * tensors[f"{block}.norm2.weight"]
-        scores[f"{block}.mlp"] = inputs.norm(dim=1) * tensors[f"{block}.mlp.fc2.weight"].norm(dim=0)
-    return scores
-
-
-def from_images(model: Model, images: Tensor) -> Scores:
-    """How far the model's output moves, to first order and squared, when a unit is removed.
+def measure(model: Model, images: Tensor) -> Scores:
+    """How far the model's output moves, to first order, when a unit is removed.
 
     Each image gives the gradient of one random direction of the output, so no labels are needed.
     """
-    units = dict(_branches(model))
-    weights = [model.get_parameter(f"{_layers(branch)[1]}.weight") for branch in units]
-    scores = {branch: torch.zeros(count) for branch, count in units.items()}
+    scores = {branch: torch.zeros(count) for branch, count in _branches(model)}
+    weights = [model.get_parameter(f"{_layers(branch)[1]}.weight") for branch in scores]
     generator = torch.Generator().manual_seed(0)
     for image in images.split(1):
         output = model(image)
         direction = torch.randn(output.shape, generator=generator)
         gradients = torch.autograd.grad(output, weights, direction)
         for score, weight, gradient in zip(scores.values(), weights, gradients, strict=True):
-            score += (weight.detach() * gradient).sum(0).view(len(score), -1).sum(1).square()
+            score += (weight.detach() * gradient).sum(0).view(len(score), -1).sum(1).abs()
     return scores
+
+
+def synthetic_images(count: int, channels: int, side: int) -> Tensor:
+    """uint8 pictures of overlapping discs, which have edges at every scale, as photographs do."""
+    generator = torch.Generator().manual_seed(0)
+    places = (torch.arange(side) + 0.5) / side
+    images = torch.zeros(count, channels, side, side, dtype=torch.uint8)
+    for disc in range(_DISCS):
+        radius = _SMALLEST_RADIUS * (_DISCS / (disc + 0.5)) ** 0.5
+        row, column, grey = torch.rand(3, count, 1, 1, 1, generator=generator)
+        colour = torch.rand(count, channels, 1, 1, generator=generator).lerp(grey, _GREY_SHARE)
+        inside = (places[:, None] - row) ** 2 + (places - column) ** 2 < radius**2
+        images = torch.where(inside, (255 * colour).byte(), images)
+    return images
 
 
 def _branches(model: Model) -> Iterator[tuple[str, int]]:

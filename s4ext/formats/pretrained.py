@@ -24,7 +24,7 @@ from s4ext.space import SearchSpace, Subnet
 from s4ext.space.values import Number, shown
 from s4ext.supernet import Model, Preprocessing, Supernet
 
-MAX_ORDERING_IMAGES = 32
+_MOST_IMAGES, _SYNTHETIC_IMAGES = 32, 8
 
 
 class Pretrained:
@@ -81,8 +81,8 @@ class Pretrained:
     ) -> Supernet:
         """The supernet of a space of `family()`, on the CPU and in evaluation mode.
 
-        `order` puts each block's most important heads and MLP channels first. It judges by the
-        weights, or by up to 32 of `images`: a tensor, or any data that an evaluator takes.
+        `order` puts each block's most important heads and MLP channels first. It judges by up to
+        32 of `images` (a tensor, or any data that an evaluator takes), or else by synthetic ones.
         """
         family = self._checked_family(space)
         if images is not None and not order:
@@ -135,7 +135,8 @@ class Pretrained:
     ) -> importance.Scores:
         limits: dict[str, Any] = self.limits
         if images is None:
-            return importance.from_weights(tensors, limits["depth"], limits["num_heads"])
+            shape = len(preprocessing.mean), preprocessing.image_size
+            images = importance.synthetic_images(_SYNTHETIC_IMAGES, *shape)
         # The features stand in for the logits, since the user's head may be untrained.
         width = limits["embed_dim"]
         family = self.family(width, preprocessing.image_size)
@@ -146,14 +147,14 @@ class Pretrained:
         inputs = model.to_input(_few(images, family).cpu(), torch.float32)
         if not (len(inputs) and inputs.isfinite().all()):
             raise S4Error("ordering needs at least one image, with no NaN or infinity")
-        return importance.from_images(model, inputs)
+        return importance.measure(model, inputs)
 
 
 def _few(images: Any, family: ViT) -> Tensor:
     """Evenly spread, since data is often sorted by class."""
     if not isinstance(images, Tensor):
         images = as_source(images, channels=family.in_chans, image_size=family.image_size)
-    count = min(len(images), MAX_ORDERING_IMAGES)
+    count = min(len(images), _MOST_IMAGES)
     picked = torch.arange(count) * len(images) // max(count, 1)
     return images.detach()[picked] if isinstance(images, Tensor) else images.read(picked)[0]
 

@@ -9,8 +9,7 @@ from timm.models import save_for_hf
 from timm.models.vision_transformer import ResPostBlock, checkpoint_filter_fn
 
 import s4ext
-from s4ext import S4Error, Supernet
-from s4ext.formats.pretrained import Pretrained
+from s4ext import Pretrained, S4Error, Supernet
 from tests.formats.originals import CLASSES, timm_vit, transformers_model
 from tests.networks import random_images, randomise
 
@@ -144,13 +143,26 @@ def test_ordering_keeps_the_units_that_matter():
         assert error_of_half(model, images=(pixels, torch.arange(40))) < 0.02
 
 
-def test_images_reveal_channels_that_never_fire():
+def test_ordering_drops_channels_that_have_large_weights_but_never_fire():
     model = weakened(timm_vit(), lambda block: [block.attn.proj])
     with torch.no_grad():
         for block in model.blocks:
             block.mlp.fc1.weight[:64] = 3 / model.embed_dim**0.5 / block.norm2.weight
             block.mlp.fc1.bias[:64] = -10 - block.mlp.fc1.weight[:64] @ block.norm2.bias
-    assert error_of_half(model, images=random_images(Pretrained(model).family(), 8)) < 0.02
+    assert error_of_half(model) < 0.02
+
+
+def test_the_given_images_decide_the_order():
+    model, images = timm_vit(), torch.randn(2, 4, 3, 16, 16, generator=torch.manual_seed(0))
+    first, again, other = (
+        Supernet.from_pretrained(model, images=images[i]).get_parameter("blocks.0.mlp.fc1.bias")
+        for i in (0, 0, 1)
+    )
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)
+    for wrong, message in ((images[0, :0], "at least one image"), (images[0, :, :2], "shape")):
+        with pytest.raises(S4Error, match=message):
+            Supernet.from_pretrained(model, images=wrong)
 
 
 def test_the_original_and_its_supernets_share_nothing():
