@@ -7,6 +7,7 @@ import math
 import shutil
 import tempfile
 import threading
+import warnings
 import weakref
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
@@ -19,7 +20,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from s4ext.data.source import Batch, ImageSource, to_device
-from s4ext.errors import S4Error
+from s4ext.errors import S4Warning
 from s4ext.families.front_end import FrontEnd
 from s4ext.ops.pytorch import leading
 from s4ext.supernet.network import Network
@@ -50,7 +51,7 @@ class FeatureStore:
         self._memory = torch.empty((capacity, *shape), dtype=dtype, device=device)
         self._labels = torch.empty(len(source), dtype=torch.int64, device=device)
         self._rows = np.full(len(source), _NONE)
-        self._filled = 0
+        self._filled, self._most = 0, len(source)
         self._file: IO[bytes] | None = None
 
     def missing(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -83,16 +84,29 @@ class FeatureStore:
             features[place] = self._memory[rows[place]]
         return features, self._labels[indices]
 
+    def drop_excess(self) -> None:
+        """Rows that the disk has no room to keep are only borrowed for one batch."""
+        if self._filled > self._most:
+            self._rows[self._rows >= self._most] = _NONE
+            self._filled = self._most
+
+    def _limit_to_disk(self) -> None:
+        folder = tempfile.gettempdir()
+        free = shutil.disk_usage(folder).free
+        self._most = len(self._memory) + free // 2 // self._row_bytes
+        if self._most < len(self._rows):
+            warnings.warn(
+                f"the features of {len(self._rows):,} images take "
+                f"{len(self._rows) * self._row_bytes / _GIB:.1f} GiB, and may fill only half of "
+                f"the {free / _GIB:.1f} GiB free in {folder}, so some are computed again each "
+                "time: set TMPDIR to a larger disk",
+                S4Warning,
+                stacklevel=2,
+            )
+
     def _file_at(self, row: int) -> IO[bytes]:
         if self._file is None:
-            folder = tempfile.gettempdir()
-            needed = (len(self._rows) - len(self._memory)) * self._row_bytes
-            if needed > (free := shutil.disk_usage(folder).free):
-                raise S4Error(
-                    f"the features of {len(self._rows):,} images need {needed / _GIB:.1f} GiB on "
-                    f"disk, and {folder} has {free / _GIB:.1f} GiB free: set TMPDIR to a larger "
-                    "disk, or use fewer images"
-                )
+            self._limit_to_disk()
             # It has no name, so it is gone even if the process is killed.
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
             weakref.finalize(self, self._file.close)
@@ -163,6 +177,7 @@ class FeatureSource(ImageSource):
                 images, labels = self._source.read(torch.from_numpy(missing))
                 self._store.add(missing, self._features(to_device(images, self._device)), labels)
             features, labels = self._store.read(positions)
+            self._store.drop_excess()
         return leading(features, len(features), *self._shape), labels
 
     def _features(self, images: Tensor) -> Tensor:

@@ -58,8 +58,8 @@ class BackboneConfig:
     def read(cls, name: str, image_size: int | None) -> BackboneConfig:
         with _explained(f"cannot read backbone {name}: check its name, or pass a folder"):
             source = find_source(name)
-        with _explained(f"backbone {name} is no ViT with the same tokens in every layer"):
             model = source.outline(None)
+        with _explained(f"backbone {name} is no ViT with the same tokens in every layer"):
             own_size, patch, mean, std = source.pixels(model)
             if (size := image_size or own_size) != own_size:
                 if size % patch:

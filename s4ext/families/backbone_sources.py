@@ -110,6 +110,8 @@ class _Transformers(Source):
                 raise S4Error(f"the weights of backbone {self.name} lack {key}: save them again")
             # They were drawn at random, which would give each load another digest.
             model.get_parameter(key).detach().zero_()
+        # Copies, since the file's own tensors are mapped from it and would change with it.
+        model.load_state_dict({k: v.clone() for k, v in model.state_dict().items()}, assign=True)
         return model
 
     def pixels(self, model: Any) -> Pixels:

@@ -2,6 +2,7 @@
 
 # ruff: noqa: F811
 
+import copy
 import gc
 import shutil
 import tempfile
@@ -124,9 +125,9 @@ def test_a_scorer_runs_the_backbone_once_for_each_image(supernet, subnets, backb
     dtype=st.sampled_from([torch.float32, torch.bfloat16]),
 )
 def test_features_come_back_unchanged_from_memory_and_disk(
-    backbone, device, capacity, reads, dtype
+    supernet, device, capacity, reads, dtype
 ):
-    network, (pixels, labels) = small_ladder(backbone).to(device), labelled_pixels(6)
+    network, (pixels, labels) = copy.deepcopy(supernet).to(device), labelled_pixels(6)
     expected = network.first_input(pixels.to(device), dtype)
     limit = capacity * FLOATS_AN_IMAGE * dtype.itemsize
     source = FeatureSource(network, TensorSource(pixels, labels), dtype, limit)
@@ -151,11 +152,19 @@ def test_beyond_the_limit_features_go_to_a_file_that_ends_with_the_scorer(supern
     assert files[0].closed
 
 
-def test_too_small_a_disk_is_named(supernet, monkeypatch):
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
-    source = FeatureSource(supernet, TensorSource(*labelled_pixels(3)), torch.float32, 0)
-    with pytest.raises(s4ext.S4Error, match="set TMPDIR"):
-        source.read(slice(1))
+def test_what_a_small_disk_cannot_keep_is_computed_again(supernet, backbone_images, monkeypatch):
+    (pixels, labels), row = labelled_pixels(6), 4 * FLOATS_AN_IMAGE
+    expected = supernet.first_input(pixels, torch.float32)
+    backbone_images.clear()
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=4 * row))
+    source = FeatureSource(supernet, TensorSource(pixels, labels), torch.float32, row)
+    with pytest.warns(s4ext.S4Warning, match="set TMPDIR"):
+        source.read(slice(2, 6))
+    for chosen in (torch.tensor([5, 0, 2, 0]), torch.tensor([4, 1, 3])):
+        features, own_labels = source.read(chosen)
+        assert torch.equal(features, expected[chosen])
+        assert torch.equal(own_labels, labels[chosen])
+    assert sum(backbone_images) == 4 + 2 + 1
 
 
 def test_a_scorer_follows_the_supernet(backbone, subnets, tmp_path):

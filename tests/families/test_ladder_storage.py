@@ -95,6 +95,18 @@ def test_a_network_keeps_its_backbone_and_a_new_one_reads_the_folder(folder):
     assert torch.equal(copy.deepcopy(old)(PIXELS, SUBNET), logits)
 
 
+@each_library
+def test_weights_in_use_do_not_change_with_their_file(tmp_path, folder, make):
+    supernet = small_ladder(make(folder))
+    logits = supernet(PIXELS, SUBNET)
+    make(tmp_path / "other", seed=1)
+    with (folder / "model.safetensors").open("r+b") as file:
+        file.write((tmp_path / "other" / "model.safetensors").read_bytes())
+    assert torch.equal(supernet(PIXELS, SUBNET), logits)
+    # Another type takes another copy of the backbone.
+    torch.testing.assert_close(supernet.double()(PIXELS, SUBNET).float(), logits, rtol=0, atol=1e-4)
+
+
 def test_sizes_follow_a_folder_that_now_holds_a_wider_model(folder):
     sizes = []
     for width in (24, 32):
