@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import statistics
-import struct
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -16,7 +15,7 @@ import torch
 from PIL import Image, UnidentifiedImageError
 
 from s4ext.data.cache import Pixels, Store
-from s4ext.data.pixels import as_picture, is_grey, to_pixels
+from s4ext.data.pixels import DAMAGE, as_picture, is_grey, to_pixels
 from s4ext.data.shard import Shard, StoredImage
 from s4ext.errors import S4Error
 
@@ -24,7 +23,6 @@ _IMAGES_AT_ONCE = 512
 # Smaller files spend their time in Python, where threads only get in each other's way.
 _MIN_BYTES_FOR_THREADS = 8192
 _BROKEN_IMAGES_NAMED = 10
-_DAMAGE = (OSError, SyntaxError, ValueError, EOFError, struct.error, Image.DecompressionBombError)
 
 
 def channels_of(shards: Sequence[Shard]) -> int:
@@ -117,7 +115,7 @@ def _opened(image: StoredImage) -> Iterator[Image.Image]:
         else:
             with Image.open(name if contents is None else BytesIO(contents)) as picture:
                 yield picture
-    except _DAMAGE as error:
+    except DAMAGE as error:
         cause = getattr(error, "strerror", None) or error
         if isinstance(error, UnidentifiedImageError):
             cause = "it is in no format that Pillow reads"

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from s4ext.data.cache import stored_images
 from s4ext.data.demo import CLASS_NAMES, DEMO, demo_splits
+from s4ext.data.layouts.cifar import DOWNLOAD_PREFIX, download_cifar
 from s4ext.data.shard import Shard, aligned_labels, check_named_alike, class_names_of
 from s4ext.data.source import TensorSource, as_tensor
 from s4ext.data.splits import SPLITS, Data, Positions, check_split, divide
@@ -36,8 +37,9 @@ def load_data(
 ) -> Data:
     """Decode labelled images once, into memory or, if they are many, into a mapped file.
 
-    `path` is a folder or a file in a layout of docs/data.md, "builtin:demo", a `Dataset`, or a
-    dict from "train", "val" and "test" to datasets.
+    `path` is a folder or a file in a layout of docs/data.md, "builtin:demo",
+    "torchvision:cifar10" or "torchvision:cifar100" (which download), a `Dataset`, or a dict from
+    "train", "val" and "test" to datasets.
 
     Images are cropped to their central square and share one side: `image_size`, unless all the
     training images are smaller, and by default their median. `channels` is 1 or 3, and by default
@@ -59,7 +61,7 @@ def load_data(
 
     from s4ext.data.decode import channels_of, side_of
 
-    origin = str(path) if isinstance(path, str | PathLike) else type(path).__name__
+    origin = str(path) if isinstance(path, str | PathLike) else "the data"
     shards = _shards(path, channels, image_size)
     names, labels = _classes_and_labels(shards, class_names)
     positions = divide(labels, seed)
@@ -103,15 +105,27 @@ def classes_and_channels(path: str | PathLike[str], needed: Iterable[str] = ()) 
     return len(names), channels_of(next(iter(shards.values())))
 
 
+def absolute_name(path: str) -> str:
+    """A name for the data that means the same from any working folder."""
+    is_path = path != DEMO and not path.startswith(DOWNLOAD_PREFIX)
+    return str(Path(path).expanduser().resolve()) if is_path else path
+
+
 def _is_list_of_names(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(name, str) for name in value)
 
 
 def _shards(path: Any, channels: int | None, image_size: int | None) -> Shards:
     """The splits that exist, training first."""
+    from s4ext.data.layouts.dataset import read_datasets
     from s4ext.data.layouts.detect import read_path
 
-    found = read_path(Path(path).expanduser())
+    if not isinstance(path, str | PathLike):
+        found = read_datasets(path, channels, image_size)
+    elif str(path).startswith(DOWNLOAD_PREFIX):
+        found = download_cifar(str(path))
+    else:
+        found = read_path(Path(path).expanduser())
     return {name: found[name] for name in SPLITS if name in found}
 
 
@@ -149,8 +163,7 @@ def _decoded(
 def _demo(channels: int | None, class_names: Sequence[str] | None, seed: int) -> Data:
     stored = demo_splits()
     shards = {
-        name: [Shard(DEMO, split.labels.numpy(), CLASS_NAMES, lambda: iter(()), tuple)]
-        for name, split in stored.items()
+        name: [Shard(DEMO, split.labels.numpy(), CLASS_NAMES)] for name, split in stored.items()
     }
     names, labels = _classes_and_labels(shards, class_names)
     whole = TensorSource(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,9 @@ from numpy.typing import ArrayLike, NDArray
 from PIL import Image, ImageOps
 
 from s4ext.errors import S4Error
+
+DAMAGE = (OSError, SyntaxError, ValueError, EOFError, struct.error, Image.DecompressionBombError)
+"""What Pillow raises for a broken image."""
 
 _MODE_OF_CHANNELS = {1: "L", 3: "RGB"}
 _AS_32 = ("PPM", "PNG")

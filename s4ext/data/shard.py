@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,8 +35,8 @@ class Shard:
     name: str
     labels: NDArray[np.int64]
     class_names: tuple[str, ...] | None
-    images: Callable[[], Iterator[StoredImage]]
-    version: Callable[[], Iterable[str]]
+    images: Callable[[], Iterable[StoredImage]] = tuple
+    version: Callable[[], Iterable[str]] = tuple
 
     def __post_init__(self) -> None:
         count = MAX_CLASSES if self.class_names is None else len(self.class_names)
@@ -72,6 +73,30 @@ def numbered(classes: Sequence[str]) -> tuple[NDArray[np.int64], tuple[str, ...]
         names.sort(key=int)
     positions = {name: position for position, name in enumerate(names)}
     return np.array([positions[spelling[name]] for name in classes], dtype=np.int64), tuple(names)
+
+
+def labels_and_names(
+    values: NDArray[Any], declared: tuple[str, ...] | None, name: str
+) -> tuple[NDArray[np.int64], tuple[str, ...] | None]:
+    """From whole numbers, class names or one-hot rows."""
+    if values.ndim == 2 and values.shape[1] == 1:
+        values = values[:, 0]
+    elif values.ndim == 2 and np.isin(values, (0, 1)).all() and (values.sum(1) == 1).all():
+        values = values.argmax(1)
+    if values.ndim != 1:
+        raise S4Error(f"{name} must give one class for each image, not {list(values.shape)} values")
+    if values.dtype.kind in "SU":
+        labels, names = numbered([os.fsdecode(value) for value in values.tolist()])
+        if not declared:
+            return labels, names
+        return aligned_labels(Shard(name, labels, names), declared, "its class list"), declared
+    if values.dtype.kind not in "buif":
+        raise S4Error(f"{name}: labels must be integers or names, not {values.dtype}")
+    if len(odd := np.flatnonzero(~np.isfinite(values) | (values != np.rint(values)))):
+        raise S4Error(
+            f"{name}, row {odd[0]}: labels must be integers or names, not {values[odd[0]]}"
+        )
+    return values.astype(np.int64), declared
 
 
 def class_names_of(shards: Sequence[Shard]) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,6 +20,7 @@ from torch.utils.data import (
     default_collate,
 )
 
+from s4ext.data.shard import IMAGE_KEYS, LABEL_KEYS
 from s4ext.errors import S4Error
 
 Batch = tuple[Tensor, Tensor]
@@ -40,7 +41,7 @@ class ImageSource(ABC):
 
 
 class TensorSource(ImageSource):
-    """Images held in memory, on any device. It also serves as a `Dataset`."""
+    """Images in a mapped file, or in memory on any device. It also serves as a `Dataset`."""
 
     def __init__(self, images: Tensor, labels: Tensor) -> None:
         self.images, self.labels = images, labels.to(images.device)
@@ -159,6 +160,16 @@ def as_source(
     )
 
 
+def image_and_label(sample: Any) -> Sequence[Any]:
+    """From a pair, or from a dict as Hugging Face's datasets give."""
+    if not isinstance(sample, Mapping):
+        return _pair(sample, "each sample must be (image, label)")
+    found = [[sample[key] for key in keys if key in sample] for keys in (IMAGE_KEYS, LABEL_KEYS)]
+    if not all(found):
+        raise S4Error(f"each sample needs the keys image and label, and has {list(sample)}")
+    return found[0][0], found[1][0]
+
+
 def check_labels(labels: Tensor, num_classes: int) -> None:
     """Raise `S4Error` unless every label is a class. Labels on a GPU cost a synchronisation."""
     outside = labels[(labels < 0) | (labels >= num_classes)]
@@ -210,7 +221,7 @@ def _read_once(batches: Iterable[Any], num_classes: int | None) -> TensorSource:
 def _collate(samples: Sequence[Any], channels: int | None, image_size: int | None) -> Batch:
     images, labels = [], []
     for sample in samples:
-        image, label = _pair(sample, "each sample must be (image, label)")
+        image, label = image_and_label(sample)
         if hasattr(image, "getbands"):
             from s4ext.data.pixels import to_pixels
 

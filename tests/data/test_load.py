@@ -67,8 +67,10 @@ def test_a_stratified_tenth_is_held_out_by_seed(tmp_path):
     labels = np.repeat([0, 1, 2], [120, 60, 20])
     numbered = np.arange(200, dtype=np.uint8)[:, None, None].repeat(2, 1).repeat(2, 2)
     write_split(tmp_path / "train.parquet", numbered, labels)
+    write_split(tmp_path / "test.parquet", numbered[:1], [0])
     data, again, other = (s4ext.load_data(tmp_path, seed=seed) for seed in (0, 0, 1))
     kept, held = (split.images[:, 0, 0, 0].numpy() for split in (data.train, data.val))
+    assert data.held_out == ("val",)
     assert sorted([*kept, *held]) == list(range(200))
     assert data.val.labels.bincount().tolist() == [12, 6, 2]
     assert data.val.labels.tolist() == labels[held].tolist()
@@ -121,7 +123,6 @@ def test_images_shrink_to_the_size_asked_for_but_never_grow(tmp_path):
         ({"labels": [0, None]}, "row 1: the label is missing"),
         ({"labels": [0.0, 1.0]}, "integers or names, not 0.0"),
         ({"columns": ("photo", "label")}, "img or image, and has photo"),
-        ({}, "2 training images are too few"),
     ],
 )
 def test_bad_data_is_refused_with_its_place(tmp_path, split, message):
@@ -150,8 +151,32 @@ def test_a_class_that_training_lacks_is_refused(tmp_path):
 def test_withheld_labels_are_no_test_split(tmp_path):
     write_split(tmp_path / "train.parquet", noise(10), [0, 1] * 5)
     write_split(tmp_path / "test.parquet", noise(2), [-1, -1])
-    with pytest.raises(s4ext.S4Error, match="no labelled test split"):
-        _ = s4ext.load_data(tmp_path).test
+    with pytest.warns(s4ext.S4Warning, match="no labelled test split, so 1 of its 10"):
+        assert s4ext.load_data(tmp_path).held_out == ("val", "test")
+
+
+def test_too_few_images_to_hold_out_still_load_but_cannot_be_run(tmp_path):
+    write_split(tmp_path / "train.parquet", noise(2), [0, 1])
+    write_split(tmp_path / "test.parquet", noise(2), [0, 1])
+    data = s4ext.load_data(tmp_path)
+    assert len(data.train) == 2
+    for ask in (lambda: data.val, lambda: classes_and_channels(tmp_path, ["train", "test"])):
+        with pytest.raises(s4ext.S4Error, match=r"val split, .* too few"):
+            ask()
+
+
+def test_one_parquet_file_is_a_data_set(tmp_path):
+    write_split(tmp_path / "pets.parquet", noise(3), ["b", "a", "b"])
+    for path in (tmp_path, tmp_path / "pets.parquet"):
+        assert s4ext.load_data(path).train.labels.tolist() == [1, 0, 1]
+
+
+def test_bare_numbers_take_the_names_given(tmp_path):
+    write_split(tmp_path / "test.parquet", noise(2), [2, 0])
+    data = s4ext.load_data(tmp_path, class_names=["z", "y", "x", "w"])
+    assert (data.test.labels.tolist(), len(data.class_names)) == ([2, 0], 4)
+    with pytest.raises(s4ext.S4Error, match="class '2', which class_names lacks"):
+        s4ext.load_data(tmp_path, class_names=["z", "y"])
 
 
 def test_the_demo_is_balanced_and_its_splits_share_no_image():

@@ -38,6 +38,8 @@ def read_parquet(folder: Path, files: Sequence[Path]) -> dict[str, list[Shard]]:
 def _files_by_split(folder: Path, paths: Sequence[Path]) -> dict[str, list[Path]]:
     splits = {path: split_in(str(path.relative_to(folder))) for path in paths}
     if not any(splits.values()):
+        if len({path.parent for path in paths}) > 1:
+            raise S4Error(f"{folder} has Parquet files in several folders: name one of them")
         return {split_called(folder.name) or "train": list(paths)}
     files: dict[str, list[Path]] = {}
     for path, split in splits.items():

@@ -8,6 +8,7 @@ from s4ext.data.layouts.listing import Listing, Parts, is_image, split_called, s
 from s4ext.data.shard import Shard, numbered, shard_of_files
 from s4ext.errors import S4Error
 
+_LOOSE = "not in a class folder"
 _NOTES = (".txt", ".md", ".json", ".jsonl", ".xml", ".csv", ".yaml", ".yml", ".xmp", ".aae")
 
 
@@ -39,7 +40,8 @@ def class_folders(listing: Listing) -> Shard:
             f"{listing.folder} has no labelled images: put each class's images in a folder of "
             "its own, such as cat/1.jpg or train/cat/1.jpg"
         )
-    listing.leave_out([parts for parts in images if len(parts) == 1], "not in a class folder")
+    listing.leave_out([parts for parts in images if len(parts) == 1], _LOOSE)
+    _check_no_splits_inside(listing, labelled)
     classes = {parts[0] for parts in labelled}
     others = [p for p in listing.files if p[0] in classes and not is_image(p)]
     listing.leave_out(
@@ -50,14 +52,26 @@ def class_folders(listing: Listing) -> Shard:
     return shard_of_files(str(listing.folder), list(map(listing.path, labelled)), labels, names)
 
 
+def _check_no_splits_inside(listing: Listing, images: Sequence[Parts]) -> None:
+    """Merging cat/train with cat/test would train on the user's test images."""
+    inside: dict[str, str] = {}
+    for top, folder in dict.fromkeys(parts[:2] for parts in images if len(parts) > 2):
+        if split_called(folder) and inside.setdefault(top, folder) != folder:
+            raise S4Error(
+                f"{listing.folder / top} holds the splits {inside[top]} and {folder}: name it as "
+                "the data or, if it is a class, put the splits above the classes, as in train/cat"
+            )
+
+
 def _unwrapped(listing: Listing) -> Listing:
     """Steps into the lone folder that unpacking an archive adds. A lone split stays a split."""
-    images = listing.images()
-    if len({parts[0] for parts in images}) != 1 or any(len(parts) < 3 for parts in images):
+    images = [parts for parts in listing.images() if len(parts) > 1]
+    if len({parts[0] for parts in images}) != 1 or all(len(parts) == 2 for parts in images):
         return listing
-    holds_splits = all(split_in(parts[1]) and len(parts) > 3 for parts in images)
+    holds_splits = all(split_in(parts[1]) for parts in images if len(parts) > 2)
     if split_called(images[0][0]) and not holds_splits:
         return listing
+    listing.leave_out([parts for parts in listing.images() if len(parts) == 1], _LOOSE)
     return _unwrapped(listing.below(images[0][0]))
 
 

@@ -1,0 +1,123 @@
+"""Reads any `Dataset` in one pass, since a sample may be slow to make, or differ each time."""
+
+from __future__ import annotations
+
+import hashlib
+import weakref
+from collections.abc import Iterator, Mapping
+from tempfile import SpooledTemporaryFile
+from typing import Any
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset, Subset
+
+from s4ext.data.cache import Pixels
+from s4ext.data.layouts.listing import split_called
+from s4ext.data.pixels import DAMAGE, as_picture, channels_first, to_bytes, to_pixels, white_of
+from s4ext.data.shard import LABEL_KEYS, Shard, StoredImage, labels_and_names
+from s4ext.data.source import image_and_label
+from s4ext.errors import S4Error
+
+_MAX_BYTES_IN_MEMORY = 2**28
+
+
+def read_datasets(data: Any, channels: int | None, side: int | None) -> dict[str, list[Shard]]:
+    """`data` is one dataset, for training, or a dict from splits to datasets."""
+    datasets = data if isinstance(data, Mapping) else {"train": data}
+    splits = [split_called(str(key)) for key in datasets]
+    if not splits or None in splits or len(set(splits)) < len(splits):
+        raise S4Error(f"a dict of datasets has the keys train, val or test, not {list(datasets)}")
+    return {
+        str(split): [_shard(f"the {split} dataset", dataset, channels, side)]
+        for split, dataset in zip(splits, datasets.values(), strict=True)
+    }
+
+
+class _Spool:
+    """Images of any sizes, in memory while they are few, and else in a nameless file."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._shapes, self._digest = name, list[tuple[int, ...]](), hashlib.sha256()
+        self._file = SpooledTemporaryFile(_MAX_BYTES_IN_MEMORY)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def add(self, pixels: Pixels) -> None:
+        contents = pixels.tobytes()
+        self._file.write(contents)
+        self._digest.update(contents)
+        self._shapes.append(pixels.shape)
+
+    def images(self) -> Iterator[StoredImage]:
+        self._file.seek(0)
+        for channels, height, width in self._shapes:
+            contents = self._file.read(channels * height * width)
+            yield self._name, np.frombuffer(contents, np.uint8).reshape(channels, height, width)
+
+    def version(self) -> list[str]:
+        return [self._digest.hexdigest(), repr(self._shapes)]
+
+
+def _shard(name: str, dataset: Any, channels: int | None, side: int | None) -> Shard:
+    samples = _samples(dataset)
+    spool, values, whites = _Spool(name), list[Any](), set[int]()
+    try:
+        for sample in samples:
+            image, label = image_and_label(sample)
+            if not isinstance(image, Image.Image):
+                array = channels_first(_array(image), "its image")
+                whites.add(white := white_of(array.dtype, array, "its pixels"))
+                if len(whites) > 1:
+                    raise S4Error("its pixels have another scale than earlier ones: give uint8")
+                image = as_picture(to_bytes(array, white))
+            spool.add(to_pixels(image, channels, side and min(side, *image.size)))
+            values.append(_array(label))
+    except DAMAGE as error:
+        raise S4Error(f"{name}, sample {len(values)}: {error}") from error
+    if len({value.shape for value in values}) != 1:
+        raise S4Error(f"{name} must hold at least one image, and one label for each")
+    labels, names = labels_and_names(np.stack(values), _declared_names(dataset), name)
+    return Shard(name, labels, names, spool.images, spool.version)
+
+
+def _samples(dataset: Any) -> Iterator[Any]:
+    if isinstance(dataset, IterableDataset):
+        return iter(dataset)
+    if isinstance(dataset, tuple | list) and [*map(_is_array, dataset[:1])] == [True]:
+        if len(dataset) != 2 or len(dataset[0]) != len(dataset[1]):
+            raise S4Error("arrays must be (images, labels), with one label for each image")
+        return zip(*dataset, strict=True)
+    indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+    if not indexable or _is_array(dataset) or isinstance(dataset, str | bytes | Mapping):
+        fix = ": pass its .dataset" if isinstance(dataset, DataLoader) else ""
+        raise S4Error(
+            "the data must be a path, a Dataset, (images, labels), or a dict from splits to the "
+            f"last two, not {type(dataset).__name__}{fix}"
+        )
+    return (dataset[index] for index in range(len(dataset)))
+
+
+def _is_array(value: Any) -> bool:
+    return isinstance(value, Tensor | np.ndarray)
+
+
+def _array(value: Any) -> np.ndarray:
+    if isinstance(value, Tensor):
+        return (value.float() if value.is_floating_point() else value).numpy(force=True)
+    return np.asarray(value)
+
+
+def _declared_names(dataset: Any) -> tuple[str, ...] | None:
+    """Where torchvision and Hugging Face keep them."""
+    if isinstance(dataset, Subset):
+        return _declared_names(dataset.dataset)
+    if getattr(dataset, "target_transform", None) is not None:
+        return None
+    features = getattr(dataset, "features", None)
+    if isinstance(features, Mapping):
+        column = next((features[key] for key in LABEL_KEYS if key in features), None)
+        names = getattr(column, "names", None)
+    else:
+        names = getattr(dataset, "classes", None)
+    return tuple(map(str, names)) if isinstance(names, list | tuple | np.ndarray) else None

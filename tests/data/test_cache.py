@@ -1,0 +1,108 @@
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import s4ext
+from s4ext.data import cache
+from s4ext.data.statistics import channel_statistics, data_digest
+from tests.data.image_files import write, write_images
+from tests.data.parquet_files import noise
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*held out")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    write_images(tmp_path / "data", [f"{name}/{i}.png" for name in "ab" for i in range(15)])
+    return tmp_path / "data"
+
+
+def load(path, **options):
+    """The data, and whether it had to be decoded."""
+    reports = []
+    data = s4ext.load_data(path, on_progress=lambda *report: reports.append(report), **options)
+    return data, bool(reports)
+
+
+def test_a_large_set_is_mapped_from_a_file_and_decoded_only_once(folder, own_home, monkeypatch):
+    in_memory = s4ext.load_data(folder)
+    assert not list(own_home.iterdir())
+    monkeypatch.setattr(cache, "_MAX_BYTES_IN_MEMORY", 1000)
+    with pytest.warns(s4ext.S4Warning, match=r"kept in .*\.cache/s4ext"):
+        first, decoded = load(folder)
+    again, decoded_again = load(folder)
+    assert decoded and not decoded_again
+    assert data_digest(first) == data_digest(again) == data_digest(in_memory)
+    assert channel_statistics(again.train.images) == channel_statistics(in_memory.train.images)
+
+
+def test_no_change_is_hidden_by_the_cache(folder, tmp_path, monkeypatch):
+    def check(**options):
+        expected = data_digest(s4ext.load_data(folder, **options))
+        with monkeypatch.context() as patch:
+            patch.setenv("S4EXT_DATA_CACHE", str(tmp_path / "cache"))
+            data, decoded = load(folder, **options)
+        assert decoded and data_digest(data) == expected
+
+    for options in ({}, {"seed": 1}, {"image_size": 4}, {"channels": 1}):
+        check(**options)
+    for file in (tmp_path / "cache").glob("*.uint8"):
+        file.write_bytes(b"cut short")
+    check()
+    write(folder / "a/0.png", noise(1, seed=9)[0])
+    check()
+    (folder / "a/0.png").rename(folder / "a/z.png")
+    check()
+
+
+def test_a_failure_leaves_no_images_behind(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("S4EXT_DATA_CACHE", str(tmp_path / "cache"))
+    write(folder / "b/9.png", b"")
+    with pytest.raises(s4ext.S4Error, match=r"9\.png is a broken image"):
+        s4ext.load_data(folder)
+    monkeypatch.setattr(cache.shutil, "disk_usage", lambda path: SimpleNamespace(free=10))
+    with pytest.raises(s4ext.S4Error, match=r"are free\. Set S4EXT_DATA_CACHE"):
+        s4ext.load_data(folder)
+    assert {file.suffix for file in (tmp_path / "cache").iterdir()} <= {".lock"}
+
+
+WITH_LITTLE_MEMORY = """
+import os, re, resource, torch, s4ext
+from s4ext.data.statistics import channel_statistics, data_digest
+
+def work(path):
+    data = s4ext.load_data(path)
+    family = s4ext.ViT(image_size=64, patch_size=32, in_chans=1, num_classes=2, head_dim=8)
+    space = s4ext.SearchSpace(family, embed_dim=[8], depth=[1], num_heads=[1], mlp_ratio=[1])
+    supernet = s4ext.Supernet(space)
+    s4ext.train(supernet, data.train, epochs=1, batch_size=256)
+    evaluator = s4ext.Evaluator(supernet, backend="torch", batch_size=256)
+    accuracy = evaluator.accuracy([space.largest], data.train)[0]
+    data_digest(data)
+    return accuracy, channel_statistics(data.train.images)[0][0]
+
+torch.set_num_threads(1)
+work("small.npz")
+used = 1024 * int(re.search(r"VmData:\\s+(\\d+)", open("/proc/self/status").read())[1])
+resource.setrlimit(resource.RLIMIT_DATA, (used + 90 * 2**20,) * 2)
+try:
+    s4ext.load_data("large.npz")
+except MemoryError:
+    print("too large")
+os.environ["S4EXT_DATA_CACHE"] = "cache"
+print(*work("large.npz"))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it relies on what Linux counts as data")
+def test_a_set_that_memory_cannot_hold_is_trained_on_and_scored(tmp_path):
+    for name, count in (("small", 600), ("large", 32_000)):  # 125 MiB
+        labels = np.arange(count) % 2
+        images = np.broadcast_to((255 * labels).astype(np.uint8)[:, None, None], (count, 64, 64))
+        np.savez_compressed(tmp_path / name, images=images, labels=labels)
+    command = [sys.executable, "-c", WITH_LITTLE_MEMORY]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.split() == ["too", "large", "1.0", "0.5"], done.stderr
