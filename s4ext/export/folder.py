@@ -48,10 +48,7 @@ def export_model(
     folder, chosen = Path(folder).expanduser(), _chosen(formats)
     names, config = [FILES[name] for name in chosen], _config(model, resize)
     _check_free(folder, names, config, overwrite)
-    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    if not nearest.is_dir():
-        raise S4Error(f"{nearest} is a file: export to a folder")
-    with TemporaryDirectory(prefix=".s4ext.", dir=nearest) as temporary:
+    with _staging_for(folder) as temporary:
         staging = Path(temporary)
         _write(model, staging, chosen, config, resize)
         written = sorted(staging.iterdir())
@@ -107,6 +104,17 @@ def _check_free(folder: Path, names: Iterable[str], config: str, overwrite: bool
                 f"{path} exists: export to another folder, or replace it with --overwrite "
                 "(overwrite=True in Python)"
             )
+
+
+def _staging_for(folder: Path) -> TemporaryDirectory[str]:
+    """On the folder's file system, so that a finished file moves into it at once."""
+    nearest = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    try:
+        return TemporaryDirectory(prefix=".s4ext.", dir=nearest)
+    except OSError as error:
+        raise S4Error(
+            f"cannot write in {nearest} ({error.strerror}): export to another folder"
+        ) from None
 
 
 def _write(model: Model, folder: Path, formats: list[str], config: str, resize: bool) -> None:

@@ -3,12 +3,13 @@
 import os
 import subprocess
 import sys
+from importlib.resources import files
 from pathlib import Path
 
 import s4ext
 
 IMPORT = """
-import random, sys, warnings
+import logging, os, random, signal, sys, warnings
 import numpy, torch
 
 def settings():
@@ -16,7 +17,10 @@ def settings():
         torch.get_num_threads(), torch.get_default_dtype(), torch.is_grad_enabled(),
         torch.get_float32_matmul_precision(), torch.are_deterministic_algorithms_enabled(),
         torch.get_rng_state().tolist(), numpy.random.get_state()[1].tolist(), random.getstate(),
-        numpy.geterr(), list(warnings.filters), sys.excepthook,
+        numpy.geterr(), list(warnings.filters), sys.excepthook, dict(os.environ),
+        logging.root.level, list(logging.root.handlers), signal.getsignal(signal.SIGINT),
+        torch.backends.cudnn.benchmark, torch.backends.mkldnn.enabled, torch.get_default_device(),
+        (torch.tensor(1e-40) * 1).item(),  # zero if denormals are flushed
     )
 
 before = settings()
@@ -51,6 +55,11 @@ def test_importing_changes_no_setting_and_loads_no_extras():
     loaded = set(python("-c", IMPORT).stdout.split())
     assert "s4ext.search" in loaded
     assert not loaded & {"typer", "rich", "pydantic", "matplotlib", "timm", "pyarrow"}
+    assert not loaded & {"transformers", "onnx", "onnxscript", "onnxruntime", "torch._dynamo"}
+
+
+def test_the_package_says_that_it_is_typed():
+    assert files("s4ext").joinpath("py.typed").is_file()
 
 
 def test_doctor_needs_no_pydantic():

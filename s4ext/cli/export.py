@@ -1,0 +1,79 @@
+"""`s4ext export`"""
+
+import json as json_module
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from s4ext.cli import options
+from s4ext.cli.output import console, print_json, print_sections
+from s4ext.errors import S4Error
+from s4ext.export import export_model
+from s4ext.run import files
+from s4ext.run.final_model import load_model
+from s4ext.space import Subnet
+from s4ext.supernet import Model
+
+_SOURCE_HELP = f"A run's folder, for its final model. With --subnet: {options.SUPERNET_HELP}"
+_SUBNET_HELP = f"Export this subnet's inherited weights. {options.SUBNETS_HELP} Or JSON itself."
+_FORMAT_HELP = "safetensors, pt2 (torch.export) or onnx. Repeatable."
+_RESIZE_HELP = "Whether pt2 and onnx take images of any size, or only the model's own."
+_INLINE_EXAMPLE = '{"embed_dim": 48, "depth": 2, "num_heads": [1, 3], "mlp_ratio": 2}'
+
+
+def export(
+    source: Annotated[Path, typer.Argument(metavar="SOURCE", help=_SOURCE_HELP)],
+    subnet: Annotated[str | None, typer.Option(metavar="FILE|JSON", help=_SUBNET_HELP)] = None,
+    space: options.SpaceYaml = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Where the files go.", show_default="SOURCE/export"),
+    ] = None,
+    formats: Annotated[
+        list[str] | None,
+        typer.Option("--format", metavar="NAME", help=_FORMAT_HELP, show_default="all"),
+    ] = None,
+    resize: Annotated[bool, typer.Option(help=_RESIZE_HELP)] = True,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace files of the same names.")
+    ] = False,
+    json: options.Json = False,
+) -> None:
+    """Write a model as safetensors, as a torch.export program and as ONNX."""
+    source = source.expanduser()
+    if subnet is not None:
+        model = _extracted(source, space, subnet)
+    elif space is not None or _is_supernet(source):
+        raise S4Error(f"{source} is a supernet: name the subnet to export with --subnet")
+    else:
+        model = load_model(source)
+    folder = out or (source if source.is_dir() else source.parent) / "export"
+    with console(stderr=True).status("Tracing and checking the model"):
+        paths = export_model(model, folder, formats or None, resize=resize, overwrite=overwrite)
+    if json:
+        print_json({name: str(path) for name, path in paths.items()})
+    else:
+        weights = "its trained weights" if subnet is None else "the weights that it inherits"
+        print_sections(
+            f"Exported {model.subnet} with {weights}:", "\n".join(map(str, paths.values()))
+        )
+
+
+def _is_supernet(source: Path) -> bool:
+    name = Path(files.SUPERNET).name
+    return source.name == name or ((source / name).exists() and not (source / files.MODEL).exists())
+
+
+def _extracted(source: Path, space: Path | None, subnet: str) -> Model:
+    from s4ext.run.saved import open_supernet
+    from s4ext.run.subnet_file import _without_repeats, read_one_subnet
+
+    supernet = open_supernet(source, space).supernet
+    if not subnet.lstrip().startswith("{"):
+        return supernet.extract(read_one_subnet(Path(subnet), supernet.steps))
+    try:
+        fields = json_module.loads(subnet, object_pairs_hook=_without_repeats)
+    except ValueError as error:
+        raise S4Error(f"--subnet is not JSON ({error}): write '{_INLINE_EXAMPLE}'") from None
+    return supernet.extract(Subnet.from_dict(fields))
