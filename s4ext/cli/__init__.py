@@ -13,6 +13,7 @@ import s4ext
 from s4ext.cli.bench import bench
 from s4ext.cli.doctor import doctor
 from s4ext.cli.evaluate import evaluate
+from s4ext.cli.export import export
 from s4ext.cli.output import complain, show_warning
 from s4ext.cli.presets import presets
 from s4ext.cli.run import run
@@ -33,6 +34,7 @@ app.command()(space)
 app.command()(train)
 app.command()(evaluate)
 app.command()(search)
+app.command()(export)
 app.command()(bench)
 app.command()(doctor)
 

@@ -32,7 +32,7 @@ def table(title: str, *columns: str, numeric: tuple[str, ...] = ()) -> Table:
 
 
 def candidates_table(title: str, scored: list[dict[str, Any]], score: str = "score") -> Table:
-    figures = ("Parameters", "Multiply-adds", "Accuracy")
+    figures = ("Parameters", "MACs", "Accuracy")
     made = table(title, *scored[0]["subnet"], *figures, numeric=figures)
     for row in scored:
         choices = map(values_text, row["subnet"].values())

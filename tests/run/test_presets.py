@@ -62,3 +62,5 @@ def test_each_small_preset_has_a_budget_that_binds(name, tmp_path):
     setup = set_up(load_config(name, overrides))
     assert 0.2 < setup.space.share_within(setup.budget) < 0.8
     assert 0 < len(setup.space.neighbors(setup.budget)) < len(setup.space.neighbors())
+    on_tiny_imagenet = space_for(setup.config, None, num_classes=200, in_chans=3)
+    assert on_tiny_imagenet.is_legal(setup.budget)

@@ -2,7 +2,7 @@
 data: builtin:demo
 family: {name: vit, image_size: 28, patch_size: 7, head_dim: 16, relative_position: true, pool: mean}
 space: {embed_dim: [32, 48, 64], depth: [2, 3, 4], num_heads: [2, 3, 4], mlp_ratio: [1, 2, 3]}
-budget: {params: 75k}
+budget: {params: 82k}
 explore: {method: s4, iterations: 3, samples: 100}
 train: {epochs: 4}
 search: {generations: 10, population: 30}
