@@ -31,12 +31,16 @@ void attend(const AttendArgs& args, Context& context) {
           const auto of_head = [&](Tokens tokens) {
             return matrix_of<T>(tokens, image).from(0, column);
           };
-          const Matrix<T> out = {static_cast<T*>(args.out), width};
+          const Matrix<const T> q = of_head(args.q);
+          const auto out =
+              Matrix<T>{static_cast<T*>(args.out), width}.from(image * args.queries, column);
           if (unit == first_unit || first == 0) s.head.pack(of_head(args.k), of_head(args.v));
-          stage_rows(of_head(args.q).from(first), count, head_dim, Norm{}, s.staged);
+          stage_rows(q.from(first), count, head_dim, Norm{}, s.staged);
+          prefetch_rows(q, first + count, std::min(first + 2 * count, args.queries), head_dim);
           s.head.score(s.staged, count);
+          prefetch_rows(out, first, first + count, head_dim);
           s.head.softmax(count);
-          s.head.mix(count, out.from(image * args.queries + first, column));
+          s.head.mix(count, out.from(first));
         }
       });
 }

@@ -14,7 +14,7 @@ struct Channels {
   static S4EXT_INLINE Channels at(const T* from, int count) {
 #ifdef S4EXT_BF16_DOT
     if constexpr (std::is_same_v<T, Bf16>) {
-      const Words pairs = load_pairs(from, count);
+      const Words pairs = count == kCount ? load_vector<Words>(from) : load_pairs(from, count);
       return {(Floats)(pairs << 16), (Floats)(pairs & 0xffff0000)};
     }
 #endif
@@ -64,8 +64,10 @@ class Depthwise {
         [](Arena&) { return nullptr; },
         [&](auto, int64_t first, int64_t count) {
           for (int64_t line = first; line < first + count; ++line) {
-            for (int64_t left = 0; left < side; left += kRun)
-              convolve(line / side, line % side, left);
+            int64_t left = 0;
+            for (; left + kRun <= side; left += kRun)
+              convolve<kRun>(line / side, line % side, left);
+            for (; left < side; ++left) convolve<1>(line / side, line % side, left);
           }
         });
   }
@@ -79,16 +81,16 @@ class Depthwise {
   };
 
   // The run of tokens that starts at (y, left).
+  template <int kTokens>
   __attribute__((noinline)) void convolve(int64_t image, int64_t y, int64_t left) const {
     const int64_t side = args_.map_side, channels = args_.channels, first = y * side + left;
-    const int64_t tokens = std::min<int64_t>(kRun, side - left);
     const Matrix<const T> x = matrix_of<T>(args_.x, image);
     const Matrix<const T> residual = matrix_of<T>(args_.residual, image).from(first);
     const Matrix<T> out =
         Matrix<T>{static_cast<T*>(args_.out), channels}.from(image * side * side + first);
-    const T* inputs[3][kRun + 2];
+    const T* inputs[3][kTokens + 2];
     for (int dy = 0; dy < 3; ++dy) {
-      for (int dx = 0; dx < kRun + 2; ++dx) {
+      for (int dx = 0; dx < kTokens + 2; ++dx) {
         const int64_t row = y + dy - 1, column = left + dx - 1;
         const bool is_inside = row >= 0 && row < side && column >= 0 && column < side;
         inputs[dy][dx] = is_inside ? x.row(row * side + column) : zeros_;
@@ -98,38 +100,41 @@ class Depthwise {
     const Gelu<T> gelu = gelu_;
     const auto convolve_channels = S4EXT_VISITOR(int64_t channel, int count) {
       const Filter& filter = filters_[channel / Channels::kCount];
-      Channels sums[kRun];
+      Channels sums[kTokens];
       S4EXT_UNROLL
-      for (int i = 0; i < kRun; ++i) {
+      for (int i = 0; i < kTokens; ++i) {
         sums[i] = filter.bias;
-        prefetch(x.data, (first + side + kRun + 1 + i) * x.ld + channel);
-        prefetch(out.data, (kRun + i) * out.ld + channel);
+        prefetch(x.data, (first + side + kTokens + 1 + i) * x.ld + channel);
+        prefetch(out.data, (kTokens + i) * out.ld + channel);
       }
       S4EXT_UNROLL
       for (int dy = 0; dy < 3; ++dy) {
         S4EXT_UNROLL
-        for (int i = 0; i < kRun + 2; ++i) {
+        for (int i = 0; i < kTokens + 2; ++i) {
           const Channels input = Channels::at(inputs[dy][i] + channel, count);
           S4EXT_UNROLL
           for (int dx = 0; dx < 3; ++dx) {
-            if (i >= dx && i - dx < kRun) sums[i - dx].add_product(input, filter.taps[dy][dx]);
+            if (i >= dx && i - dx < kTokens) sums[i - dx].add_product(input, filter.taps[dy][dx]);
           }
         }
       }
       S4EXT_UNROLL
-      for (int i = 0; i < kRun; ++i) {
-        if (i >= tokens) break;
+      for (int i = 0; i < kTokens; ++i) {
         const Channels added = Channels::at(residual.row(i) + channel, count);
-        Channels sum = {sums[i].first + added.first, sums[i].second + added.second};
-        if (with_gelu) sum = {gelu(sum.first), gelu(sum.second)};
-        sum.store_to(out.row(i) + channel, count);
+        sums[i] = {sums[i].first + added.first, sums[i].second + added.second};
       }
+      if (with_gelu) {
+        S4EXT_UNROLL
+        for (Channels& sum : sums) sum = {gelu(sum.first), gelu(sum.second)};
+      }
+      S4EXT_UNROLL
+      for (int i = 0; i < kTokens; ++i) sums[i].store_to(out.row(i) + channel, count);
     };
     int64_t channel = 0;
     for (; channel + Channels::kCount <= channels; channel += Channels::kCount) {
       convolve_channels(channel, Channels::kCount);
     }
-    if (channel < channels) convolve_channels(channel, static_cast<int>(channels - channel));
+    if (channel < channels) convolve_channels(channel, channels % Channels::kCount);
   }
 
   const DepthwiseArgs& args_;

@@ -8,17 +8,17 @@ namespace {
 constexpr int64_t kQueryBlock = 3 * kTileRows;
 
 // Writes exp2(scale * (score - largest)) for a tile of queries, and the reciprocal of each sum.
-template <class Op>
+template <int kRows, class Op>
 S4EXT_INLINE void softmax_tile(Matrix<float> scores, int64_t keys, float scale, Matrix<Op> weights,
                                float* reciprocals) {
   constexpr float kLowest = -std::numeric_limits<float>::infinity();
-  Floats shift[kTileRows], sum[kTileRows] = {};
+  Floats shift[kRows], sum[kRows] = {};
   S4EXT_UNROLL
   for (Floats& largest : shift) largest = splat(kLowest);
   for_each_vector(
       keys, S4EXT_VISITOR(int64_t key, int lanes) {
         S4EXT_UNROLL
-        for (int r = 0; r < kTileRows; ++r) {
+        for (int r = 0; r < kRows; ++r) {
           shift[r] = max(shift[r], first_lanes(load(scores.row(r) + key, kLanes), lanes, kLowest));
         }
       });
@@ -27,7 +27,7 @@ S4EXT_INLINE void softmax_tile(Matrix<float> scores, int64_t keys, float scale, 
   for_each_vector(
       keys, S4EXT_VISITOR(int64_t key, int lanes) {
         S4EXT_UNROLL
-        for (int r = 0; r < kTileRows; ++r) {
+        for (int r = 0; r < kRows; ++r) {
           const Floats exponent = (load(scores.row(r) + key, kLanes) - shift[r]) * scale;
           const Floats weight = first_lanes(exp2<Op>(exponent), lanes, 0);
           sum[r] += weight;
@@ -35,7 +35,7 @@ S4EXT_INLINE void softmax_tile(Matrix<float> scores, int64_t keys, float scale, 
         }
       });
   S4EXT_UNROLL
-  for (int r = 0; r < kTileRows; ++r) reciprocals[r] = 1 / sum_lanes(sum[r])[0];
+  for (int r = 0; r < kRows; ++r) reciprocals[r] = 1 / sum_lanes(sum[r])[0];
 }
 
 template <class Element>
@@ -87,7 +87,10 @@ struct Head {
   void softmax(int64_t count) const {
     const float scale = std::numbers::log2e_v<float> / std::sqrt(static_cast<float>(head_dim));
     for (int64_t row = 0; row < count; row += kTileRows) {
-      softmax_tile(scores.from(row), key_count, scale, weights.from(row), reciprocals + row);
+      const Matrix<float> from = scores.from(row);
+      const Matrix<Op> to = weights.from(row);
+      if (row + 1 == count) return softmax_tile<1>(from, key_count, scale, to, reciprocals + row);
+      softmax_tile<kTileRows>(from, key_count, scale, to, reciprocals + row);
     }
   }
 

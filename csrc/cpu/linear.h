@@ -35,6 +35,8 @@ void linear(const LinearArgs& args, Context& context) {
   const int64_t inputs = args.in_features, outputs = args.out_features;
   const PackedLayer<T> layer = packed<T>(args.layer, outputs, inputs, context);
   const Matrix<const T> x = matrix_of<T>(args.x), residual = matrix_of<T>(args.residual);
+  // Then a product can read x where it lies: it reads whole words, and at least a tile of rows.
+  const bool is_operand = std::is_same_v<T, Op> && !args.norm.weight && inputs % kPair<Op> == 0;
   const int64_t size = rows_per_item(args.rows, inputs * sizeof(Op), context);
   for_each_item(
       context, args.rows, size, [&](Arena& arena) { return arena.matrix<Op>(size, inputs); },
@@ -43,7 +45,11 @@ void linear(const LinearArgs& args, Context& context) {
         for (int64_t row = 0; row < rows && residual.data; ++row) {
           residual_rows[row] = residual.row((first + row) % args.residual_rows);
         }
-        stage_rows(x.from(first), rows, inputs, args.norm, staged);
+        if (is_operand && rows >= kTileRows) {
+          staged = {reinterpret_cast<Op*>(const_cast<T*>(x.row(first))), x.ld};
+        } else {
+          stage_rows(x.from(first), rows, inputs, args.norm, staged);
+        }
         multiply(staged, rows, layer.panels, {0, outputs}, layer.bias, OneCut{inputs},
                  LinearOutput<T>{args.out, first, outputs, args.out_fp32, args.gelu,
                                  residual.data ? residual_rows : nullptr});

@@ -68,6 +68,9 @@ void stage_rows(Source<const T> x, int64_t count, int64_t width, const Norm& nor
   for (int64_t first = 0; first < count; first += kTileRows) {
     const T* rows[kTileRows];
     tile_rows(x, first, count, rows);
+    if constexpr (std::is_same_v<decltype(x), Gathered<const T>>) {
+      prefetch_rows(x, first + 2 * kTileRows, std::min(first + 3 * kTileRows, count), width);
+    }
     const auto emit = S4EXT_VISITOR(int r, int64_t column, Floats values) {
       store(to.row(first + r) + column, values, kLanes);
     };

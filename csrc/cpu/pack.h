@@ -40,16 +40,25 @@ void pack_rows(Source from, int64_t outputs, int64_t inputs, Panels<Op> to) {
 template <class Op, class Source>
 void pack_columns(Source from, int64_t inputs, int64_t outputs, Panels<Op> to,
                   int64_t first_word = 0) {
-  for (int64_t output = 0; output < outputs; output += kLanes) {
-    const int lanes = lanes_within(outputs - output);
-    Op* words = to.at(output, first_word);
-    for (int64_t input = 0; input < inputs; input += kPair<Op>) {
-      auto word = (Words)load(from.row(input) + output, lanes);
-      if constexpr (kPair<Op> == 2) {
-        word >>= 16;
-        if (input + 1 < inputs) word |= (Words)load(from.row(input + 1) + output, lanes);
+  for (int64_t input = 0; input < inputs; input += kPair<Op>) {
+    const int64_t word = first_word + input / kPair<Op>;
+    const auto* row = from.row(input);
+#ifdef S4EXT_BF16_DOT
+    if constexpr (kPair<Op> == 2) {
+      for (int64_t output = 0; output < outputs; output += 2 * kLanes) {
+        const int64_t left = outputs - output;
+        const Words first = load_pairs(row + output, left);
+        const Words second =
+            input + 1 < inputs ? load_pairs(from.row(input + 1) + output, left) : Words{};
+        store_vector(to.at(output, word), zip_halves<0>(first, second));
+        if (left > kLanes)
+          store_vector(to.at(output + kLanes, word), zip_halves<kLanes>(first, second));
       }
-      store_vector(words + input * kPanelWidth, word);
+      continue;
+    }
+#endif
+    for (int64_t output = 0; output < outputs; output += kLanes) {
+      store_vector(to.at(output, word), load(row + output, lanes_within(outputs - output)));
     }
   }
 }

@@ -86,6 +86,15 @@ S4EXT_INLINE void prefetch_tile_row(const T* row) {
   for (int i = 0; i < kTileVectors * kLanes; i += kCacheLine / sizeof(T)) prefetch(row, i);
 }
 
+template <class Source>
+S4EXT_INLINE void prefetch_rows(Source matrix, int64_t first, int64_t end, int64_t width) {
+  constexpr int64_t kLine = kCacheLine / sizeof(*matrix.row(0));
+  for (int64_t row = first; row < end; ++row) {
+    for (int64_t column = 0; column < width; column += kLine) prefetch(matrix.row(row), column);
+    prefetch(matrix.row(row), width - 1);
+  }
+}
+
 // One row of a tile's sums. Lanes of the last vector from `last_lanes` on lie outside the slice,
 // and hold anything.
 template <int kVectors>
@@ -134,41 +143,41 @@ struct TileRow {
 using OneCut = std::array<int64_t, 1>;
 using Cuts = std::span<const int64_t>;
 
-template <int kVectors, class Op, class CutList, class Emit>
+template <int kRows, int kVectors, class Op, class CutList, class Emit>
 S4EXT_INLINE void multiply_tile(Matrix<Op> a, int64_t row, int64_t rows, const Panels<Op>& b,
                                 int64_t column, const TileRow<kVectors>& start, CutList cuts,
                                 int64_t upcoming, const Emit& emit) {
   constexpr int kStep = kPair<Op>;
-  Floats sums[kTileRows][kVectors];
+  Floats sums[kRows][kVectors];
   const Op* weights[kVectors];
   S4EXT_UNROLL
   for (int v = 0; v < kVectors; ++v) {
     weights[v] = b.at(column + v * kLanes);
     S4EXT_UNROLL
-    for (int r = 0; r < kTileRows; ++r) sums[r][v] = start.values[v];
+    for (int r = 0; r < kRows; ++r) sums[r][v] = start.values[v];
   }
   if constexpr (requires { emit.expect(0, row, column); }) {
     for (size_t cut = 0; cut < cuts.size(); ++cut) {
-      for (int64_t r = row; r < std::min(row + kTileRows, rows); ++r) emit.expect(cut, r, column);
+      for (int64_t r = row; r < std::min(row + kRows, rows); ++r) emit.expect(cut, r, column);
     }
   }
   const Op* inputs = a.row(row);
-  const auto add_word = S4EXT_VISITOR(Floats(&to)[kTileRows][kVectors], int64_t k, uint32_t mask) {
+  const auto add_word = S4EXT_VISITOR(Floats(&to)[kRows][kVectors], int64_t k, uint32_t mask) {
     prefetch(weights[0], upcoming + k * kPanelWidth);
     Words w[kVectors];
     S4EXT_UNROLL
     for (int v = 0; v < kVectors; ++v)
       w[v] = load_vector<Words>(weights[v] + k * kPanelWidth) & mask;
     S4EXT_UNROLL
-    for (int r = 0; r < kTileRows; ++r) {
+    for (int r = 0; r < kRows; ++r) {
       const Words x = broadcast_word(inputs + r * a.ld + k) & mask;
       S4EXT_UNROLL
       for (int v = 0; v < kVectors; ++v) to[r][v] = multiply_add<Op>(to[r][v], x, w[v]);
     }
   };
-  const auto report = S4EXT_VISITOR(const Floats(&from)[kTileRows][kVectors], size_t cut) {
+  const auto report = S4EXT_VISITOR(const Floats(&from)[kRows][kVectors], size_t cut) {
     S4EXT_UNROLL
-    for (int r = 0; r < kTileRows; ++r) {
+    for (int r = 0; r < kRows; ++r) {
       if (!Emit::kTakesPadding && row + r >= rows) break;
       TileRow<kVectors> values = start;
       S4EXT_UNROLL
@@ -189,9 +198,9 @@ S4EXT_INLINE void multiply_tile(Matrix<Op> a, int64_t row, int64_t rows, const P
       if (is_odd) add_word(sums, k, kFirstOfPair);
       report(sums, cut);
     } else if (is_odd) [[unlikely]] {
-      Floats partial[kTileRows][kVectors];
+      Floats partial[kRows][kVectors];
       S4EXT_UNROLL
-      for (int r = 0; r < kTileRows; ++r) {
+      for (int r = 0; r < kRows; ++r) {
         S4EXT_UNROLL
         for (int v = 0; v < kVectors; ++v) partial[r][v] = sums[r][v];
       }
@@ -218,7 +227,13 @@ __attribute__((noinline)) void multiply_strip(const Matrix<Op>& a, int64_t rows,
     const int64_t tiles_left = (rows - 1 - row) / kTileRows;
     const int64_t panel =
         tiles_left < kPanels ? ceil_div(kVectors * kLanes, kPanelWidth) + tiles_left : 0;
-    multiply_tile(own_a, row, rows, own_b, strip.begin, start, cuts, panel * own_b.ld, own_emit);
+    const int64_t ahead = panel * own_b.ld;
+    // One row is often all that is left: of a window's 49, or as the only query.
+    if (row + 1 == rows) [[unlikely]] {
+      return multiply_tile<1>(own_a, row, rows, own_b, strip.begin, start, cuts, ahead, own_emit);
+    }
+    const int64_t top = std::max<int64_t>(std::min(row, rows - kTileRows), 0);
+    multiply_tile<kTileRows>(own_a, top, rows, own_b, strip.begin, start, cuts, ahead, own_emit);
   }
 }
 
@@ -230,9 +245,11 @@ S4EXT_INLINE void with_strip_width(int64_t vectors, const Arguments&... argument
   multiply_strip<kVectors>(arguments...);
 }
 
-// Calls emit(cut, row, column, tile_row) for all of bias + a b^T, at each cut. An emitter that
-// sets kTakesPadding also gets the rows that fill up the last tile. One that reaches main memory
-// has expect(cut, row, column), which is called a tile's work earlier so that it can prefetch.
+// Calls emit(cut, row, column, tile_row) for all of bias + a b^T, at each cut. The last tile moves
+// back rather than past the end, so a row may come twice. With fewer rows than a tile, `a` must be
+// padded, and an emitter that sets kTakesPadding may get the padding too. One that reaches main
+// memory has expect(cut, row, column), which is called a tile's work earlier so that it can
+// prefetch.
 template <class Op, class Bias, class CutList, class Emit>
 S4EXT_INLINE void multiply(Matrix<Op> a, int64_t rows, Panels<Op> b, Columns columns,
                            const Bias* bias, CutList cuts, const Emit& emit) {

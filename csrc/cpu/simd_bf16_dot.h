@@ -17,6 +17,13 @@ S4EXT_INLINE Words load_pairs(const Bf16* from, int64_t remaining) {
   return (Words)_mm512_maskz_loadu_epi16(pair_mask(std::min<int64_t>(remaining, 2 * kLanes)), from);
 }
 
+// Pairs the bf16 values of `a` with those of `b`, from value `kFrom` on.
+template <int kFrom>
+S4EXT_INLINE Words zip_halves(Words a, Words b) {
+  const Ints order = (lane_numbers(kAllLanes) + kFrom) * 0x10001 + (2 * kLanes << 16);
+  return (Words)_mm512_permutex2var_epi16((__m512i)a, (__m512i)order, (__m512i)b);
+}
+
 // The first `count` values of `low` then `high`, rounded.
 S4EXT_INLINE void store_pairs(Bf16* to, Floats low, Floats high, int count) {
   _mm512_mask_storeu_epi16(to, pair_mask(count), (__m512i)_mm512_cvtne2ps_pbh(high, low));
