@@ -105,12 +105,6 @@ def classes_and_channels(path: str | PathLike[str], needed: Iterable[str] = ()) 
     return len(names), channels_of(next(iter(shards.values())))
 
 
-def absolute_name(path: str) -> str:
-    """A name for the data that means the same from any working folder."""
-    is_path = path != DEMO and not path.startswith(DOWNLOAD_PREFIX)
-    return str(Path(path).expanduser().resolve()) if is_path else path
-
-
 def _is_list_of_names(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(name, str) for name in value)
 

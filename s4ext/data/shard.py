@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +13,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from s4ext.data.layouts.listing import composed
 from s4ext.errors import S4Error
 
 MAX_CLASSES = 1_000_000
@@ -63,6 +63,11 @@ def file_versions(*paths: str | Path) -> Iterator[str]:
         except OSError as error:
             raise S4Error(f"{path} cannot be read: {error.strerror}") from None
         yield repr((os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+def composed(name: str) -> str:
+    """One spelling for accents, which macOS stores apart from their letters."""
+    return unicodedata.normalize("NFC", name)
 
 
 def numbered(classes: Sequence[str]) -> tuple[NDArray[np.int64], tuple[str, ...]]:

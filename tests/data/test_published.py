@@ -9,7 +9,6 @@ import pytest
 from torchvision import datasets
 
 import s4ext
-from s4ext.data.load import absolute_name
 from tests.data.image_files import classes_by_image, expected_classes, pixels, write, write_images
 from tests.data.parquet_files import noise
 
@@ -157,7 +156,7 @@ def test_cifar_is_read_from_its_folder_with_no_download(cifar, tmp_path):
 def test_cifar_is_downloaded_only_by_name(cifar, tmp_path, monkeypatch):
     kind, images, downloads = cifar
     monkeypatch.setenv("S4EXT_DATA_CACHE", str(tmp_path))
-    data = s4ext.load_data(absolute_name(f"torchvision:{kind.__name__.lower()}"))
+    data = s4ext.load_data(f"torchvision:{kind.__name__.lower()}")
     assert np.array_equal(pixels(data.test), images) and downloads == [tmp_path]
     with pytest.raises(s4ext.S4Error, match="use torchvision:cifar10 or"):
         s4ext.load_data("torchvision:mnist")

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-import unicodedata
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from s4ext.data.shard import composed
 from s4ext.errors import S4Error, S4Warning
 
 Parts = tuple[str, ...]
@@ -70,11 +70,6 @@ class Listing:
 
 def is_image(parts: Parts) -> bool:
     return bool(_IMAGE_NAME.search(parts[-1]))
-
-
-def composed(name: str) -> str:
-    """One spelling for accents, which macOS stores apart from their letters."""
-    return unicodedata.normalize("NFC", name)
 
 
 def split_in(name: str) -> str | None:

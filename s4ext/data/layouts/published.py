@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from s4ext.data.layouts.listing import Listing, Parts, composed
+from s4ext.data.layouts.listing import Listing, Parts
 from s4ext.data.layouts.tree import class_folders
-from s4ext.data.shard import Shard, numbered, shard_of_files
+from s4ext.data.shard import Shard, composed, numbered, shard_of_files
 from s4ext.errors import S4Error
 
 _ANNOTATIONS = "val_annotations.txt"
