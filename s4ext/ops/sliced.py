@@ -82,7 +82,8 @@ def _check_weights(x: Tensor, *others: Any) -> None:
 
 def _forward(function: Callable[..., Tensor], *arguments: Any) -> Tensor:
     _check_weights(*arguments)
-    return function(_KERNELS, *map(_with_contiguous_rows, arguments))
+    # Detached, since autograd forbids changing a view in place if a custom operator made it.
+    return function(_KERNELS, *map(_with_contiguous_rows, arguments)).detach()
 
 
 def _shape_only(fake: Callable[..., Tensor], *arguments: Any) -> Tensor:

@@ -108,6 +108,14 @@ def test_gradients_are_those_of_the_definition(name):
 
 
 @each_operator
+def test_an_output_may_be_changed_in_place(name):
+    operator, _, sizes, definition = OPERATORS[name]
+    ours = gradients(lambda *tensors: operator(*tensors, *sizes).relu_(), tensors_for(name))
+    theirs = gradients(lambda *tensors: definition(*tensors).relu(), tensors_for(name))
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+@each_operator
 def test_biases_may_be_missing_and_weights_frozen(name):
     operator, _, sizes, definition = OPERATORS[name]
     x, *weights = tensors_for(name)
