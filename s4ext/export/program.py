@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterator
+from io import BytesIO
 from pathlib import Path
 
 import torch
@@ -89,5 +90,8 @@ def write_program(
 ) -> None:
     bare = copy.copy(program)
     bare.example_inputs = None  # They would be stored as a pickle.
-    torch.export.save(bare, path, extra_files={CONFIG: config})
+    # Through memory, since torch's own writer aborts the process when the disk is full.
+    with BytesIO() as archive:
+        torch.export.save(bare, archive, extra_files={CONFIG: config})
+        path.write_bytes(archive.getvalue())
     classifier.check(path, torch.export.load(path).module())

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import resource
 import sys
 import zipfile
 
@@ -30,6 +31,7 @@ def test_the_folder_holds_each_format_and_a_config(exported):
     folder, model = exported["config"].parent, tiny_vit()
     assert list(exported) == ["config", "safetensors", "pt2", "onnx"]
     assert set(folder.parent.parent.rglob("*")) == {folder.parent, folder, *exported.values()}
+    assert len({path.stat().st_mode for path in exported.values()}) == 1
     config = json.loads(exported["config"].read_text())
     assert config["format"] == 1
     assert config["input"] == {"dtype": "uint8", "shape": ["batch", 3, "height", "width"]}
@@ -143,6 +145,17 @@ def test_a_failure_leaves_everything_as_it_was(tmp_path, monkeypatch, failure):
         with pytest.raises(type(failure)):
             export_model(tiny_vit(), tmp_path / folder, resize=False, overwrite=True)
     assert contents(tmp_path) == before
+
+
+def test_a_write_that_runs_out_of_room_raises_and_leaves_nothing(tmp_path):
+    model, limits = tiny_vit(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (8000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="too large"):
+            export_model(model, tmp_path, "pt2", resize=False)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not contents(tmp_path)
 
 
 def test_a_file_with_other_logits_is_not_written(tmp_path, monkeypatch):
