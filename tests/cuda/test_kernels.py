@@ -5,10 +5,10 @@ import mmap
 import pytest
 import torch
 
-from s4ext.ops.operands import Layer
+from s4ext.ops.operands import Layer, Windows
 from tests import emulator, targets
 from tests.cuda.workloads import FUSED_MLP_WIDTHS, WORKLOADS, result
-from tests.ops.cases import AttentionCase, LinearCase, MlpCase
+from tests.ops.cases import AttentionCase, LinearCase, MlpCase, WindowCase
 from tests.reference import assert_same_bits
 
 
@@ -93,6 +93,19 @@ def test_more_head_siblings_than_one_launch_takes(target):
     AttentionCase(target, 1, 5, 16, list(range(1, 11)), 8).check()
 
 
+@pytest.mark.parametrize(
+    ("side", "head_dim"), [(56, 28), (28, 36), (14, 64), (7, 56), (7, 72), (10, 36)]
+)
+def test_the_maps_and_heads_of_swin(target, side, head_dim):
+    WindowCase(target, 1, side, 7, 3 if side > 7 else 0, 16, [1], head_dim).check()
+
+
+def test_windows_on_many_images_have_the_bits_of_one(target, many_rows):
+    case = WindowCase(target, -(-many_rows // 64), 8, 7, 3, 56, [1, 2], 28)
+    many = run_expecting(target, "norm_gemm", case.run)
+    assert_same_bits(torch.stack(case.run(images=slice(-1, None))), torch.stack(many)[:, -1:])
+
+
 def spread_out(target, tensor):
     """The same rows, so far apart that the last starts beyond 2^32 elements."""
     stride = -(-(1 << 29) // (len(tensor) - 1)) * 8
@@ -112,6 +125,7 @@ def spread_out(target, tensor):
 def test_offsets_are_64_bit(target, far):
     case = MlpCase(target, 18, 24, [24])
     near = {"x": target.put(case.x), "weight": target.put(torch.cat([case.w1, case.w2]))}
+    windows = Windows(target.put(case.random(2, 4, 4)), 1)
     norm, kernels = case.norm(case.pre_norm), target.kernels
 
     def every_operator(x, weight):
@@ -124,6 +138,13 @@ def test_offsets_are_64_bit(target, far):
             *kernels.mlp(x, layer, Layer(weight[24:]), [24], norm=norm, add_input=True),
             *kernels.attention(images, layer, layer, [2], 8, norm=norm, add_input=True),
             *kernels.attention(images, layer, layer, [2], 8, queries=1, add_input=True),
+            *kernels.attention(images, layer, layer, [2], 6, queries=4, add_input=True),
+            *kernels.attention(images, layer, layer, [2], 8, windows=windows),
+            kernels.attend(images, images[:, ::8], images[:, 2:4], 8),
+            kernels.attend(x[None], x[None], x[None], 8),
+            kernels.attend(images, images, images, 6),
+            kernels.depthwise(images, Layer(weight[::5], weight[1]), images, gelu=True),
+            kernels.depthwise(x[None, :16], Layer(weight, weight[1]), x[None, 2:], gelu=False),
         ]
 
     results = every_operator(**{**near, far: spread_out(target, near[far])})

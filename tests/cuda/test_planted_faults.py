@@ -27,7 +27,8 @@ def sites(call):
     return found
 
 
-BLOCK_BARRIERS, WAITS = sites("block_barrier"), sites(r"wait_for_copies<\d>")
+BLOCK_BARRIERS, WARP_BARRIERS = sites("block_barrier"), sites("warp_barrier")
+WAITS = sites(r"wait_for_copies<\d>")
 
 
 def first_to_reach(target, site):
@@ -41,7 +42,7 @@ def first_to_reach(target, site):
     pytest.fail(f"no workload reaches {site}")
 
 
-@pytest.mark.parametrize("site", BLOCK_BARRIERS + sites("warp_barrier") + WAITS)
+@pytest.mark.parametrize("site", BLOCK_BARRIERS + WARP_BARRIERS + WAITS)
 def test_a_missing_barrier_or_a_wait_count_too_high_is_reported_as_a_race(emulated, site):
     card, case = first_to_reach(emulated, site)
     with (
@@ -51,6 +52,32 @@ def test_a_missing_barrier_or_a_wait_count_too_high_is_reported_as_a_race(emulat
         emulator.recording(),
     ):
         case.run()
+
+
+@pytest.mark.parametrize(
+    ("name", "planted"),
+    [
+        ("windows of 7, head 28", BLOCK_BARRIERS + WARP_BARRIERS + WAITS),
+        # After a second stage of keys, a block barrier stands in for one of the warp's.
+        ("window of 14, head 32", BLOCK_BARRIERS + WAITS),
+        ("attend", BLOCK_BARRIERS + WAITS),
+    ],
+    ids=["one stage", "four stages", "attend"],
+)
+def test_faults_are_also_reported_in_windows_and_in_attend(emulated, name, planted):
+    case = WORKLOADS[name](emulated)
+    with emulator.recording() as launches:
+        case.run()
+    (attention,) = (each for each in launches if each.kernel.startswith("attention"))
+    passed = set(attention.barriers + attention.waits).intersection(planted)
+    assert len(passed) >= 2
+    for site in sorted(passed):
+        with (
+            pytest.raises(RuntimeError, match="a race with"),
+            emulator.fault(site),
+            emulator.recording(),
+        ):
+            case.run()
 
 
 def changes_the_result(target, site, schedule):

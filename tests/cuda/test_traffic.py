@@ -7,7 +7,24 @@ from tests.cuda import traffic
 from tests.cuda.workloads import record_all
 from tests.ops.cases import AttentionCase, MlpCase
 
-ACTIVATION_BYTES = 2 * traffic.ROWS * traffic.WIDTH
+
+def between_launches(rows, width, inner):
+    """Attention writes and reads q, k, v and the mixed values, and reads x again."""
+    return 2 * rows * (8 * inner + width)
+
+
+WINDOW_BIAS_COPY = 2 * 2 * 12 * 49 * 56  # written and read, with its rows padded
+WEIGHT_COPIES = 2 * 2 * 4 * 336 * 384  # the same, with heads of 28 padded to 32
+# The launches, and the bytes beyond the minimum, of the calls that take more than one.
+COMPOSED = {
+    "attention": (3, between_launches(394, 384, 384)),
+    "relative attention": (3, between_launches(394, 384, 384)),
+    "window attention": (4, between_launches(392, 384, 384) + WINDOW_BIAS_COPY),
+    "window attention, head 28": (
+        7,
+        between_launches(392, 336, 384) + WINDOW_BIAS_COPY + WEIGHT_COPIES,
+    ),
+}
 
 
 @pytest.mark.parametrize("target", targets.EMULATOR, indirect=True)
@@ -21,12 +38,12 @@ def test_no_kernel_has_a_race_or_a_bank_conflict(target):
 
 @pytest.mark.parametrize("name", traffic.CALLS)
 def test_bytes_moved_are_the_minimum(emulated, name):
-    """Attention also writes and reads q, k, v and the mixed values, and reads x again."""
     counted = traffic.measure(traffic.CALLS[name](emulated))
-    launches, between_launches = (3, 9 * ACTIVATION_BYTES) if "attention" in name else (1, 0)
+    launches, extra_bytes = COMPOSED.get(name, (1, 0))
     assert len(counted.launches) == launches
-    assert counted.moved == pytest.approx(counted.minimum + between_launches, rel=0.02)
-    assert counted.total("narrow_read_bytes", "narrow_written_bytes") == 0
+    assert counted.moved == pytest.approx(counted.minimum + extra_bytes, rel=0.02)
+    assert counted.total("narrow_written_bytes") == 0
+    assert {each.kernel for each in counted.launches if each.narrow_read_bytes} <= {"copy_kernel"}
     assert counted.total("bank_conflicts") == 0
 
 

@@ -1,14 +1,21 @@
-"""Counts the bytes that operators move in the emulator, at the sizes of ViT-S."""
+"""Counts the bytes that operators move in the emulator, at the sizes of real models."""
 
 from dataclasses import dataclass
 
 import torch
 
 from tests import emulator
-from tests.ops.cases import AttentionCase, LinearCase, MlpCase
+from tests.ops.cases import (
+    AttendCase,
+    AttentionCase,
+    DepthwiseCase,
+    LinearCase,
+    MlpCase,
+    WindowCase,
+)
 
 WIDTH, HIDDEN, HEADS, HEAD_DIM = 384, 1536, 6, 64
-ROWS = 394  # two images of 197 tokens
+ROWS = 394  # ViT-S, with two images of 197 tokens
 
 CALLS = {
     "linear": lambda target: LinearCase(target, ROWS, WIDTH, WIDTH, residual_rows=ROWS),
@@ -17,6 +24,11 @@ CALLS = {
     "mlp, 3 siblings": lambda target: MlpCase(target, ROWS, WIDTH, [1152, 1344, HIDDEN]),
     "attention": lambda target: AttentionCase(target, 2, 197, WIDTH, [HEADS], HEAD_DIM),
     "relative attention": lambda t: AttentionCase(t, 2, (14, 14), WIDTH, [HEADS], HEAD_DIM),
+    # The third stage of Swin, and the second of Shunted.
+    "window attention": lambda target: WindowCase(target, 2, 14, 7, 3, 384, [12], 32),
+    "window attention, head 28": lambda target: WindowCase(target, 2, 14, 7, 3, 336, [12], 28),
+    "attend": lambda target: AttendCase(target, 2, 784, 49, 2, 32),
+    "depthwise": lambda target: DepthwiseCase(target, 1, 28, 1024),
 }
 
 
@@ -41,13 +53,14 @@ class Traffic:
         return reads + self.total("wide_written_bytes", "narrow_written_bytes")
 
 
-def _bytes_in(value):
+def _tensors_in(value):
     if isinstance(value, list | tuple):
-        return sum(map(_bytes_in, value))
-    return value.nbytes if isinstance(value, torch.Tensor) else 0
+        return {tensor for part in value for tensor in _tensors_in(part)}
+    return {value} if isinstance(value, torch.Tensor) else set()
 
 
 def measure(case):
     with emulator.recording() as launches:
         outputs = case.run()
-    return Traffic(launches, _bytes_in([*vars(case).values(), outputs]))
+    tensors = _tensors_in([*vars(case).values(), outputs])
+    return Traffic(launches, sum(tensor.nbytes for tensor in tensors))

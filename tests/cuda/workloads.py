@@ -5,7 +5,16 @@ from functools import partial
 import torch
 
 from tests import emulator
-from tests.ops.cases import AttentionCase, Case, LinearCase, MlpCase, normalised
+from tests.ops.cases import (
+    AttendCase,
+    AttentionCase,
+    Case,
+    DepthwiseCase,
+    LinearCase,
+    MlpCase,
+    WindowCase,
+    normalised,
+)
 from tests.reference import assert_within_tolerance
 
 # One width for each variant of the fused MLP.
@@ -34,6 +43,9 @@ def _call(case, *sizes, **options):
 _linear, _norm, _mlp, _attention = (
     partial(_call, case) for case in (LinearCase, NormCase, MlpCase, AttentionCase)
 )
+_windows, _attend, _depthwise = (
+    partial(_call, case) for case in (WindowCase, AttendCase, DepthwiseCase)
+)
 
 # Each is deep enough for its pipeline to wrap around. Call one with a target to get its case.
 WORKLOADS = {
@@ -53,6 +65,14 @@ WORKLOADS = {
     "grid 4x4, head 128": _attention(1, (4, 4), 24, [1], 128),
     "grid 2x40, head 24": _attention(1, (2, 40), 24, [1], 24),
     "grid 1x82, head 72": _attention(1, (1, 82), 24, [1], 72),
+    "windows of 7, head 28": _windows(1, 9, 7, 3, 20, [1, 2], 28),
+    "windows of 4, head 56": _windows(2, 5, 4, 0, 24, [1], 56, fused=False),
+    "window of 14, head 32": _windows(1, 14, 14, 5, 24, [1], 32),
+    "windows of 3, head 72": _windows(1, 4, 3, 1, 24, [1], 72, layout="misaligned"),
+    "attend": _attend(2, 20, 200, 2, 16, layout="plain"),
+    "attend, misaligned": _attend(2, 35, 9, 3, 12, layout="misaligned"),
+    "depthwise": _depthwise(2, 9, 72),
+    "depthwise, misaligned": _depthwise(3, 2, 13, fused=False, layout="misaligned"),
 }
 
 
