@@ -85,4 +85,4 @@ class ExtractedModels:
         self.forward_of = functools.cache(lambda subnet: supernet.extract(subnet).to(dtype))
 
 
-Baseline = type[PlainLoop] | type[ExtractedModels]
+Baseline = type[PlainLoop | ExtractedModels]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
@@ -22,7 +21,7 @@ def _backbone_folder() -> TemporaryDirectory[str]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         model = timm.create_model("vit_small_patch16_224", num_classes=0)
-    save_for_hf(model, Path(folder.name), safe_serialization=True)
+    save_for_hf(model, folder.name, safe_serialization=True)
     return folder
 
 

@@ -101,7 +101,7 @@ def against_plain_loop(
     few = _spread(subnets, 1 if compiled else sizes.baseline_subnets, workload)
     _check(name, evaluator, few, images, loop)
 
-    batch = _best_batch(workload, setting, loop)
+    batch = _best_batch(workload, setting, loop)  # type: ignore[arg-type]
     our_images = images if len(subnets) == 1 else images[: sizes.images_for_many]
     details: dict[str, object] = {
         "backend": evaluator.backend_name,

@@ -40,11 +40,12 @@ class Workload:
 
     def uniform_subnets(self) -> Subnets:
         """All that give every block the same choices."""
-        return SearchSpace(self.family, per_block=False, **self.space.choices).all_subnets()
+        choices = self.space.to_dict() | {"per_block": False}
+        return SearchSpace.from_dict(self.family, choices).all_subnets()
 
     def with_relative_positions(self) -> Workload:
         family = replace(self.family, relative_position=True)
-        return replace(self, space=SearchSpace(family, **self.space.choices))
+        return replace(self, space=SearchSpace.from_dict(family, self.space.choices))
 
     def sizes(self, device: torch.device) -> Sizes:
         if device.type != "cpu":

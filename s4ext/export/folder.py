@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
 import warnings
 from collections.abc import Iterable
 from os import PathLike
@@ -122,8 +121,6 @@ def _write(model: Model, folder: Path, formats: list[str], config: str, resize: 
     (folder / CONFIG).write_bytes(config.encode())
     if "safetensors" in formats:
         model.save(folder)
-        # safetensors makes files that only their owner can read.
-        shutil.copymode(folder / CONFIG, folder / FILES["safetensors"])
     if graphs := [name for name in formats if name in _GRAPH_WRITERS]:
         with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
             classifier = Classifier(model, resize)

@@ -159,6 +159,9 @@ class PyTorchOperators:
             0, 2, 3, 1
         )
 
+    def gelu(self, x: Tensor) -> Tensor:
+        return F.gelu(x)
+
     @staticmethod
     def _outputs(
         x: Tensor, inner: Tensor, sizes: Sequence[int], layer: Layer, add_input: bool

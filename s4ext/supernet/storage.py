@@ -30,7 +30,11 @@ def save_network(network: Network, path: Path, description: dict[str, Any]) -> N
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
+        # safetensors would leave the file to its owner alone, whatever the umask.
+        partial.touch()
+        mode = partial.stat().st_mode
         save_file(tensors, partial, {_HEADER_KEY: header})
+        partial.chmod(mode)
         with partial.open("rb") as written:
             os.fsync(written.fileno())
         partial.replace(path)

@@ -82,3 +82,9 @@ def test_a_file_that_cannot_be_read_says_why(tmp_path, damage, message):
     damage(tmp_path / "supernet.safetensors")
     with pytest.raises(s4ext.S4Error, match=message):
         s4ext.Supernet.load(tmp_path)
+
+
+def test_a_saved_file_has_the_mode_of_any_other(tmp_path):
+    small_supernet().save(tmp_path)
+    (tmp_path / "other").touch()
+    assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
