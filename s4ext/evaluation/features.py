@@ -9,7 +9,7 @@ import tempfile
 import threading
 import warnings
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import IO
@@ -27,6 +27,7 @@ from s4ext.supernet.network import Network
 
 _NONE = -1
 _GIB = 1 << 30
+_AHEAD_BATCH = 32
 
 
 class FeatureStore:
@@ -53,6 +54,10 @@ class FeatureStore:
         self._rows = np.full(len(source), _NONE)
         self._filled, self._most = 0, len(source)
         self._file: IO[bytes] | None = None
+
+    @property
+    def has_room(self) -> bool:
+        return self._filled < self._most
 
     def missing(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
         """With any that are out of range, for the source to refuse."""
@@ -133,12 +138,21 @@ def is_keeping_features() -> bool:
 
 
 class FeatureSource(ImageSource):
-    """Reads a network's features in place of the images, and computes each image's only once."""
+    """Reads a network's features in place of the images, and computes each image's only once.
+
+    `ahead` computes them all now. Those batches are always the same, so they can be whole ones.
+    """
 
     def __init__(
-        self, network: Network, source: ImageSource, dtype: torch.dtype, limit_bytes: int
+        self,
+        network: Network,
+        source: ImageSource,
+        dtype: torch.dtype,
+        limit_bytes: int,
+        ahead: bool = False,
     ) -> None:
         assert network.front_end
+        self._ahead = ahead
         self._network, self._source, self._dtype = network, source, dtype
         self._device = next(network.parameters()).device
         self._shape = shape = network.front_end.shape
@@ -153,12 +167,26 @@ class FeatureSource(ImageSource):
                     source, network.front_end, dtype, self._device, limit_bytes
                 )
         self._store = stores[self._key]
+        if ahead:
+            self._fill()
+
+    @torch.no_grad()
+    def _fill(self) -> None:
+        store = self._store
+        with store.lock, torch.autocast(self._device.type, enabled=False):
+            for start in range(0, len(self), _AHEAD_BATCH):
+                if store.has_room:
+                    self._add(
+                        np.arange(start, min(start + _AHEAD_BATCH, len(self))), store.front_end
+                    )
+            store.drop_excess()
 
     def _key_for(self, dtype: torch.dtype) -> Hashable:
         network = self._network
         assert network.front_end
         device = next(network.parameters()).device
-        return id(self._source), network.front_end.identity, network.preprocessing, dtype, device
+        inputs = id(self._source), network.preprocessing, dtype, device
+        return network.front_end.identity, inputs, self._ahead
 
     def is_current(self, dtype: torch.dtype) -> bool:
         """Whether the network would still compute these features."""
@@ -173,16 +201,16 @@ class FeatureSource(ImageSource):
         else:
             positions = indices.cpu().numpy()
         with self._store.lock:
-            if len(missing := self._store.missing(positions)):
-                images, labels = self._source.read(torch.from_numpy(missing))
-                self._store.add(missing, self._features(to_device(images, self._device)), labels)
+            self._add(positions, self._store.front_end.in_groups)
             features, labels = self._store.read(positions)
             self._store.drop_excess()
         return leading(features, len(features), *self._shape), labels
 
-    def _features(self, images: Tensor) -> Tensor:
-        x = self._network.to_input(images, self._dtype)
-        return self._store.front_end.in_groups(x)
+    def _add(self, positions: NDArray[np.int64], compute: Callable[[Tensor], Tensor]) -> None:
+        if len(missing := self._store.missing(positions)):
+            images, labels = self._source.read(torch.from_numpy(missing))
+            x = self._network.to_input(to_device(images, self._device), self._dtype)
+            self._store.add(missing, compute(x), labels)
 
     def resident(self, device: torch.device | str, limit_bytes: float) -> ImageSource:
         return self

@@ -38,7 +38,7 @@ def cached_features(network: Network, source: ImageSource, dtype: torch.dtype) -
     device = next(network.parameters()).device
     on_gpu = device.type == "cuda"
     limit = int(_RESIDENT_SHARE * free_gpu_bytes(device)) if on_gpu else _FEATURE_BYTES_ON_HOST
-    return FeatureSource(network, source, dtype, limit)
+    return FeatureSource(network, source, dtype, limit, ahead=True)
 
 
 class Batches:

@@ -167,6 +167,18 @@ def test_what_a_small_disk_cannot_keep_is_computed_again(supernet, backbone_imag
     assert sum(backbone_images) == 4 + 2 + 1
 
 
+def test_computing_ahead_stops_where_the_disk_does(supernet, backbone_images, monkeypatch):
+    (pixels, labels), row = labelled_pixels(70), 4 * FLOATS_AN_IMAGE
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=60 * row))
+    with pytest.warns(s4ext.S4Warning, match="set TMPDIR"):
+        source = FeatureSource(supernet, TensorSource(pixels, labels), torch.float32, 5 * row, True)
+    chosen = torch.tensor([69, 0, 34, 35])
+    features, _ = source.read(chosen)
+    assert backbone_images == [32, 32, 1, 1]
+    expected = supernet.first_input(pixels[chosen], torch.float32)
+    torch.testing.assert_close(features, expected, rtol=0, atol=1e-4)
+
+
 def test_a_scorer_follows_the_supernet(backbone, subnets, tmp_path):
     supernet, data = small_ladder(shutil.copytree(backbone, tmp_path / "own")), labelled_pixels(30)
     evaluator = s4ext.Evaluator(supernet, backend="native")

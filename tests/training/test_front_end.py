@@ -74,7 +74,7 @@ def test_kept_features_serve_the_next_training_alike(backbone, backbone_images):
     with keeping_features():
         for network in networks:
             s4ext.train(network, source, epochs=1, batch_size=4, flip=False)
-    assert sum(backbone_images) == 8
+    assert backbone_images == [8]
     assert torch.equal(*map(weights, networks))
 
 
