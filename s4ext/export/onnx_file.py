@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 
 from s4ext.export.program import CONFIG, INPUT, OUTPUT, Classifier
 
-INSTALL_ONNX = "pip install 's4ext[onnx]'"
+INSTALL_ONNX = "pip install onnx onnxruntime onnxscript"
 
 _OPSET = 18  # The first whose Resize has antialiasing.
 

@@ -158,9 +158,7 @@ def _quiet_transformers() -> Iterator[Any]:
     try:
         import transformers
     except ImportError:
-        raise S4Error(
-            "this backbone needs transformers: pip install 's4ext[transformers]'"
-        ) from None
+        raise S4Error("this backbone needs transformers: pip install transformers") from None
     logging = transformers.logging
     verbosity, has_bar = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()

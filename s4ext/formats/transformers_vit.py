@@ -16,7 +16,7 @@ from s4ext.formats.original import Original, from_timm_layout, unsupported
 try:
     import transformers
 except ImportError:
-    raise S4Error("this model needs transformers: pip install 's4ext[transformers]'") from None
+    raise S4Error("this model needs transformers: pip install transformers") from None
 
 _DEFAULT_STATISTICS = {
     "vit": ((0.5, 0.5, 0.5), (0.5, 0.5, 0.5)),

@@ -170,7 +170,7 @@ def test_a_file_with_other_logits_is_not_written(tmp_path, monkeypatch):
 
 def test_onnx_is_an_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
-    with pytest.raises(s4ext.S4Error, match=r"pip install 's4ext\[onnx\]'"):
+    with pytest.raises(s4ext.S4Error, match="pip install onnx onnxruntime onnxscript"):
         export_model(tiny_vit(), tmp_path, ["pt2", "onnx"])
     with pytest.warns(s4ext.S4Warning, match="ONNX is left out"):
         assert list(export_model(tiny_vit(), tmp_path)) == ["config", "safetensors", "pt2"]
