@@ -138,8 +138,9 @@ class ConvolutionalStem(Step):
 
     @property
     def scratch_elements(self) -> int:
-        patch = max(math.prod(layer.inputs) for layer in self.slices())
-        return self.side**2 * (patch + 4 * _STEM_CHANNELS)
+        first, second = (math.prod(layer.inputs) for layer in self.slices())
+        # The image is padded, and a GPU copies the first patches once more to align them.
+        return self.side**2 * (max(3 * first, second) + 4 * _STEM_CHANNELS)
 
     def run(self, ops: Operators, weights: Weights, x: Tensor) -> Tensor:
         x = x.permute(0, 2, 3, 1)

@@ -45,6 +45,11 @@ class _Attention(Branch):
         layer = Slice(f"{name}.kv{suffix}", (2, *channels), (self.stage.width,))
         return layer, Filters(f"{name}.local{suffix}", channels, _TAPS)
 
+    @property
+    @abstractmethod
+    def _scores(self) -> int:
+        """The most that one query has at a time, where PyTorch cannot fuse the attention."""
+
     @abstractmethod
     def _mix(self, ops: Operators, weights: Weights, normed: Tensor, q: Tensor) -> Tensor: ...
 
@@ -61,7 +66,7 @@ class _Attention(Branch):
 
     @property
     def scratch_elements(self) -> int:
-        return 12 * self.stage.elements
+        return 12 * self.stage.elements + 3 * self.stage.tokens * self._scores
 
     @property
     def size(self) -> int:
@@ -98,6 +103,10 @@ class FullAttention(_Attention):
     def macs(self) -> int:
         per_token = sum(layer.elements for layer in self.slices()) + 2 * self.stage.elements
         return self.stage.tokens * per_token
+
+    @property
+    def _scores(self) -> int:
+        return self.stage.heads * self.stage.tokens
 
     def _mix(self, ops: Operators, weights: Weights, normed: Tensor, q: Tensor) -> Tensor:
         layer, filters = map(weights.sliced, self._keys_and_values("", self.stage.heads))
@@ -149,6 +158,10 @@ class ShuntedAttention(_Attention):
             for scale in self._scales
         )
         return 2 * self.stage.tokens * self._queries.elements + sum(per_key)
+
+    @property
+    def _scores(self) -> int:
+        return self.stage.heads // 2 * max(scale.keys for scale in self._scales)
 
     @property
     def scratch_elements(self) -> int:

@@ -202,18 +202,23 @@ class WindowAttention(Branch):
     def _table(self) -> str:
         return f"{self.block}.attn.relative_position_bias_table"
 
-    def slices(self) -> Sequence[Slice]:
+    @property
+    def _layers(self) -> Sequence[Slice]:
         heads, head_dim, width = self.stage.heads, self.stage.head_dim, self.stage.width
         return [
             Slice(f"{self.block}.attn.qkv", (heads, 3, head_dim), (width,)),
             Slice(f"{self.block}.attn.proj", (width,), (heads, head_dim)),
         ]
 
+    def slices(self) -> Sequence[Slice]:
+        """With the size of the pairs' bias, which an evaluator also keeps."""
+        return [*self._layers, Slice(self._table, (self.stage.heads,), (self.window**2,) * 2)]
+
     def shapes(self) -> dict[str, Shape]:
         return {
             **layer_shapes(f"{self.block}.norm1", self.stage.width),
             self._table: ((2 * self.window - 1) ** 2, self.stage.heads),
-            **shapes_of(self.slices()),
+            **shapes_of(self._layers),
         }
 
     @property
@@ -238,7 +243,8 @@ class WindowAttention(Branch):
 
     @property
     def scratch_elements(self) -> int:
-        return self._padded_tokens * (10 * self.stage.width + 5 * self.stage.heads * self.window**2)
+        """PyTorch works in float32 on heads that its fused attention does not take."""
+        return self._padded_tokens * (20 * self.stage.width + 7 * self.stage.heads * self.window**2)
 
     @property
     def size(self) -> int:
@@ -258,7 +264,7 @@ class WindowAttention(Branch):
         first_token_only: bool = False,
         add_input: bool = True,
     ) -> list[Tensor]:
-        qkv, proj = map(weights.sliced, self.slices())
+        qkv, proj = map(weights.sliced, self._layers)
         return ops.attention(
             x,
             qkv,

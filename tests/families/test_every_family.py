@@ -7,14 +7,19 @@ import pickle
 import numpy as np
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import s4ext
+from benchmarks.memory import peak_bytes
 from s4ext.evaluation.plan import StepTable
+from s4ext.evaluation.weights import PreparedWeights
 from s4ext.families import FAMILIES, Family
+from s4ext.ops.pytorch import PYTORCH
 from tests.evaluation.test_logits import assert_matches_pytorch, native_evaluator
 from tests.families.backbones import tiny_backbone
 from tests.networks import random_images, randomise
 from tests.reference import assert_same_bits
+from tests.targets import EMULATOR, GPU
 
 SPACES = {
     "vit": lambda _: s4ext.SearchSpace(
@@ -157,3 +162,38 @@ def test_weights_outside_a_subnet_do_not_reach_it(space, supernet):
             parameter.data[tuple(map(slice, used[name].shape))] = used[name]
     clean, dirty = (s4ext.Evaluator(each, backend="native") for each in (supernet, poisoned))
     assert_same_bits(dirty.logits([subnet], images), clean.logits([subnet], images))
+
+
+def assert_scratch_is_a_bound(family, width, index, ops, x):
+    supernet = s4ext.Supernet(s4ext.SearchSpace(family, embed_dim=width, depth=1, mlp_ratio=1))
+    weights = PreparedWeights(supernet.to(x.device), ops, x.dtype)
+    step = supernet.steps(supernet.space.largest)[index]
+    step.run(ops, weights, x)
+    peak = peak_bytes(lambda: step.run(ops, weights, x), x.device)
+    assert peak <= len(x) * (step.scratch_elements + step.output_elements) * x.itemsize
+
+
+@pytest.mark.parametrize(
+    ("family", "embed_dim", "index", "side", "width", "dtype"),
+    [
+        (s4ext.Swin(image_size=56), 54, 3, 14, 54, torch.bfloat16),
+        (s4ext.Swin(image_size=96, window_size=12), 12, 3, 24, 12, torch.bfloat16),
+        (s4ext.Swin(image_size=16, window_size=2), 54, 3, 4, 54, torch.bfloat16),
+        (s4ext.Shunted(image_size=160), 10, 2, 40, 10, torch.float32),
+        (s4ext.Shunted(image_size=320), 10, -3, 10, 80, torch.float32),
+    ],
+)
+def test_scratch_bounds_attention_that_pytorch_cannot_fuse(
+    family, embed_dim, index, side, width, dtype
+):
+    """As on a GPU, for heads whose size is no multiple of 16 bytes."""
+    with sdpa_kernel(SDPBackend.MATH):
+        x = torch.zeros(4, side**2, width, dtype=dtype)
+        assert_scratch_is_a_bound(family, embed_dim, index, PYTORCH, x)
+
+
+@pytest.mark.parametrize("target", [EMULATOR[0], GPU[0]], indirect=True)
+def test_scratch_bounds_the_aligned_copy_of_a_stems_patches(target):
+    images = target.put(torch.zeros(2, 13, 16, 16))
+    family = s4ext.Shunted(image_size=16, in_chans=13)
+    assert_scratch_is_a_bound(family, 10, 0, target.kernels, images)

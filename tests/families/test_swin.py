@@ -5,6 +5,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import s4ext
+from benchmarks.memory import peak_bytes
 from tests.networks import random_images, randomise
 
 SWIN_T = s4ext.Subnet(embed_dim=96, depth=6, mlp_ratio=4)
@@ -63,6 +64,21 @@ def test_count_macs_is_what_torch_counts_in_timms_swin():
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         twin(random_images(supernet.family, 1).double())
     assert 2 * supernet.family.count_macs([subnet])[0] == counter.get_total_flops()
+
+
+def test_the_memory_limit_counts_the_bias_of_every_pair_in_a_window():
+    family = s4ext.Swin(image_size=192, num_classes=7, window_size=12)
+    supernet = s4ext.Supernet(s4ext.SearchSpace(family, embed_dim=3, depth=36, mlp_ratio=1))
+    subnets, images = [supernet.space.largest], random_images(family, 1)
+
+    def run(limit):
+        evaluator = s4ext.Evaluator(supernet, torch.float32, "native", memory_limit=limit)
+        evaluator.logits(subnets, images)
+
+    with pytest.raises(s4ext.S4Error, match="one image need") as refusal:
+        run(1)
+    least = int(str(refusal.value).split()[-1].replace(",", ""))
+    assert peak_bytes(lambda: run(least), images.device) <= least
 
 
 def test_a_channel_keeps_its_head_and_its_quarter_at_every_width():
