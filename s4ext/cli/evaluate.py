@@ -36,6 +36,9 @@ def evaluate(
         raise S4Error("pass either --subnets FILE or --random N")
     if json and csv:
         raise S4Error("pass either --json or --csv, not both")
+    options.refuse_unused(overrides, ["search"], "it is for 's4ext search'")
+    if subnets is not None:
+        options.refuse_unused(overrides, ["budget"], "a budget only limits what --random draws")
 
     from s4ext.run.config import ScoringConfig
     from s4ext.run.saved import open_supernet

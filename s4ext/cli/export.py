@@ -1,6 +1,6 @@
 """`s4ext export`"""
 
-import json as json_module
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -12,14 +12,12 @@ from s4ext.errors import S4Error
 from s4ext.export import export_model
 from s4ext.run import files
 from s4ext.run.final_model import load_model
-from s4ext.space import Subnet
 from s4ext.supernet import Model
 
 _SOURCE_HELP = f"A run's folder, for its final model. With --subnet: {options.SUPERNET_HELP}"
 _SUBNET_HELP = f"Export this subnet's inherited weights. {options.SUBNETS_HELP} Or JSON itself."
 _FORMAT_HELP = "safetensors, pt2 (torch.export) or onnx. Repeatable."
 _RESIZE_HELP = "Whether pt2 and onnx take images of any size, or only the model's own."
-_INLINE_EXAMPLE = '{"embed_dim": 48, "depth": 2, "num_heads": [1, 3], "mlp_ratio": 2}'
 
 
 def export(
@@ -62,18 +60,16 @@ def export(
 
 def _is_supernet(source: Path) -> bool:
     name = Path(files.SUPERNET).name
-    return source.name == name or ((source / name).exists() and not (source / files.MODEL).exists())
+    if source.is_file():
+        return source.name == name or source.suffix == ".pth"
+    return (source / name).exists() and not (source / files.MODEL).exists()
 
 
 def _extracted(source: Path, space: Path | None, subnet: str) -> Model:
     from s4ext.run.saved import open_supernet
-    from s4ext.run.subnet_file import _without_repeats, read_one_subnet
+    from s4ext.run.subnet_file import parse_one_subnet, read_one_subnet
 
     supernet = open_supernet(source, space).supernet
-    if not subnet.lstrip().startswith("{"):
-        return supernet.extract(read_one_subnet(Path(subnet), supernet.steps))
-    try:
-        fields = json_module.loads(subnet, object_pairs_hook=_without_repeats)
-    except ValueError as error:
-        raise S4Error(f"--subnet is not JSON ({error}): write '{_INLINE_EXAMPLE}'") from None
-    return supernet.extract(Subnet.from_dict(fields))
+    if subnet.lstrip().startswith(("{", "[")) and not os.path.isfile(subnet):
+        return supernet.extract(parse_one_subnet(subnet, "--subnet", supernet.steps))
+    return supernet.extract(read_one_subnet(Path(subnet), supernet.steps))

@@ -1,10 +1,12 @@
 """The options that commands share, and the config that they add up to."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+from s4ext.errors import S4Error
 
 if TYPE_CHECKING:
     from s4ext.run.config import Config
@@ -47,6 +49,14 @@ def load_settings(
 
     settings = defaults if source is None else defaults | read_settings(source)
     return overridden(settings, overrides or (), flags)
+
+
+def refuse_unused(overrides: list[str] | None, unused: Sequence[str], why: str) -> None:
+    """A file may hold settings for other stages, but a `--set` is meant for this one."""
+    for override in overrides or ():
+        key = override.partition("=")[0].strip()
+        if key.partition(".")[0] in unused:
+            raise S4Error(f"--set {key} would have no effect: {why}")
 
 
 def load_config(source: str, overrides: list[str] | None, **flags: object) -> "Config":

@@ -35,6 +35,7 @@ def train(
     from s4ext.run.train_stage import train_anew, train_further
     from s4ext.run.validation import validated
 
+    _refuse_unused(overrides, is_subnet=subnet is not None, has_start=start is not None)
     flags, out = {"data": data, "seed": seed, "device": device}, out.expanduser()
     with Bars() as bars:
         if start is not None:
@@ -55,3 +56,15 @@ def train(
             f"The {result['trained']} is in {out}, after {counted(len(epochs), 'epoch')} and with "
             f"a last loss of {epochs[-1]['loss']:.3f}."
         )
+
+
+def _refuse_unused(overrides: list[str] | None, is_subnet: bool, has_start: bool) -> None:
+    if is_subnet:
+        options.refuse_unused(overrides, ["train"], "--subnet trains by the retrain settings")
+    else:
+        options.refuse_unused(overrides, ["retrain"], "a supernet trains by the train settings")
+    if has_start:
+        why = "--start brings its own weights, family and space"
+        options.refuse_unused(overrides, ["pretrained", "family", "space"], why)
+    why = "'s4ext train' scores and searches nothing"
+    options.refuse_unused(overrides, ["explore", "search", "evaluate"], why)

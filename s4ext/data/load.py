@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import reprlib
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
@@ -128,7 +129,8 @@ def _classes_and_labels(
 ) -> tuple[Sequence[str], Labels]:
     check_named_alike(list(chain(*shards.values())))
     leading = next(iter(shards.values()))
-    names, owner = (given, "class_names") if given else (class_names_of(leading), leading[0].name)
+    names = given or class_names_of(leading)
+    owner = f"the class list {reprlib.repr(list(given))}" if given else leading[0].name
     return names, {
         split: np.concatenate([aligned_labels(shard, names, owner) for shard in own])
         for split, own in shards.items()

@@ -12,12 +12,14 @@ from s4ext.errors import S4Error
 CONFIG = "config.yaml"
 JOURNAL = "journal.jsonl"
 RESULT = "result.json"
+TRAINING = "training.json"
 MODEL = "model.safetensors"
 SUPERNET = "supernets/{number}/supernet.safetensors"
 LOCK = ".s4ext.lock"
 PARTIAL = ".s4ext.partial"
 
 RESULT_FORMAT = 1
+TRAINING_FORMAT = 1
 
 
 def write_whole(path: Path, text: str) -> None:

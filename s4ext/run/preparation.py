@@ -43,6 +43,8 @@ class Setup:
         settings = self.config.model_dump(exclude={"retrain": {"sampling"}})
         family = self.space.family.to_dict()
         settings |= {"data": self.data, "family": family, "space": self.space.to_dict()}
+        if self.config.pretrained:
+            settings["pretrained"] = _absolute(self.config.pretrained)
         # As the journal will hold it, with lists for tuples.
         return json.loads(json.dumps(settings))
 
@@ -62,9 +64,13 @@ def set_up(config: Config, splits: tuple[str, ...] = ("train", "test")) -> Setup
 def data_source(config: CommonConfig) -> str:
     if config.data is None:
         raise S4Error(f"there are no images to run on: pass --data FOLDER, or --data {DEMO}")
-    # Names such as the demo's are no paths.
-    path = Path(config.data).expanduser()
-    return str(path.resolve()) if path.exists() else config.data
+    return _absolute(config.data)
+
+
+def _absolute(source: str) -> str:
+    """Names, such as the demo's or a timm model's, are no paths."""
+    path = Path(source).expanduser()
+    return str(path.resolve()) if path.exists() else source
 
 
 def backend_and_dtype(settings: EvaluateConfig, device: torch.device) -> tuple[str, torch.dtype]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import json
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from s4ext.data import Data, load_data
-from s4ext.errors import S4Error
+from s4ext.data.statistics import data_digest
+from s4ext.errors import S4Error, S4Warning
 from s4ext.families import Family
 from s4ext.run import files
 from s4ext.run.config_file import read_settings
+from s4ext.run.journal import read_header
 from s4ext.run.progress import Progress
 from s4ext.supernet import Supernet
 
@@ -27,6 +31,24 @@ class Saved:
 
     The seed picks the validation images. Another would score on some that were trained on.
     """
+    data_digest: str | None = None
+    """Of the splits that it was trained with, if that is on record."""
+
+    def warn_if_seen(self, data: Data, split: str) -> None:
+        """One more image, or another seed, changes all that is held out."""
+        if split not in data.held_out or self.data_digest == data_digest(data):
+            return
+        cause = (
+            "the images or the seed are not those of the supernet's training"
+            if self.data_digest
+            else "there is no record of what the supernet's training held out"
+        )
+        warnings.warn(
+            f"{cause}, so it may have trained on these {split} images, which are a tenth of the "
+            f"training split. That would flatter its scores: give the data a {split} split",
+            S4Warning,
+            stacklevel=2,
+        )
 
 
 def open_supernet(path: Path, space_yaml: Path | None) -> Saved:
@@ -46,7 +68,15 @@ def open_supernet(path: Path, space_yaml: Path | None) -> Saved:
     folder = path.parent if path.is_file() else path
     if (folder / files.JOURNAL).exists():
         folder = _searched(folder)
-    return Saved(Supernet.load(folder), _settings(folder.resolve()))
+    run = folder.resolve().parent.parent
+    records = run if (run / files.JOURNAL).exists() else folder
+    return Saved(Supernet.load(folder), _settings(records), _data_digest(records))
+
+
+def record_data(folder: Path, data: Data) -> None:
+    """For a training on its own. A run has this in its journal."""
+    record = {"format": files.TRAINING_FORMAT, "data": data_digest(data)}
+    files.write_whole(folder / files.TRAINING, json.dumps(record) + "\n")
 
 
 def load_for(
@@ -83,9 +113,20 @@ def _searched(run: Path) -> Path:
     return Path(run, result["search"]["weights"]).parent
 
 
+def _data_digest(folder: Path) -> str | None:
+    if header := read_header(folder / files.JOURNAL):
+        return header["data"]
+    try:
+        record = json.loads((folder / files.TRAINING).read_bytes())
+        found, digest = int(record["format"]), str(record["data"])
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return None
+    files.check_format(folder / files.TRAINING, found, files.TRAINING_FORMAT)
+    return digest
+
+
 def _settings(folder: Path) -> dict[str, Any]:
-    run = folder.parent.parent
-    path = (run if (run / files.JOURNAL).exists() else folder) / files.CONFIG
+    path = folder / files.CONFIG
     stored = read_settings(str(path)) if path.is_file() else {}
     if not {"format", "data", "seed", "budget"} <= stored.keys():
         return {}

@@ -75,6 +75,7 @@ def _scorer(
     data = load_for(
         supernet.family, data_source(config), split_seed, progress, supernet.class_names
     )
+    saved.warn_if_seen(data, split)
     evaluator = Evaluator(supernet.to(device), dtype, backend)
     return evaluator, evaluator.scorer(getattr(data, split))
 

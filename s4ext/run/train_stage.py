@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from s4ext.data import Data
 from s4ext.devices import named_device
-from s4ext.errors import S4Error, S4Warning
+from s4ext.errors import S4Error
 from s4ext.run import files
 from s4ext.run.config import Config, TrainingConfig
 from s4ext.run.config_file import as_yaml
@@ -18,7 +18,7 @@ from s4ext.run.folder import claimed_empty
 from s4ext.run.networks import FINAL_MODEL, Builder, train_new
 from s4ext.run.preparation import data_source, set_up
 from s4ext.run.progress import Progress
-from s4ext.run.saved import Saved, load_for
+from s4ext.run.saved import Saved, load_for, record_data
 from s4ext.run.subnet_file import read_one_subnet
 from s4ext.supernet import Model, Supernet
 
@@ -45,37 +45,38 @@ def train_anew(
                 return builder.supernet(setup.space).extract(subnet)
             return builder.model(subnet)
 
-        return _train(build, bool(subnet), data.train, config, setup.resolved(), out, progress)
+        return _train(build, bool(subnet), data, config, setup.resolved(), out, progress)
 
 
 def train_further(
     config: TrainingConfig, start: Saved, subnet_file: Path | None, out: Path, progress: Progress
 ) -> dict[str, Any]:
-    """A saved supernet, or one subnet with the weights that it inherits."""
+    """A saved supernet, or one subnet, by default with the weights that it inherits."""
     supernet, source = start.supernet, data_source(config)
     subnet = read_one_subnet(subnet_file, supernet.steps) if subnet_file else None
     named_device(config.device)
-    if str(config.seed) != start.settings.get("seed", str(config.seed)):
-        warnings.warn(
-            f"the supernet was trained with seed {start.settings['seed']}: unless the data has a "
-            "val split, another seed holds out images that it has seen",
-            S4Warning,
-            stacklevel=2,
-        )
     with claimed_empty(out):
         data = load_for(supernet.family, source, config.seed, progress, supernet.class_names)
+        if start.data_digest:
+            start.warn_if_seen(data, "val")
+        # From here on its outputs mean these classes, in whatever order later data lists them.
+        supernet.class_names = data.class_names
         resolved = config.model_dump(exclude={"retrain": {"sampling"}}) | {"data": source}
 
         def build() -> Supernet | Model:
-            return supernet.extract(subnet) if subnet else supernet
+            if subnet is None:
+                return supernet
+            if config.retrain.finetune:
+                return supernet.extract(subnet)
+            return Model(supernet.family, subnet, supernet.preprocessing, data.class_names)
 
-        return _train(build, bool(subnet), data.train, config, resolved, out, progress)
+        return _train(build, bool(subnet), data, config, resolved, out, progress)
 
 
 def _train(
     build: Callable[[], Supernet | Model],
     is_subnet: bool,
-    images: Any,
+    data: Data,
     config: TrainingConfig,
     resolved: dict[str, Any],
     out: Path,
@@ -86,9 +87,10 @@ def _train(
     on_step = partial(progress.advance, f"Train the {kind}")
     on_step()
     device = named_device(config.device)
-    network, epochs = train_new(build, images, settings, config.seed, number, device, on_step)
+    network, epochs = train_new(build, data.train, settings, config.seed, number, device, on_step)
     network.save(out)
     files.write_whole(out / files.CONFIG, as_yaml(resolved))
+    record_data(out, data)
     return {
         "format": FORMAT,
         "trained": kind,

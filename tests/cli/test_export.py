@@ -44,7 +44,9 @@ def test_a_runs_final_model_is_exported_once(command):
 
 
 @pytest.mark.parametrize("source", ["supernet", "supernet/supernet.safetensors"])
-@pytest.mark.parametrize("subnet", ["subnet.json", f" {json.dumps(SUBNET)}"])
+@pytest.mark.parametrize(
+    "subnet", ["subnet.json", f" {json.dumps(SUBNET)}", json.dumps([{"subnet": SUBNET}])]
+)
 def test_a_subnet_comes_from_a_file_or_inline(command, supernet, source, subnet):
     Path("subnet.json").write_text(json.dumps(SUBNET, indent=2), "utf-8-sig", newline="\r\n")
     status, output, _ = command("export", source, "--subnet", subnet, *QUICK)

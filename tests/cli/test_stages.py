@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 
 import pyarrow.parquet as pq
 import pytest
@@ -114,6 +115,46 @@ def test_training_goes_on_from_saved_weights(job, result, tmp_path):
     assert "seed: 5" in (tmp_path / "model/config.yaml").read_text()
 
 
+def test_a_subnet_of_a_saved_supernet_can_start_from_scratch(job, result, tmp_path):
+    (tmp_path / "subnet.json").write_text(json.dumps(SUBNET))
+    both = [job / "tiny.yaml", "--subnet=subnet.json", "--data", job / "data", "--seed=5"]
+    result("train", *both, "--out=anew")
+    result("train", *both, "--start", job / "run", "--set=retrain.finetune=false", "--out=started")
+    ours, theirs = (s4ext.load_model(name).state_dict() for name in ("started", "anew"))
+    torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+
+
+def test_training_names_the_classes_of_a_supernet_that_had_no_names(job, result, tmp_path):
+    nameless = s4ext.Supernet.load(job / "run/supernets/1")
+    nameless.class_names = None
+    nameless.save(tmp_path / "nameless")
+    result("train", "--start=nameless", "--data", job / "data", "--out=S", "--set=train.epochs=1")
+    assert s4ext.Supernet.load("S").class_names == tiny.CLASS_NAMES
+
+
+def test_held_out_images_that_may_have_been_trained_on_are_warned_of(job, command, tmp_path):
+    def warns(*arguments):
+        status, _, err = command(*arguments)
+        assert status == 0, err
+        return "may have trained on these val images" in " ".join(err.split())
+
+    shutil.copytree(job / "data", "data")
+    brief = "--set=train.epochs=1"
+    assert not warns("train", job / "tiny.yaml", "--data=data", "--seed=2", "--out=S", brief)
+    assert not warns("train", "--start=S", "--out=same", brief)
+    assert warns("train", "--start=S", "--out=other", "--seed=3", brief)
+    for supernet in ("S", "same", job / "run", job / "run/supernets/1"):
+        assert not warns("evaluate", supernet, "--random=1", "--seed=7", "--data=data")
+
+    s4ext.Supernet.load("S").save("bare")
+    assert warns("evaluate", "bare", "--random=1", "--data=data")
+    pq.write_table(pq.read_table("data/train.parquet").slice(1), "data/train.parquet")
+    assert warns("evaluate", "S", "--random=1")
+    assert warns("search", job / "run", "--data=data", "--set=search.generations=1")
+    shutil.copy("data/test.parquet", "data/val.parquet")
+    assert not warns("evaluate", "S", "--random=1")
+
+
 def test_an_autoformer_checkpoint_is_scored_searched_and_trained(
     result, command, reference_data, tmp_path
 ):
@@ -154,6 +195,12 @@ def test_an_autoformer_checkpoint_is_scored_searched_and_trained(
             "subnet 2: embed_dim 12 is outside the supernet",
         ),
         ("search S --params 10", "", "no subnet of this space meets"),
+        ("evaluate S --random 1 --set search.parents=1", "", "search.parents would have no"),
+        ("evaluate S --subnets f.json --set budget.params=1", "", "only limits what --random"),
+        ("train demo --subnet f.json --out new --set train.epochs=1", "", "the retrain settings"),
+        ("train demo --out new --set retrain.epochs=1", "", "by the train settings"),
+        ("train demo --out new --set explore.method=s3", "", "explore.method would have no"),
+        ("train --start S --out new --set space.depth=1", "", "--start brings its own"),
         ("train --out new", "", "pass a CONFIG"),
         ("train --start S --out .", "", "holds files already, such as f.json"),
         ("train --start S --subnet f.json --out new", json.dumps([SUBNET] * 2), "keep one"),

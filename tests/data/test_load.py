@@ -175,7 +175,7 @@ def test_bare_numbers_take_the_names_given(tmp_path):
     write_split(tmp_path / "test.parquet", noise(2), [2, 0])
     data = s4ext.load_data(tmp_path, class_names=["z", "y", "x", "w"])
     assert (data.test.labels.tolist(), len(data.class_names)) == ([2, 0], 4)
-    with pytest.raises(s4ext.S4Error, match="class '2', which class_names lacks"):
+    with pytest.raises(s4ext.S4Error, match=r"class '2', which the class list \['.*'\] lacks"):
         s4ext.load_data(tmp_path, class_names=["z", "y"])
 
 

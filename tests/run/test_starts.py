@@ -1,5 +1,7 @@
 """Whole runs of the other families, and from pretrained weights."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import yaml
@@ -70,6 +72,13 @@ def test_every_network_starts_from_the_pretrained_weights(job, tmp_path, backbon
     assert "3 moves ruled out: depth 5 is past the 4 of the pretrained weights" in shown
     stored = tmp_path / "config.yaml"
     assert set_up(load_config(str(stored), None)).resolved() == yaml.safe_load(stored.read_text())
+
+
+def test_a_run_names_its_pretrained_folder_by_its_whole_path(job, backbone, monkeypatch):
+    folder = Path(backbone).resolve()
+    monkeypatch.chdir(folder.parent)
+    config = load_config(str(job / "tiny.yaml"), pretrained(folder.name), data=str(job / "data"))
+    assert set_up(config).resolved()["pretrained"] == str(folder)
 
 
 def test_a_pretrained_start_fine_tunes_gently_unless_told_otherwise(job, backbone):
