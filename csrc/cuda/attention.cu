@@ -4,6 +4,7 @@
 // and values arrive 64 a stage, and the last stage is taken 16 at a time. So both sides are padded
 // to 16 only: 17, 50, 65 and 197 tokens cost 32, 64, 80 and 208.
 // Queries and keys are those of a group of tokens (windows.h).
+#include <cfloat>
 #include <cmath>
 #include <numbers>
 #include <type_traits>
@@ -123,8 +124,9 @@ struct Queries {
   RelativeTerms<Type, Traits::kDim, Traits::kSlots> relative;
   Fragment q[kSquares] = {};
   Square out[kSquares] = {};
-  float peak[2] = {-INFINITY, -INFINITY};  // the largest score so far, unscaled
-  float total[2] = {};                     // this lane's share of the weights' sum
+  // The largest score so far, unscaled. It is finite, since a bias may rule out all the first keys.
+  float peak[2] = {-FLT_MAX, -FLT_MAX};
+  float total[2] = {};  // this lane's share of the weights' sum
 
   S4EXT_DEVICE void load() {
 #pragma unroll

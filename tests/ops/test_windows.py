@@ -50,6 +50,12 @@ def test_the_mask_is_a_finite_term_that_a_bias_can_outweigh(target):
     case.check()
 
 
+def test_an_infinite_bias_may_rule_out_the_first_keys(target):
+    case = WindowCase(target, 1, 5, 5, 0, 16, [1], 16)
+    case.bias[:, :, :16] = -torch.inf
+    case.check()
+
+
 @settings(max_examples=12)
 @given(data=st.data())
 def test_random_shapes(target, data):
