@@ -90,7 +90,7 @@ class Pretrained:
         preprocessing = replace(self.preprocessing, image_size=family.image_size)
         tensors = self._original.tensors | {"pos_embed": self._positions(family)}
         if order:
-            tensors = importance.ordered(tensors, self._scores(tensors, preprocessing, images))
+            tensors |= self._ordered(tensors, preprocessing, images)
         if class_names is None and family.num_classes == len(self.class_names or ()):
             class_names = self.class_names
         tensors |= self._head(family, class_names)
@@ -130,9 +130,9 @@ class Pretrained:
 
     @torch.inference_mode(False)
     @torch.enable_grad()
-    def _scores(
+    def _ordered(
         self, tensors: dict[str, Tensor], preprocessing: Preprocessing, images: Any
-    ) -> importance.Scores:
+    ) -> dict[str, Tensor]:
         limits: dict[str, Any] = self.limits
         if images is None:
             shape = len(preprocessing.mean), preprocessing.image_size
@@ -147,7 +147,7 @@ class Pretrained:
         inputs = model.to_input(_few(images, family).cpu(), torch.float32)
         if not (len(inputs) and inputs.isfinite().all()):
             raise S4Error("ordering needs at least one image, with no NaN or infinity")
-        return importance.measure(model, inputs)
+        return importance.ordered(model, inputs)
 
 
 def _few(images: Any, family: ViT) -> Tensor:

@@ -152,6 +152,15 @@ def test_ordering_drops_channels_that_have_large_weights_but_never_fire():
     assert error_of_half(model) < 0.02
 
 
+def test_a_head_that_is_left_out_keeps_its_mean():
+    model = weakened(timm_vit(), lambda block: [block.mlp.fc2])
+    with torch.no_grad():
+        for block in model.blocks:
+            # The values of the last two heads are constants.
+            block.attn.qkv.weight[-16:] = 0
+    assert error_of_half(model) < 0.02
+
+
 def test_the_given_images_decide_the_order():
     model, images = timm_vit(), torch.randn(2, 4, 3, 16, 16, generator=torch.manual_seed(0))
     first, again, other = (
