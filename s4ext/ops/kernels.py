@@ -12,6 +12,7 @@ from torch import Tensor
 from s4ext.errors import S4Error
 from s4ext.ops import library  # noqa: F401  (registers the operators)
 from s4ext.ops.operands import Layer, Norm, RelativePositions, Stencil, Windows
+from s4ext.ops.pytorch import patches
 
 _NO_NORM = (None, None, 0.0)
 _NO_POSITIONS = (None, None, 0)
@@ -126,11 +127,7 @@ class Kernels:
 
     def convolve(self, maps: Tensor, layer: Layer, out_features: int, stencil: Stencil) -> Tensor:
         """As a product on gathered patches: PyTorch's own convolution rounds by the batch size."""
-        size, stride, before, after = stencil
-        if before or after:
-            maps = F.pad(maps, (0, 0, before, after, before, after))
-        patches = maps.unfold(1, size, stride).unfold(2, size, stride).permute(0, 1, 2, 4, 5, 3)
-        return self.linear(patches.contiguous().flatten(3), layer, out_features)
+        return self.linear(patches(maps, stencil), layer, out_features)
 
     def gelu(self, x: Tensor) -> Tensor:
         """With an empty filter, since PyTorch's own rounds by an element's place in the batch."""

@@ -29,6 +29,15 @@ def leading(tensor: Tensor, *shape: int) -> Tensor:
     return tensor
 
 
+def patches(maps: Tensor, stencil: Stencil) -> Tensor:
+    """What each output of a convolution reads: [images, rows, columns, size * size * channels]."""
+    size, stride, before, after = stencil
+    if before or after:
+        maps = F.pad(maps, (0, 0, before, after, before, after))
+    gathered = maps.unfold(1, size, stride).unfold(2, size, stride).permute(0, 1, 2, 4, 5, 3)
+    return gathered.contiguous().flatten(3)
+
+
 def _project(x: Tensor, layer: Layer, out_features: int) -> Tensor:
     bias = None if layer.bias is None else leading(layer.bias, out_features)
     return F.linear(x, leading(layer.weight, out_features, x.shape[-1]), bias)
@@ -152,12 +161,14 @@ class PyTorchOperators:
 
     def convolve(self, maps: Tensor, layer: Layer, out_features: int, stencil: Stencil) -> Tensor:
         size, stride, before, after = stencil
+        # PyTorch's bf16 convolution on a CPU gives wrong values and gradients for a lone output.
+        if stencil.output_side(maps.shape[1]) == 1:
+            return _project(patches(maps, stencil), layer, out_features)
         if after > before:
             maps = F.pad(maps, (0, 0, 0, after - before, 0, after - before))
         weight = layer.weight.unflatten(1, (size, size, -1)).permute(0, 3, 1, 2)
-        return F.conv2d(maps.permute(0, 3, 1, 2), weight, layer.bias, stride, before).permute(
-            0, 2, 3, 1
-        )
+        convolved = F.conv2d(maps.permute(0, 3, 1, 2), weight, layer.bias, stride, before)
+        return convolved.permute(0, 2, 3, 1)
 
     def gelu(self, x: Tensor) -> Tensor:
         return F.gelu(x)
