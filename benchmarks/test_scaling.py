@@ -25,16 +25,16 @@ def scoring(setting, subnets, images, **options):
 
 @pytest.mark.parametrize("more", ["subnets", "images"])
 def test_ten_times(benchmark, pytestconfig, setting, capsys, more):
-    device, images = setting.device, CIFAR.sizes(setting.device).images // 2
-    base = scoring(setting, SUBNETS, images)
-    large = scoring(
-        setting, *((10 * SUBNETS, images) if more == "subnets" else (SUBNETS, 10 * images))
-    )
+    """Memory grows until a batch is full and the tree has all its branches, so start there."""
+    device, batch = setting.device, CIFAR.sizes(setting.device).images_for_many
+    sizes = {"subnets": 200 if more == "subnets" else SUBNETS, "images": batch}
+    base = scoring(setting, **sizes, batch_size=batch)
+    large = scoring(setting, **sizes | {more: 10 * sizes[more]}, batch_size=batch)
     base_seconds = []
     benchmark.group = "scaling"
     benchmark.pedantic(
         large,
-        setup=lambda: base_seconds.append(seconds(lambda: [base() for _ in range(3)], device) / 3),
+        setup=lambda: base_seconds.append(seconds(base, device, calls=3)),
         rounds=pytestconfig.getoption("rounds"),
     )
     benchmark.extra_info.update(
