@@ -6,7 +6,7 @@ from rich import progress
 from rich.table import Column
 
 from s4ext.cli.output import console
-from s4ext.cli.wording import decision_text, ruled_out_lines
+from s4ext.run.wording import decision_text, ruled_out_lines
 from s4ext.run.progress import Progress
 from s4ext.search import Iteration
 

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from s4ext.cli.wording import values_text
+from s4ext.run.wording import values_text
 
 
 def console(*, stderr: bool = False) -> Console:

@@ -7,7 +7,7 @@ import typer
 from s4ext.cli import options
 from s4ext.cli.bars import Bars
 from s4ext.cli.output import candidates_table, print_json, print_sections
-from s4ext.cli.wording import budget_text, scored_on_text
+from s4ext.run.wording import budget_text, scored_on_text
 
 _PARAMS_HELP = "The most parameters, as in 150k or 30M. The default is the supernet's own budget."
 

@@ -7,7 +7,7 @@ import typer
 
 from s4ext.cli import options
 from s4ext.cli.output import complain, print_json, print_sections, table
-from s4ext.cli.wording import budget_text, move_text, ruled_out_lines, values_text
+from s4ext.run.wording import budget_text, move_text, ruled_out_lines, values_text
 
 _WITHOUT_DATA = {"num_classes": 10, "in_chans": 3}
 

@@ -6,7 +6,7 @@ from typing import Any
 from rich.table import Table
 
 from s4ext.cli.output import print_sections, table
-from s4ext.cli.wording import budget_text, counted, decision_text, ruled_out_lines, values_text
+from s4ext.run.wording import budget_text, counted, decision_text, ruled_out_lines, values_text
 
 _STAGES = {
     "load_data": "Load the data",

@@ -8,7 +8,7 @@ import typer
 from s4ext.cli import options
 from s4ext.cli.bars import Bars
 from s4ext.cli.output import print_json, print_sections
-from s4ext.cli.wording import counted
+from s4ext.run.wording import counted
 from s4ext.errors import S4Error
 
 _START_HELP = f"Go on from these weights, with their family and space. {options.SUPERNET_HELP}"
