@@ -1,0 +1,56 @@
+"""Reasons to distrust what a run has measured, each with what to change."""
+
+from __future__ import annotations
+
+import math
+
+from torch import Tensor
+
+from s4ext.run.config import ExploreConfig
+from s4ext.search import Iteration
+
+# The accuracy may be the best of many subnets', and one of those passes two errors by luck.
+_ERRORS_ABOVE_CHANCE = 3
+_ERRORS_FROM_ZERO = 2
+_LEAST_CONFIDENCE = 0.5
+
+
+def at_chance(accuracy: float, images: int, labels: Tensor) -> str | None:
+    """Unless this accuracy on so many images clearly beats guessing the commonest of `labels`."""
+    chance = int(labels.bincount().max()) / len(labels)
+    # On this scale the standard error does not depend on the share, which may be near 0 or 1.
+    lead = math.asin(math.sqrt(accuracy)) - math.asin(math.sqrt(chance))
+    if 2 * math.sqrt(images) * lead > _ERRORS_ABOVE_CHANCE:
+        return None
+    return (
+        f"the supernet's accuracy, {accuracy:.1%} on {images:,} images, is not clearly above the "
+        f"{chance:.1%} of always guessing the commonest class, so its subnets may rank by luck: "
+        "raise train.epochs, try another train.lr, check the labels, or add validation images"
+    )
+
+
+def noisy_direction(iteration: Iteration, config: ExploreConfig) -> str | None:
+    """If other subnets and images would likely have led to another move, or another stop."""
+    if iteration.stop_reason == "no_legal_neighbor":
+        return None
+    gains = [abs(gain) for gain in iteration.gradient.values()]
+    margins = [_ERRORS_FROM_ZERO * iteration.standard_error[name] for name in iteration.gradient]
+    if not any(gains) and not any(margins):
+        return (
+            "no choice changes the accuracy, so there is no direction to follow: raise "
+            "train.epochs if the accuracy is low, or space the choices further apart"
+        )
+    highest = max(gain + margin for gain, margin in zip(gains, margins, strict=True))
+    if iteration.stop_reason == "below_threshold" and highest <= config.threshold:
+        return None
+    if all(gain <= margin for gain, margin in zip(gains, margins, strict=True)):
+        sign = f"every gain is within {_ERRORS_FROM_ZERO} standard errors of 0"
+    elif iteration.confidence < _LEAST_CONFIDENCE:
+        sign = f"only {iteration.confidence:.0%} of bootstrap draws agree with it"
+    else:
+        return None
+    decision = "direction" if iteration.direction else "decision to stop"
+    return (
+        f"the {decision} is mostly noise, since {sign}: add validation images, raise "
+        f"explore.samples from {config.samples:,}, or space the choices further apart"
+    )
