@@ -6,8 +6,8 @@ from rich import progress
 from rich.table import Column
 
 from s4ext.cli.output import console
-from s4ext.run.wording import decision_text, ruled_out_lines
 from s4ext.run.progress import Progress
+from s4ext.run.wording import decision_text, ruled_out_lines
 from s4ext.search import Iteration
 
 _LABEL_WIDTH = 20
@@ -34,6 +34,9 @@ class Bars(Progress):
 
     def reused(self, task: str) -> None:
         self._say(f"{task:{_LABEL_WIDTH}} already done")
+
+    def resumed(self, task: str, epochs: int) -> None:
+        self._say(f"{task:{_LABEL_WIDTH}} resumes after epoch {epochs}")
 
     def explored(self, number: int, iteration: Iteration) -> None:
         described = iteration.to_dict()

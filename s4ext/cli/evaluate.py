@@ -11,8 +11,8 @@ import typer
 from s4ext.cli import options
 from s4ext.cli.bars import Bars
 from s4ext.cli.output import candidates_table, print_json, print_sections
-from s4ext.run.wording import scored_on_text
 from s4ext.errors import S4Error
+from s4ext.run.wording import scored_on_text
 from s4ext.space import Subnet
 
 _RANDOM_HELP = "Draw this many subnets, within any budget.* given by --set."

@@ -8,8 +8,8 @@ import typer
 from s4ext.cli import options
 from s4ext.cli.bars import Bars
 from s4ext.cli.output import print_json, print_sections
-from s4ext.run.wording import counted
 from s4ext.errors import S4Error
+from s4ext.run.wording import counted
 
 _START_HELP = f"Go on from these weights, with their family and space. {options.SUPERNET_HELP}"
 _SUBNET_HELP = f"Train one subnet, by the retrain settings. {options.SUBNETS_HELP}"
