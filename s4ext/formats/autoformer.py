@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from s4ext.errors import S4Error
 from s4ext.families import ViT
+from s4ext.formats import yaml_text
 from s4ext.space import Layout, SearchSpace, Subnet
 from s4ext.space.values import MAX_BLOCKS, checked_choice, checked_choices, is_collection, shown
 
@@ -38,13 +37,7 @@ def read_subnet(source: str | PathLike[str] | Mapping[str, Any]) -> Subnet:
 def read_yaml(path: str | PathLike[str]) -> Any:
     if not isinstance(path, str | PathLike):
         raise S4Error(f"expected the path of an AutoFormer YAML file, not {shown(path)}")
-    try:
-        with Path(path).expanduser().open("rb") as file:
-            return yaml.safe_load(file)
-    except OSError as error:
-        raise S4Error(f"cannot read {path}: {error.strerror}") from None
-    except yaml.YAMLError as error:
-        raise S4Error(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    return yaml_text.read_yaml(Path(path))
 
 
 def dimensions_of(document: Any, block: str) -> dict[str, Any]:
@@ -59,7 +52,17 @@ def dimensions_of(document: Any, block: str) -> dict[str, Any]:
             f"{block} takes EMBED_DIM, DEPTH (or layer_num), NUM_HEADS and MLP_RATIO, "
             f"not {', '.join(map(repr, given))}"
         )
-    return values
+    return {name: _numbers(value) for name, value in values.items()}
+
+
+def _numbers(value: Any) -> Any:
+    """Text that is no number stays, for the dimension's own check to name."""
+    if isinstance(value, list):
+        return [_numbers(each) for each in value]
+    if isinstance(value, str):
+        with suppress(ValueError):
+            return int(value) if value.isdecimal() else float(value)
+    return value
 
 
 def _subnet(document: Any) -> Subnet:

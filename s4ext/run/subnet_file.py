@@ -63,6 +63,8 @@ def _entries(text: bytes | str, origin: object) -> list[Any]:
         contents = json.loads(text, object_pairs_hook=_without_repeats)
     except ValueError as error:
         raise S4Error(f"{origin} is not JSON in UTF-8: {error}") from None
+    except RecursionError:
+        raise S4Error(f"{origin} is nested too deeply to hold subnets") from None
     if isinstance(contents, dict) and "subnets" in contents:
         contents = contents["subnets"]
     elif isinstance(contents, dict):

@@ -135,7 +135,7 @@ def test_files_that_are_no_checkpoints_are_refused(tmp_path):
         ("- 1.5\n    - 2.0", "- 10", r"fc1.weight needs the shape \[400, 40\]"),
         ("SEARCH_SPACE", "SPACE", "supernet.yaml: there is no SEARCH_SPACE"),
         ("  DEPTH:\n", "  DEPTHS:\n", "not .*'DEPTHS'"),
-        ("  DEPTH:\n", "\tDEPTH:\n", "not valid YAML.*line 13"),
+        ("  DEPTH:\n", "\tDEPTH:\n", "line 13: .*use spaces, not tabs"),
     ],
 )
 def test_a_file_that_does_not_suit_the_checkpoint_is_refused(tmp_path, old, new, message):
