@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -66,7 +67,9 @@ class TensorSource(ImageSource):
         if self.images.device == torch.empty(0, device=device).device:
             return self
         if self.images.nbytes + self.labels.nbytes <= limit_bytes:
-            return TensorSource(self.images.to(device), self.labels)
+            # Memory that was free may be gone by now, or not in one piece.
+            with suppress(torch.OutOfMemoryError):
+                return TensorSource(self.images.to(device), self.labels)
         return super().resident(device, limit_bytes)
 
 

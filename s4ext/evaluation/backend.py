@@ -77,10 +77,9 @@ class Session:
         self._native = PreparedWeights(network, backend.kernels, backend.dtype)
         self._pytorch = PreparedWeights(network, PYTORCH, backend.dtype)
 
-    def decide(self, steps: Sequence[Step], largest_batch: int) -> None:
-        self.backend.choices = calibrate(
-            self._network, steps, self._native, self.backend.dtype, largest_batch
-        )
+    def decide(self, steps: Sequence[Step], batch: int) -> None:
+        backend = self.backend
+        backend.choices = calibrate(self._network, steps, self._native, backend.dtype, batch)
 
     def weights_for(self, step: Step) -> PreparedWeights:
         return self._native if self.backend.is_native(step) else self._pytorch

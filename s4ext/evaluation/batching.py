@@ -54,7 +54,7 @@ class Memory:
         limit: int | None,
     ) -> None:
         self._network, self._dtype = network, dtype
-        self._fixed = weight_bytes
+        self._fixed, self._is_default = weight_bytes, limit is None
         self._on_host = device.type == "cpu"
         if self._on_host:
             self._fixed += _SCRATCH_BYTES_PER_THREAD * torch.get_num_threads()
@@ -98,8 +98,10 @@ class Memory:
         if fixed + per_image > self._limit:
             # Half of what the weights leave goes to the data, where any is kept.
             keeps_data = self._network.front_end or not self._on_host
+            source = "" if self._on_host else " (half of the GPU's free memory)"
+            by_default = f" by default{source}" if self._is_default else ""
             raise S4Error(
-                f"memory_limit is {self._limit:,} bytes, but the weights and one image need "
-                f"{self._fixed + per_image * (2 if keeps_data else 1):,}"
+                f"memory_limit is {self._limit:,} bytes{by_default}, but the weights and one image "
+                f"need {self._fixed + per_image * (2 if keeps_data else 1):,}"
             )
         return (self._limit - fixed) // per_image

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from s4ext.errors import BackendError, S4Warning
-from s4ext.evaluation.batching import preferred_batch
+from s4ext.evaluation.retry import is_out_of_memory
 from s4ext.evaluation.timing import fastest_runs
 from s4ext.evaluation.weights import PreparedWeights
 from s4ext.families.step import SideOutputs, Step, widest_sides
@@ -66,6 +66,8 @@ def _fault(
     try:
         error = largest_error(step.run(native.ops, native, x)[_CHECKED_IMAGES], exact)
     except RuntimeError as failure:
+        if is_out_of_memory(failure):
+            raise
         return str(failure)
     # Weights that are not finite say nothing about the kernels, and are reported with the logits.
     if error <= allowed or not math.isfinite(allowed):
@@ -78,12 +80,11 @@ def calibrate(
     steps: Sequence[Step],
     native: PreparedWeights,
     dtype: torch.dtype,
-    largest_batch: int,
+    batch: int,
 ) -> dict[str, str]:
     """ "native" or "torch" for each kind of step in this subnet."""
     family, device = network.family, next(network.parameters()).device
     pytorch = PreparedWeights(network, PYTORCH, dtype)
-    batch = min(preferred_batch(steps, device, dtype), largest_batch)
     image = (family.in_chans, family.image_size, family.image_size)
     shape = (batch, *(network.front_end.shape if network.front_end else image))
     x = torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(

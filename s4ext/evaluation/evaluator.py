@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from numbers import Integral
 from typing import Any
@@ -22,6 +23,7 @@ from s4ext.evaluation.batching import LEAVES_AT_ONCE, Memory, even_batch, prefer
 from s4ext.evaluation.calibration import check_choices
 from s4ext.evaluation.features import FeatureSource
 from s4ext.evaluation.plan import Plan, StepTable
+from s4ext.evaluation.retry import BatchCeiling, explaining_lack_of_memory
 from s4ext.evaluation.selection import Selection
 from s4ext.evaluation.walk import walk
 from s4ext.space import Subnet
@@ -50,6 +52,7 @@ class Evaluator:
 
     On the native back end, a subnet's logits for an image are the same bits whatever else is in
     the call. Each call reads the supernet's current weights, except inside `frozen()`.
+    If the device runs out of memory, it warns and goes on with smaller batches.
 
     Args:
         supernet: a `Supernet`, or a `Model` to score as its own subnet.
@@ -79,6 +82,7 @@ class Evaluator:
         self._limit = None if memory_limit is None else _positive("memory_limit", memory_limit)
         self._batch_size = None if batch_size is None else _positive("batch_size", batch_size)
         self._share = share
+        self._ceiling = BatchCeiling()
         self._requested = backend, dtype
         check_choices(choices, supernet)
         self._backend = Backend(backend, self.device, dtype, choices)
@@ -149,6 +153,7 @@ class Evaluator:
         if self._backend.device != self.device:
             name, dtype = self._requested
             self._backend = Backend(name, self.device, dtype, None)
+            self._ceiling = BatchCeiling()
         return self._backend
 
     def _session(self) -> Session:
@@ -198,10 +203,11 @@ class Evaluator:
         if images.features is None and not table.fits_one_plan:
             images = replace(images, features=self._features(images.source))
         session, device = self._session(), self.device
-        results = metric.zeros(len(table), images.count, device)
-        with torch.autocast(device.type, enabled=False):
+        with explaining_lack_of_memory(device), torch.autocast(device.type, enabled=False):
+            results = metric.zeros(len(table), images.count, device)
             for plan in table.plans(self._share) if images.count else ():
-                by_leaf = self._run_plan(plan, images, metric, session)
+                run = partial(self._run_plan, plan, images, metric, session)
+                by_leaf = self._ceiling.run(run, self._batch(plan, images, session), device)
                 results[torch.from_numpy(plan.subnets)] = by_leaf[torch.from_numpy(plan.leaves)]
         return results
 
@@ -209,12 +215,14 @@ class Evaluator:
         backend, memory = session.backend, self._memory()
         most = memory.largest_batch(plan, images.image_elements())
         if backend.undecided:
-            session.decide(self.supernet.steps(self.supernet.typical_subnet), most)
+            steps = self.supernet.steps(self.supernet.typical_subnet)
+            timed = min(preferred_batch(steps, backend.device, backend.dtype), most)
+            self._ceiling.run(partial(session.decide, steps), timed, backend.device)
         wanted = self._batch_size or preferred_batch(plan.steps, backend.device, backend.dtype)
         return even_batch(images.count, min(wanted, most), backend.device)
 
     def _run_plan(
-        self, plan: Plan, images: Selection, metric: metrics.Metric, session: Session
+        self, plan: Plan, images: Selection, metric: metrics.Metric, session: Session, size: int
     ) -> Tensor:
         device, dtype = session.backend.device, session.backend.dtype
         classes = self.supernet.family.num_classes
@@ -222,7 +230,7 @@ class Evaluator:
         # Both are read once, at the end, so that the host never waits for a GPU in between.
         checksum = torch.zeros((), dtype=torch.float64, device=device)
         label_range = torch.zeros(2, dtype=torch.int64, device=device)
-        for span, batch, labels in images.batches(self._batch(plan, images, session), device):
+        for span, batch, labels in images.batches(size, device):
             if labels.is_cpu:
                 check_labels(labels, classes)
             else:

@@ -49,8 +49,11 @@ class FeatureStore:
         self.lock = threading.Lock()
         self._row_bytes = math.prod(shape) * dtype.itemsize
         capacity = min(len(source), limit_bytes // self._row_bytes)
-        self._memory = torch.empty((capacity, *shape), dtype=dtype, device=device)
         self._labels = torch.empty(len(source), dtype=torch.int64, device=device)
+        try:
+            self._memory = torch.empty((capacity, *shape), dtype=dtype, device=device)
+        except torch.OutOfMemoryError:
+            self._memory = torch.empty((0, *shape), dtype=dtype, device=device)
         self._rows = np.full(len(source), _NONE)
         self._filled, self._most = 0, len(source)
         self._file: IO[bytes] | None = None
