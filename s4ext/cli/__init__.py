@@ -16,6 +16,7 @@ from s4ext.cli.evaluate import evaluate
 from s4ext.cli.export import export
 from s4ext.cli.output import complain, show_warning
 from s4ext.cli.presets import presets
+from s4ext.cli.report import report
 from s4ext.cli.run import run
 from s4ext.cli.search import search
 from s4ext.cli.space import space
@@ -35,6 +36,7 @@ app.command()(train)
 app.command()(evaluate)
 app.command()(search)
 app.command()(export)
+app.command()(report)
 app.command()(bench)
 app.command()(doctor)
 

@@ -6,21 +6,16 @@ from typing import Any
 from rich.table import Table
 
 from s4ext.cli.output import print_sections, table
-from s4ext.run.wording import budget_text, counted, decision_text, ruled_out_lines, values_text
-
-_STAGES = {
-    "load_data": "Load the data",
-    "train_supernets": "Train supernets",
-    "explore": "Measure gradients",
-    "search": "Search",
-    "retrain": "Retrain",
-    "test": "Test",
-}
-_ACCURACIES = {
-    "test_accuracy": ("Test accuracy", "final model"),
-    "inherited_test_accuracy": ("Inherited, test", "supernet's weights"),
-    "inherited_accuracy": ("Inherited, validation", "best of many, so it flatters"),
-}
+from s4ext.report import REPORT
+from s4ext.run.wording import (
+    ACCURACIES,
+    STAGE_NAMES,
+    budget_text,
+    counted,
+    decision_text,
+    ruled_out_lines,
+    values_text,
+)
 
 
 def print_summary(result: dict[str, Any], folder: Path) -> None:
@@ -35,6 +30,7 @@ def print_summary(result: dict[str, Any], folder: Path) -> None:
             "s3-backtrack steps back from such a space, and s4 stays within.",
             f"The run is in {folder}.",
         ]
+    ending.append(f"The report is {folder / REPORT}")
     print_sections(_path(result), *_remarks(result), _timings(result["timings"]), *ending)
 
 
@@ -81,7 +77,7 @@ def _remarks(result: dict[str, Any]) -> list[str]:
 def _timings(timings: dict[str, dict[str, float]]) -> Table:
     made = table("Time", "Stage", "Seconds", "Share", numeric=("Seconds", "Share"))
     for stage, timing in timings.items():
-        made.add_row(_STAGES[stage], f"{timing['seconds']:,.1f}", f"{timing['share']:.0%}")
+        made.add_row(STAGE_NAMES[stage], f"{timing['seconds']:,.1f}", f"{timing['share']:.0%}")
     total = sum(timing["seconds"] for timing in timings.values())
     made.add_row("Total", f"{total:,.1f}", "", style="bold")
     return made
@@ -94,6 +90,6 @@ def _winner(result: dict[str, Any]) -> Table:
     made.add_row("Size", f"{best['params']:,} parameters, {best['macs']:,} multiply-adds")
     made.add_row("Budget", budget_text(result["budget"]))
     made.add_row("Back end", f"{result['backend']}, {result['dtype']}")
-    for key, (label, remark) in _ACCURACIES.items():
+    for key, (label, remark) in ACCURACIES.items():
         made.add_row(label, f"{best[key]:.2%} ±{100 * best['standard_error'][key]:.2f} ({remark})")
     return made

@@ -1,8 +1,25 @@
-"""Puts budgets, choices and moves into words."""
+"""Puts budgets, choices, moves and stages into words."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+from s4ext.run.files import MODEL
+
+MEASURES = {"params": "parameters", "macs": "multiply-adds"}
+STAGE_NAMES = {
+    "load_data": "Load the data",
+    "train_supernets": "Train supernets",
+    "explore": "Measure gradients",
+    "search": "Search",
+    "retrain": "Retrain",
+    "test": "Test",
+}
+ACCURACIES = {
+    "test_accuracy": ("Test accuracy", "final model"),
+    "inherited_test_accuracy": ("Inherited, test", "supernet's weights"),
+    "inherited_accuracy": ("Inherited, validation", "best of many, so it flatters"),
+}
 
 _LIMITS = {
     "min_params": "at least {:,} parameters",
@@ -50,5 +67,10 @@ def scored_on_text(result: Mapping[str, Any]) -> str:
     return f"Scored on {images}, by {result['backend']} in {result['dtype']}."
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+def network_name(weights: str) -> str:
+    """From the network's file in a run's folder."""
+    return "the final model" if weights == MODEL else f"supernet {weights.split('/')[1]}"
+
+
+def counted(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number:,} {noun if number == 1 else plural or f'{noun}s'}"

@@ -41,6 +41,18 @@ doctor()
 """
 
 
+BENCH_AND_DOCTOR = """
+import sys
+from s4ext.benchmark import suite
+from s4ext.cli import bench, doctor
+from tests.benchmark.test_suite import TOY
+suite.ROWS["small-uniform"] = lambda *rest: suite._uniform(TOY, *rest)
+bench(["small-uniform"], device="cpu", rounds=1)
+doctor()
+print(*sys.modules)
+"""
+
+
 def python(*arguments):
     home = Path(s4ext.__file__).parents[1]
     environment = os.environ | {"PYTHONPATH": str(home)}
@@ -54,7 +66,7 @@ def python(*arguments):
 def test_importing_changes_no_setting_and_loads_no_extras():
     loaded = set(python("-c", IMPORT).stdout.split())
     assert "s4ext.search" in loaded
-    assert not loaded & {"typer", "rich", "pydantic", "matplotlib", "timm", "pyarrow"}
+    assert not loaded & {"typer", "rich", "pydantic", "matplotlib", "jinja2", "timm", "pyarrow"}
     assert not loaded & {"transformers", "onnx", "onnxscript", "onnxruntime", "torch._dynamo"}
 
 
@@ -64,3 +76,8 @@ def test_the_package_says_that_it_is_typed():
 
 def test_doctor_needs_no_pydantic():
     assert "checks passed" in python("-c", WITHOUT_PYDANTIC).stdout
+
+
+def test_bench_and_doctor_load_none_of_the_reports_libraries():
+    printed = set(python("-c", BENCH_AND_DOCTOR).stdout.split())
+    assert "s4ext.cli.report" in printed and not printed & {"matplotlib", "jinja2"}
