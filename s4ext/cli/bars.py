@@ -5,7 +5,7 @@ from typing import Self
 from rich import progress
 from rich.table import Column
 
-from s4ext.cli.output import console
+from s4ext.cli.output import complain, console
 from s4ext.run.progress import Progress
 from s4ext.run.wording import decision_text, ruled_out_lines
 from s4ext.search import Iteration
@@ -37,6 +37,10 @@ class Bars(Progress):
 
     def resumed(self, task: str, epochs: int) -> None:
         self._say(f"{task:{_LABEL_WIDTH}} resumes after epoch {epochs}")
+
+    def warned(self, message: str) -> None:
+        self._close()
+        complain("warning", message)
 
     def explored(self, number: int, iteration: Iteration) -> None:
         described = iteration.to_dict()

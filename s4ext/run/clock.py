@@ -33,6 +33,11 @@ class Clock:
         """Count time towards the current stage, such as that of work which is being reused."""
         self.seconds[self.current] = self.seconds.get(self.current, 0.0) + seconds
 
+    def spent(self) -> float:
+        """The seconds so far, in all stages."""
+        self._settle()
+        return sum(self.seconds.values())
+
     def _settle(self) -> None:
         earlier, self._last = self._last, self._now()
         if self._open:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
 from s4ext.errors import S4Error
+from s4ext.writing import replacing
 
 CONFIG = "config.yaml"
 JOURNAL = "journal.jsonl"
@@ -15,24 +15,16 @@ RESULT = "result.json"
 TRAINING = "training.json"
 MODEL = "model.safetensors"
 SUPERNET = "supernets/{number}/supernet.safetensors"
+CHECKPOINT = "checkpoint.safetensors"
 LOCK = ".s4ext.lock"
-PARTIAL = ".s4ext.partial"
 
 RESULT_FORMAT = 1
 TRAINING_FORMAT = 1
 
 
 def write_whole(path: Path, text: str) -> None:
-    """Write the file whole or not at all. The folder's lock keeps other writers away."""
-    partial = path.with_name(PARTIAL)
-    try:
-        with partial.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as unfinished:
+        unfinished.write_text(text, encoding="utf-8")
 
 
 def read_result(folder: Path) -> dict[str, Any] | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,22 +12,30 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 import s4ext
+from s4ext.data import Data
+from s4ext.data.statistics import data_digest
 from s4ext.errors import S4Error
+from s4ext.ranks import Ranks
 from s4ext.run import files
 from s4ext.run.config_file import as_yaml
-from s4ext.run.journal import Journal, read_header, write_header
+from s4ext.run.journal import Record, read_header, write_header
+from s4ext.writing import UNFINISHED, remove_unfinished
 
-_STRAYS = {files.LOCK, files.PARTIAL, ".DS_Store", "Thumbs.db", "lost+found"}
+_STRAYS = {files.LOCK, ".DS_Store", "Thumbs.db", "lost+found"}
 # The data may move, and one GPU may stand in for another. Their content and type are compared.
 _FREE_TO_CHANGE = ("data", "device")
 _MOST_DIFFERENCES = 5
 
 
 @contextmanager
-def claimed(path: Path, config: dict[str, Any], device_type: str) -> Iterator[RunFolder]:
-    """Lock a folder that is new, empty, or holds this very run."""
-    folder = RunFolder(path, config, device_type)
-    with _locked(path, folder.check):
+def claimed(
+    path: Path, config: dict[str, Any], device_type: str, ranks: Ranks
+) -> Iterator[RunFolder]:
+    """Lock a folder that is new, empty, or holds this very run. Only the first rank needs it."""
+    folder = RunFolder(path, config, device_type, ranks)
+    folder.check_ranks_agree()
+    with ExitStack() as held:
+        ranks.from_first(lambda: held.enter_context(_locked(path, folder.check)))
         yield folder
 
 
@@ -55,54 +63,80 @@ def _locked(path: Path, check: Callable[[], None]) -> Iterator[None]:
         ) from None
     try:
         check()
+        remove_unfinished(path)
         yield
     finally:
         lock.release()
 
 
 class RunFolder:
-    def __init__(self, path: Path, config: dict[str, Any], device_type: str) -> None:
-        self.path = path
+    def __init__(self, path: Path, config: dict[str, Any], device_type: str, ranks: Ranks) -> None:
+        self.path, self._ranks = path, ranks
         self._config, self._device_type = config, device_type
+        self._settings = _flat(config) | {"device": device_type}
+
+    def check_ranks_agree(self) -> None:
+        first = self._ranks.from_first(lambda: self._settings)
+        with self._ranks.together():
+            if changes := _differences(first, self._settings, "{} is {} on rank 0 and {} here"):
+                raise S4Error(f"{changes}: give every machine the same command and config")
 
     def check(self) -> None:
         if header := read_header(self.path / files.JOURNAL):
             stored = _flat(header["config"]) | {"device": header["device"]}
-            wanted = _flat(self._config) | {"device": self._device_type}
-            changes = [
-                f"{key} was {json.dumps(stored.get(key))} and is now {json.dumps(wanted.get(key))}"
-                for key in stored | wanted
-                if stored.get(key) != wanted.get(key)
-            ]
-            if changes:
-                raise self._another_run("; ".join(changes[:_MOST_DIFFERENCES]))
+            if changes := _differences(stored, self._settings, "{} was {} and is now {}"):
+                raise self._another_run(changes)
         else:
             _check_empty(self.path, "files that are not from an s4ext run")
 
-    def open_journal(self, data_digest: str) -> Journal:
-        """Begin the run, or take it up again if the images are the same."""
-        path = self.path / files.JOURNAL
-        header = read_header(path)
-        if header is None:
-            identity = {"device": self._device_type, "data": data_digest, "config": self._config}
-            write_header(path, {"version": s4ext.__version__, **identity})
-        elif header["data"] != data_digest:
-            raise self._another_run(
-                f"the images or labels of {self._config['data']} are not those it began with, "
-                f"which came from {header['config']['data']}"
-            )
-        if not (self.path / files.CONFIG).exists():
-            files.write_whole(self.path / files.CONFIG, as_yaml(self._config))
-        return Journal(path)
+    def begin(self, data: Data, dtype: str) -> Record:
+        """Begin the run, or take it up again if the images are the same. Returns its header."""
+        digest = data_digest(data)
+        first = self._ranks.from_first(lambda: digest)
+        with self._ranks.together():
+            if digest != first:
+                raise S4Error(
+                    f"the images or labels of {self._config['data']} are not those of rank 0: "
+                    "give every machine a copy of the same data"
+                )
+        return self._ranks.from_first(partial(self._header, data, digest, dtype))
 
     def stored_result(self) -> dict[str, Any] | None:
         """The result, if the run has finished and any model that it made is still there."""
-        result = files.read_result(self.path)
-        lost = result and result["best"] and not (self.path / files.MODEL).exists()
-        return None if lost else result
+
+        def read() -> dict[str, Any] | None:
+            result = files.read_result(self.path)
+            lost = result and result["best"] and not (self.path / files.MODEL).exists()
+            return None if lost else result
+
+        return self._ranks.from_first(read)
 
     def store_result(self, result: dict[str, Any]) -> None:
-        files.write_whole(self.path / files.RESULT, json.dumps(result, indent=1) + "\n")
+        text = json.dumps(result, indent=1) + "\n"
+        self._ranks.from_first(partial(files.write_whole, self.path / files.RESULT, text))
+
+    def _header(self, data: Data, digest: str, dtype: str) -> Record:
+        path = self.path / files.JOURNAL
+        header = read_header(path) or write_header(
+            path,
+            {
+                "version": s4ext.__version__,
+                "device": self._device_type,
+                "dtype": dtype,
+                "data": digest,
+                "images": {split: len(getattr(data, split)) for split in ("train", "val", "test")},
+                "class_names": list(data.class_names),
+                "config": self._config,
+            },
+        )
+        if header["data"] != digest:
+            raise self._another_run(
+                f"the images or labels of {self._config['data']} are not those it began with, "
+                f"which came from {header['config']['data']}{_how_data_differs(header, data)}"
+            )
+        if not (self.path / files.CONFIG).exists():
+            files.write_whole(self.path / files.CONFIG, as_yaml(self._config))
+        return header
 
     def _another_run(self, difference: str) -> S4Error:
         return S4Error(
@@ -112,10 +146,29 @@ class RunFolder:
 
 
 def _check_empty(path: Path, held: str) -> None:
-    if others := sorted({entry.name for entry in path.glob("*")} - _STRAYS):
+    names = {entry.name for entry in path.glob("*") if not entry.name.startswith(UNFINISHED)}
+    if others := sorted(names - _STRAYS):
         raise S4Error(
             f"{path} holds {held}, such as {others[0]}: pass a new or empty folder as --out"
         )
+
+
+def _differences(one: dict[Any, Any], other: dict[Any, Any], wording: str) -> str:
+    changes = [
+        wording.format(key, json.dumps(one.get(key)), json.dumps(other.get(key)))
+        for key in one | other
+        if one.get(key) != other.get(key)
+    ]
+    return "; ".join(changes[:_MOST_DIFFERENCES])
+
+
+def _how_data_differs(header: Record, data: Data) -> str:
+    now = {split: len(getattr(data, split)) for split in header["images"]}
+    if counts := _differences(header["images"], now, "{} had {} images and has {}"):
+        return f" ({counts})"
+    before, after = dict(enumerate(header["class_names"])), dict(enumerate(data.class_names))
+    renamed = _differences(before, after, "class {} was {} and is now {}")
+    return f" ({renamed or 'the splits have the same sizes and classes'})"
 
 
 def _flat(config: dict[str, Any]) -> dict[str, Any]:

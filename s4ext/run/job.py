@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,14 +11,17 @@ from typing import Any
 import torch
 
 from s4ext.data import Data
-from s4ext.data.statistics import data_digest
 from s4ext.evaluation import Evaluator
 from s4ext.evaluation.features import keeping_features
+from s4ext.ranks import ALONE, Ranks
+from s4ext.run import files
 from s4ext.run.clock import Clock
 from s4ext.run.config import Config
+from s4ext.run.doubts import at_chance, noisy_direction
 from s4ext.run.folder import claimed
 from s4ext.run.journal import Journal, Record
 from s4ext.run.networks import Networks
+from s4ext.run.preflight import check_batches
 from s4ext.run.preparation import Setup, beyond_weights, set_up
 from s4ext.run.progress import Progress
 from s4ext.run.result import Outcome, Winner
@@ -29,13 +32,20 @@ from s4ext.space import SearchSpace
 from s4ext.supernet import Supernet
 
 
-def run_job(config: Config, out: Path, progress: Progress) -> dict[str, Any]:
+def run_job(config: Config, out: Path, progress: Progress, ranks: Ranks = ALONE) -> dict[str, Any]:
     """Do whatever `out` does not hold yet, and return the contents of its result.json."""
-    setup, clock = set_up(config), Clock()
-    with claimed(out, setup.resolved(), setup.device.type) as folder:
+    with ranks.together():
+        setup, clock = set_up(config, ranks=ranks), Clock()
+    with claimed(out, setup.resolved(), setup.device.type, ranks) as folder:
         with clock.stage("load_data"):
-            data = load_for(setup.space.family, setup.data, config.seed, progress)
-            journal = folder.open_journal(data_digest(data))
+            with ranks.together():
+                data = load_for(setup.space.family, setup.data, config.seed, progress)
+                recipes = {"train": config.train, "retrain": config.retrain}
+                check_batches(setup.space, setup.device, len(data.train), recipes)
+            header = folder.begin(data, str(setup.dtype).removeprefix("torch."))
+            journal = Journal(out / files.JOURNAL, ranks)
+        # Scores are compared with each other, so another machine keeps to the first one's type.
+        setup = replace(setup, dtype=getattr(torch, header["dtype"]))
         if result := folder.stored_result():
             progress.reused("The whole run")
             return result
@@ -67,6 +77,7 @@ class _Job:
         self._journal, self._clock, self._progress = journal, clock, progress
         self._fitted: _Fitted | None = None
         self._prepared_weights = ExitStack()
+        self._warnings: dict[str, str] = {}
 
     def run(self) -> Outcome:
         with keeping_features(), self._prepared_weights:
@@ -82,6 +93,7 @@ class _Job:
             evaluator=self._fitted.val.latest,
             trainings=list(self._networks.records.values()),
             seconds=self._clock.seconds,
+            warnings=list(self._warnings.values()),
         )
 
     def _explore(self) -> Exploration:
@@ -94,7 +106,13 @@ class _Job:
 
         def on_iteration(iteration: Iteration) -> None:
             done.append(iteration)
-            self._progress.explored(len(done), iteration)
+            number = len(done)
+            fields = {"number": number, "iteration": iteration.to_dict()}
+            self._journal.append("iteration", f"iteration {number}", fields)
+            self._progress.explored(number, iteration)
+            if (survey := iteration.survey) and survey.images:
+                self._doubt_supernet(iteration.space, max(survey.scores), survey.images)
+            self._warn(f"space {number}", noisy_direction(iteration, self._config.explore))
 
         return explore(
             self._setup.space,
@@ -110,6 +128,9 @@ class _Job:
         with self._clock.stage("search"):
             fitted = self._fit(space)
             search = self._search(space, fitted.val)
+            fields = {"weights": fitted.val.weights["key"], "search": search.to_dict()}
+            self._journal.append("search", "search", fields)
+            self._doubt_supernet(space, search.score, fitted.val.num_images)
         with self._clock.stage("test"):
             inherited = self._scorer(fitted.val.evaluator, fitted.val.weights, "test")
             inherited_accuracy = float(inherited([search.best])[0])
@@ -136,6 +157,16 @@ class _Job:
             **settings.model_dump(),
         )
 
+    def _doubt_supernet(self, space: SearchSpace, best: float, images: int) -> None:
+        subject = f"supernet {self._networks.number(space)}"
+        self._warn(subject, at_chance(best, images, self._data.val.labels))
+
+    def _warn(self, subject: str, doubt: str | None) -> None:
+        if doubt and subject not in self._warnings:
+            self._warnings[subject] = message = f"{subject.capitalize()}: {doubt}"
+            self._journal.append("warning", f"warning on {subject}", {"message": message})
+            self._progress.warned(message)
+
     def _fit(self, space: SearchSpace) -> _Fitted:
         """The latest supernet if it is this space's. One is in memory at most."""
         if self._fitted and self._fitted.supernet.space == space:
@@ -144,12 +175,28 @@ class _Job:
         self._fitted = None
         with self._clock.stage("train_supernets"):
             supernet, weights = self._networks.supernet(space)
-        choices = self._journal.latest("choices")
+        choices = self._journal.latest("choices") or self._agreed_choices(supernet)
         evaluator = Evaluator(supernet, self._setup.dtype, self._setup.backend, choices=choices)
         self._prepared_weights.enter_context(evaluator.frozen())
         self._fitted = _Fitted(supernet, self._scorer(evaluator, weights, "val"))
         return self._fitted
 
+    def _agreed_choices(self, supernet: Supernet) -> dict[str, str] | None:
+        """Under "auto", each rank checks and times the kernels. All use those that all chose."""
+        setup = self._setup
+        if setup.backend != "auto" or setup.ranks.count == 1:
+            return None
+        with setup.ranks.together():
+            evaluator = Evaluator(supernet, setup.dtype, "auto")
+            evaluator.correct(supernet.typical_subnet, self._data.val, [0])
+        found = [choices or {} for choices in setup.ranks.gathered(evaluator.choices)]
+        return {
+            kind: "native" if all(each.get(kind) == "native" for each in found) else "torch"
+            for kind in max(found, key=len)
+        } or None
+
     def _scorer(self, evaluator: Evaluator, weights: Record, split: str) -> JournalledScorer:
         scorer = evaluator.scorer(getattr(self._data, split))
-        return JournalledScorer(evaluator, scorer, split, weights, self._journal, self._clock)
+        return JournalledScorer(
+            evaluator, scorer, split, weights, self._journal, self._clock, self._setup.ranks
+        )

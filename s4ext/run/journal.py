@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from s4ext.errors import S4Error
+from s4ext.ranks import ALONE, Ranks
 from s4ext.run.files import check_format, write_whole
 
 FORMAT = 1
@@ -28,28 +30,42 @@ def read_header(path: Path) -> Record | None:
     return header
 
 
-def write_header(path: Path, identity: Record) -> None:
-    write_whole(path, json.dumps({"kind": "s4ext-run", "format": FORMAT, **identity}) + "\n")
+def write_header(path: Path, identity: Record) -> Record:
+    header = {"kind": "s4ext-run", "format": FORMAT, **identity}
+    write_whole(path, json.dumps(header) + "\n")
+    return header
+
+
+def read_records(path: Path) -> dict[str, Record]:
+    """Records by key, in order. A later one replaces an earlier one, and a torn last line is none.
+
+    It only reads, so a run may be writing meanwhile.
+    """
+    _, *lines, _ = path.read_bytes().split(b"\n")
+    records = {}
+    for number, line in enumerate(lines, 2):
+        try:
+            record = json.loads(line)
+            records[record["key"]] = record
+        except (ValueError, KeyError, TypeError):
+            raise S4Error(
+                f"{path}, line {number} is damaged: delete that line, and its work is redone"
+            ) from None
+    return records
+
+
+def _take_up(path: Path) -> dict[str, Record]:
+    records = read_records(path)
+    os.truncate(path, path.read_bytes().rindex(b"\n") + 1)
+    return records
 
 
 class Journal:
-    """Records by key. A later record replaces an earlier one with the same key."""
+    """Every rank holds the records, and the first has the file."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
-        self._records: dict[str, Record] = {}
-        contents = path.read_bytes()
-        _, *lines, torn = contents.split(b"\n")
-        for number, line in enumerate(lines, 2):
-            try:
-                record = json.loads(line)
-                self._records[record["key"]] = record
-            except (ValueError, KeyError, TypeError):
-                raise S4Error(
-                    f"{path}, line {number} is damaged: delete that line, and its work is redone"
-                ) from None
-        if torn:
-            os.truncate(path, len(contents) - len(torn))
+    def __init__(self, path: Path, ranks: Ranks = ALONE) -> None:
+        self._path, self._ranks = path, ranks
+        self._records = ranks.from_first(partial(_take_up, path))
 
     def get(self, key: str) -> Record | None:
         return self._records.get(key)
@@ -60,10 +76,21 @@ class Journal:
         return next((value for value in values if value is not None), None)
 
     def append(self, kind: str, key: str, fields: Record) -> Record:
+        """Ranks may differ in the fields, as in their timings. The first rank's count."""
         record = {"kind": kind, "key": key, **fields}
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(record, separators=(",", ":")) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
-        self._records[key] = record
-        return record
+        self._records[key] = self._ranks.from_first(partial(self._write, record))
+        return self._records[key]
+
+    def _write(self, record: Record) -> Record:
+        line = json.dumps(record, separators=(",", ":"))
+        written = json.loads(line)
+        # A resumed run comes to the same conclusions again.
+        if written != self._records.get(record["key"]):
+            try:
+                with self._path.open("a", encoding="utf-8") as file:
+                    file.write(line + "\n")
+                    file.flush()
+                    os.fsync(file.fileno())
+            except OSError as error:
+                raise OSError(f"cannot write {self._path}: {error.strerror}") from None
+        return written

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import Path
@@ -15,15 +15,19 @@ import torch
 from s4ext.data import Data
 from s4ext.data.statistics import channel_statistics
 from s4ext.errors import S4Error
+from s4ext.ranks import ALONE, Ranks
 from s4ext.run import files
+from s4ext.run.checkpoint import Checkpoint, load_checkpoint
 from s4ext.run.clock import Clock
 from s4ext.run.journal import Journal, Record
 from s4ext.run.preparation import Setup
 from s4ext.run.progress import Progress
 from s4ext.space import SearchSpace, Subnet
 from s4ext.supernet import Model, Preprocessing, Supernet
-from s4ext.training import Epoch, train
+from s4ext.training import Epoch
+from s4ext.training.recipe import Recipe
 from s4ext.training.seeding import derive_seed, seeded
+from s4ext.training.trainer import Trainer, training
 
 _WEIGHTS, _TRAINING = range(2)
 FINAL_MODEL = 0  # Supernets are numbered from 1.
@@ -49,25 +53,27 @@ class Builder:
         return Preprocessing(self._family.image_size, *statistics)
 
 
-def train_new(
+@contextmanager
+def new_training(
     build: Callable[[], Supernet | Model],
     images: Any,
-    settings: dict[str, Any],
+    recipe: Recipe,
     seed: int,
     number: int,
     device: torch.device,
-    on_step: Callable[[int, int], object],
-) -> tuple[Supernet | Model, list[Epoch]]:
+    ranks: Ranks = ALONE,
+) -> Iterator[tuple[Supernet | Model, Trainer]]:
     """Each `number` has weights and an order of training of its own."""
-    with seeded(derive_seed(seed, number, _WEIGHTS)):
-        network = build().to(device)
     try:
+        with seeded(derive_seed(seed, number, _WEIGHTS)):
+            network = build().to(device)
         seed = derive_seed(seed, number, _TRAINING)
-        return network, train(network, images, seed=seed, on_step=on_step, **settings)
+        with training(network, images, recipe, seed, ranks) as trainer:
+            yield network, trainer
     except torch.OutOfMemoryError:
         raise S4Error(
-            f"{device} ran out of memory in training: free it and repeat the command, or lower "
-            f"batch_size from {settings['batch_size']} and pass another --out"
+            f"{device} ran out of memory in training: free it or add GPUs, and repeat the command; "
+            f"or lower batch_size from {recipe.batch_size} and pass another --out"
         ) from None
 
 
@@ -75,6 +81,7 @@ class Networks:
     """Every network is read back from its file, so a fresh run and a resumed one score the same.
 
     `records` holds the journal's record of each network asked for so far, by its file.
+    Only the first rank reads and writes the folder.
     """
 
     def __init__(
@@ -86,22 +93,26 @@ class Networks:
         clock: Clock,
         progress: Progress,
     ) -> None:
-        self._setup, self._data, self._folder = setup, data, folder
+        self._setup, self._ranks, self._data, self._folder = setup, setup.ranks, data, folder
         self._journal, self._clock, self._progress = journal, clock, progress
         self._builder = Builder(setup, data)
         self._numbers: dict[SearchSpace, int] = {}
         self.records: dict[str, Record] = {}
 
+    def number(self, space: SearchSpace) -> int:
+        return self._numbers.setdefault(space, len(self._numbers) + 1)
+
     def supernet(self, space: SearchSpace) -> tuple[Supernet, Record]:
         """Each space is trained once, however often the run comes to it."""
-        number = self._numbers.setdefault(space, len(self._numbers) + 1)
+        number = self.number(space)
         build = partial(self._builder.supernet, space)
         key, task = files.SUPERNET.format(number=number), f"Train supernet {number}"
         if key in self.records:
             self._progress.reused(task)
         elif not self._reuse(key, space.to_dict(), task):
-            self._train(build, asdict(self._setup.config.train), number, key, space.to_dict(), task)
-        return Supernet.load((self._folder / key).parent).to(self._setup.device), self.records[key]
+            self._train(build, self._setup.config.train, number, key, space.to_dict(), task)
+        supernet = self._ranks.from_first(partial(Supernet.load, (self._folder / key).parent))
+        return supernet.to(self._setup.device), self.records[key]
 
     def final_model(self, subnet: Subnet, supernet: Supernet) -> tuple[Model, Record]:
         retrain = self._setup.config.retrain
@@ -111,18 +122,17 @@ class Networks:
 
         task = "Fine-tune the winner" if retrain.finetune else "Retrain the winner"
         if not self._reuse(files.MODEL, subnet.to_dict(), task):
-            self._train(build, retrain.settings(), FINAL_MODEL, files.MODEL, subnet.to_dict(), task)
-        return Model.load(self._folder).to(self._setup.device), self.records[files.MODEL]
+            self._train(build, retrain, FINAL_MODEL, files.MODEL, subnet.to_dict(), task)
+        model = self._ranks.from_first(partial(Model.load, self._folder))
+        return model.to(self._setup.device), self.records[files.MODEL]
 
     def _reuse(self, key: str, architecture: Record, task: str) -> bool:
         """Whether the file is the one that the journal says was trained for this architecture."""
-        record, path = self._journal.get(key), self._folder / key
-        if not (record and record["architecture"] == architecture and path.exists()):
+        record = self._journal.get(key)
+        if not (record and record["architecture"] == architecture):
             return False
-        if record["sha256"] != _digest(path):
-            raise S4Error(
-                f"{path} has changed since the run wrote it: move it away, and it is trained again"
-            )
+        if not self._ranks.from_first(partial(_take_over, self._folder / key, record["sha256"])):
+            return False
         self._clock.add(record["seconds"])
         self._progress.reused(task)
         self.records[key] = record
@@ -131,27 +141,60 @@ class Networks:
     def _train(
         self,
         build: Callable[[], Supernet | Model],
-        settings: dict[str, Any],
+        recipe: Recipe,
         number: int,
         key: str,
         architecture: Record,
         task: str,
     ) -> None:
-        started, on_step = time.perf_counter(), partial(self._progress.advance, task)
+        setup, ranks, path = self._setup, self._ranks, self._folder / key
+        earlier, checkpoint_path = self._clock.spent(), path.with_name(files.CHECKPOINT)
+        checkpoint = ranks.from_first(partial(load_checkpoint, checkpoint_path, architecture))
+        epochs = checkpoint.epochs if checkpoint else []
+        if epochs:
+            self._clock.add(sum(epoch.seconds for epoch in epochs))
+            self._progress.resumed(task, len(epochs))
+            self._record_epoch(key, epochs, recipe)
+        on_step = partial(self._progress.advance, task)
         on_step()
-        seed, device = self._setup.config.seed, self._setup.device
-        network, epochs = train_new(
-            build, self._data.train, settings, seed, number, device, on_step
-        )
-        path = self._folder / key
-        network.save(path.parent)
+        with new_training(
+            build, self._data.train, recipe, setup.config.seed, number, setup.device, ranks
+        ) as (network, trainer):
+            if checkpoint:
+                trainer.restore(checkpoint.state)
+            del checkpoint
+            while len(epochs) < recipe.epochs:
+                epochs.append(trainer.run_epoch(len(epochs), on_step))
+                if len(epochs) < recipe.epochs:
+                    reached = Checkpoint(architecture, epochs, trainer.state())
+                    ranks.from_first(partial(reached.save, checkpoint_path))
+                self._record_epoch(key, epochs, recipe)
+        ranks.from_first(partial(network.save, path.parent))
         record = {
             "architecture": architecture,
-            "sha256": _digest(path),
-            "seconds": time.perf_counter() - started,
+            "sha256": ranks.from_first(partial(_digest, path)),
+            "seconds": self._clock.spent() - earlier,
             "epochs": [asdict(epoch) for epoch in epochs],
         }
         self.records[key] = self._journal.append("training", key, record)
+        ranks.from_first(partial(checkpoint_path.unlink, missing_ok=True))
+
+    def _record_epoch(self, key: str, epochs: list[Epoch], recipe: Recipe) -> None:
+        """The latest of these epochs, for the report of an unfinished run."""
+        fields = {"weights": key, "number": len(epochs), "total": recipe.epochs}
+        self._journal.append("epoch", f"{key}, epoch {len(epochs)}", fields | asdict(epochs[-1]))
+
+
+def _take_over(path: Path, sha256: str) -> bool:
+    """Whether a finished training's file is still there."""
+    if not path.exists():
+        return False
+    if _digest(path) != sha256:
+        raise S4Error(
+            f"{path} has changed since the run wrote it: move it away, and it is trained again"
+        )
+    path.with_name(files.CHECKPOINT).unlink(missing_ok=True)
+    return True
 
 
 def _digest(path: Path) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,19 +11,18 @@ import torch
 
 from s4ext.data.demo import DEMO
 from s4ext.data.load import classes_and_channels
-from s4ext.devices import named_device, named_dtype
+from s4ext.devices import named_dtype
 from s4ext.errors import BackendError, S4Error
 from s4ext.families import Family
 from s4ext.ops import library
+from s4ext.ranks import ALONE, Ranks
 from s4ext.run.config import CommonConfig, Config, EvaluateConfig
+from s4ext.run.preflight import check_memory
 from s4ext.search.gradient import check_gradient_arguments
 from s4ext.space import Budget, SearchSpace
 
 if TYPE_CHECKING:
     from s4ext.formats.pretrained import Pretrained
-
-# A float32 weight, its gradient and AdamW's two moments.
-_TRAINING_BYTES_A_PARAMETER = 16
 
 
 @dataclass(frozen=True)
@@ -37,6 +35,7 @@ class Setup:
     backend: str
     dtype: torch.dtype
     pretrained: Pretrained | None
+    ranks: Ranks
 
     def resolved(self) -> dict[str, Any]:
         """The config with every default filled in, in one spelling. It reads back as itself."""
@@ -49,16 +48,18 @@ class Setup:
         return json.loads(json.dumps(settings))
 
 
-def set_up(config: Config, splits: tuple[str, ...] = ("train", "test")) -> Setup:
+def set_up(
+    config: Config, splits: tuple[str, ...] = ("train", "test"), ranks: Ranks = ALONE
+) -> Setup:
     """Everything that can be checked without decoding the images."""
     data, pretrained = data_source(config), open_pretrained(config)
     space, budget = space_on_data(config, pretrained, data, splits), config.budget.build()
     space.check_legal(budget)
     check_gradient_arguments(space, config.explore.samples, config.explore.estimator)
-    device = named_device(config.device)
-    _check_memory(space, device)
+    device = ranks.device(config.device)
+    check_memory(space, device)
     backend, dtype = backend_and_dtype(config.evaluate, device)
-    return Setup(config, data, space, budget, device, backend, dtype, pretrained)
+    return Setup(config, data, space, budget, device, backend, dtype, pretrained, ranks)
 
 
 def data_source(config: CommonConfig) -> str:
@@ -135,16 +136,3 @@ def _pretrained_family(config: Config, pretrained: Pretrained, classes: int) -> 
                 f"family.{name} is {given}, but {config.pretrained} has {value}: leave it out"
             )
     return family
-
-
-def _check_memory(space: SearchSpace, device: torch.device) -> None:
-    params = int(space.family.count_params(space.largest))
-    if device.type == "cuda":
-        memory = torch.cuda.get_device_properties(device).total_memory
-    else:
-        memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if (needed := params * _TRAINING_BYTES_A_PARAMETER) > memory:
-        raise S4Error(
-            f"training the supernet's {params:,} parameters takes over {needed / 2**30:.1f} GiB, "
-            f"and {device} has {memory / 2**30:.1f} GiB: lower the space's largest choices"
-        )

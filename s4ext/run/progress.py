@@ -14,5 +14,11 @@ class Progress:
     def reused(self, task: str) -> None:
         """The folder already held this task's outcome."""
 
+    def resumed(self, task: str, epochs: int) -> None:
+        """The folder held a checkpoint of this training, after so many epochs."""
+
+    def warned(self, message: str) -> None:
+        """There is a reason to distrust what was just measured."""
+
     def explored(self, number: int, iteration: Iteration) -> None:
         """An iteration of the exploration has ended."""

@@ -43,6 +43,7 @@ class Outcome:
     """A journal record of inherited scores, which names their back end and type."""
     trainings: list[Record]
     seconds: dict[str, float]
+    warnings: list[str]
 
     def to_dict(self) -> dict[str, Any]:
         data, winner, total = self.data, self.winner, sum(self.seconds.values())
@@ -54,6 +55,7 @@ class Outcome:
             "dtype": self.evaluator["dtype"],
             "budget": self.budget.to_dict(),
             "best": self._best(winner) if winner else None,
+            "warnings": self.warnings,
             "timings": {
                 stage: {"seconds": own, "share": own / total} for stage, own in seconds.items()
             },

@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from s4ext.evaluation.evaluator import Evaluator, Scorer
+from s4ext.ranks import Ranks
 from s4ext.run.clock import Clock
 from s4ext.run.journal import Journal, Record
 from s4ext.space import Subnet
@@ -24,7 +25,10 @@ from s4ext.space import Subnet
 
 @dataclass
 class JournalledScorer:
-    """An `ImageScorer` for one saved network on one split."""
+    """An `ImageScorer` for one saved network on one split.
+
+    Ranks divide the images. Each runs all the subnets on its own, so they share as much as ever.
+    """
 
     evaluator: Evaluator
     scorer: Scorer
@@ -33,6 +37,7 @@ class JournalledScorer:
     """The journal's record of the network's training."""
     journal: Journal
     clock: Clock
+    ranks: Ranks
     latest: Record | None = None
 
     @property
@@ -58,7 +63,9 @@ class JournalledScorer:
 
     def _measure(self, subnets: Sequence[Subnet], indices: NDArray[np.int64]) -> Record:
         started = time.perf_counter()
-        marks = self.scorer.correct(subnets, indices)
+        with self.ranks.together():
+            own = self.scorer.correct(subnets, indices[self.ranks.share(len(indices))])
+        marks = np.concatenate(self.ranks.gathered(own), axis=1)
         is_full = len(np.unique(indices)) == len(indices) == self.num_images
         return {
             "stage": self.clock.current,

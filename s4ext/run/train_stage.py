@@ -15,7 +15,7 @@ from s4ext.run import files
 from s4ext.run.config import Config, TrainingConfig
 from s4ext.run.config_file import as_yaml
 from s4ext.run.folder import claimed_empty
-from s4ext.run.networks import FINAL_MODEL, Builder, train_new
+from s4ext.run.networks import FINAL_MODEL, Builder, new_training
 from s4ext.run.preparation import data_source, set_up
 from s4ext.run.progress import Progress
 from s4ext.run.saved import Saved, load_for, record_data
@@ -83,11 +83,12 @@ def _train(
     progress: Progress,
 ) -> dict[str, Any]:
     kind, number = ("subnet", FINAL_MODEL) if is_subnet else ("supernet", 1)
-    settings = config.retrain.settings() if is_subnet else asdict(config.train)
+    recipe = config.retrain if is_subnet else config.train
     on_step = partial(progress.advance, f"Train the {kind}")
     on_step()
     device = named_device(config.device)
-    network, epochs = train_new(build, data.train, settings, config.seed, number, device, on_step)
+    with new_training(build, data.train, recipe, config.seed, number, device) as (network, trainer):
+        epochs = [trainer.run_epoch(epoch, on_step) for epoch in range(recipe.epochs)]
     network.save(out)
     files.write_whole(out / files.CONFIG, as_yaml(resolved))
     record_data(out, data)

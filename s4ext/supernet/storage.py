@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,37 +10,34 @@ from typing import Any, TypeVar
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
+from torch import Tensor
 
 from s4ext.errors import S4Error
 from s4ext.families import Family
 from s4ext.supernet.network import Network
 from s4ext.supernet.preprocessing import Preprocessing
+from s4ext.writing import replacing
 
 FORMAT = 1
-_HEADER_KEY = "s4ext"
+HEADER_KEY = "s4ext"
 
 NetworkT = TypeVar("NetworkT", bound=Network)
 
 
 def save_network(network: Network, path: Path, description: dict[str, Any]) -> None:
+    header = {"format": FORMAT, **network._description(), **description}
+    save_tensors(network.state_dict(), path, header)
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path, header: dict[str, Any]) -> None:
     """Write the file whole or not at all."""
-    header = json.dumps({"format": FORMAT, **network._description(), **description})
-    tensors = {name: value.contiguous() for name, value in network.state_dict().items()}
+    tensors = {name: value.contiguous() for name, value in tensors.items()}
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
-        # safetensors would leave the file to its owner alone, whatever the umask.
-        partial.touch()
-        mode = partial.stat().st_mode
-        save_file(tensors, partial, {_HEADER_KEY: header})
-        partial.chmod(mode)
-        with partial.open("rb") as written:
-            os.fsync(written.fileno())
-        partial.replace(path)
+        with replacing(path) as unfinished:
+            save_file(tensors, unfinished, {HEADER_KEY: json.dumps(header)})
     except SafetensorError as error:
         raise OSError(f"cannot write {path}: {error}") from None
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def load_network(path: Path, build: Callable[..., NetworkT]) -> NetworkT:
@@ -50,7 +46,7 @@ def load_network(path: Path, build: Callable[..., NetworkT]) -> NetworkT:
         raise S4Error(f"there is no {path.name} in {path.parent}")
     try:
         with safe_open(path, "pt") as file:
-            header = json.loads((file.metadata() or {})[_HEADER_KEY])
+            header = json.loads((file.metadata() or {})[HEADER_KEY])
             if header["format"] > FORMAT:
                 raise S4Error(
                     f"{path} has format {header['format']}, and this s4ext reads formats up to "

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import count
 
 import numpy as np
 import torch
@@ -16,8 +17,10 @@ from s4ext.data.source import Batch, ImageSource, TensorSource, to_device
 from s4ext.devices import free_gpu_bytes
 from s4ext.errors import S4Error
 from s4ext.evaluation.features import FeatureSource
+from s4ext.ranks import ALONE, Ranks
 from s4ext.supernet import Preprocessing
 from s4ext.supernet.network import Network
+from s4ext.training.division import divided_batch
 from s4ext.training.recipe import Recipe
 from s4ext.training.seeding import derive_seed, seeded
 
@@ -42,7 +45,10 @@ def cached_features(network: Network, source: ImageSource, dtype: torch.dtype) -
 
 
 class Batches:
-    """Whole batches only: each epoch leaves out the few images that its shuffle puts last."""
+    """Whole batches only: each epoch leaves out the few images that its shuffle puts last.
+
+    Ranks divide each batch among them, so their number changes neither the steps nor the images.
+    """
 
     def __init__(
         self,
@@ -50,12 +56,10 @@ class Batches:
         recipe: Recipe,
         preprocessing: Preprocessing,
         device: torch.device,
+        ranks: Ranks = ALONE,
     ) -> None:
-        self._size = min(recipe.batch_size, len(source))
-        if recipe.mixes:
-            self._size -= self._size % 2
-        if not self._size:
-            raise S4Error("mixup and cutmix need at least 2 images, not 1")
+        self._size, self._own = divided_batch(recipe, len(source), ranks)
+        self._ranks = ranks
         self._device, self._rand_augment = device, None
         if recipe.rand_augment:
             self._rand_augment = _RandAugment(recipe.rand_augment, preprocessing.mean)
@@ -64,9 +68,13 @@ class Batches:
     def __len__(self) -> int:
         return len(self._source) // self._size
 
+    @property
+    def own_share(self) -> float:
+        return (self._own.stop - self._own.start) / self._size
+
     def epoch(self, seed: int) -> Iterator[Batch]:
         order = torch.randperm(len(self._source), generator=torch.Generator().manual_seed(seed))
-        order = order[: len(self) * self._size].view(len(self), self._size)
+        order = order[: len(self) * self._size].view(len(self), self._size)[:, self._own]
         if isinstance(self._source, TensorSource):
             order = order.to(self._source.images.device)
         batches = map(self._source.read, order)
@@ -76,9 +84,10 @@ class Batches:
         """Worker processes run ahead of a GPU. On the CPU they would only take its cores."""
         assert self._rand_augment
         on_gpu = self._device.type == "cuda"
+        numbers = count(self._ranks.index, self._ranks.count)
         loader = DataLoader(
             self._rand_augment,
-            sampler=((derive_seed(seed, i), _as_bytes(batch)) for i, batch in enumerate(batches)),
+            sampler=((derive_seed(seed, next(numbers)), _as_bytes(batch)) for batch in batches),
             batch_size=None,
             num_workers=min(torch.get_num_threads(), _MAX_WORKERS) if on_gpu else 0,
             pin_memory=on_gpu,

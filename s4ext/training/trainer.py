@@ -5,18 +5,20 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from s4ext.data import ImageSource, as_source
 from s4ext.errors import S4Error
 from s4ext.evaluation.features import is_keeping_features
 from s4ext.families.front_end import Features
+from s4ext.ranks import ALONE, Ranks
 from s4ext.space import Subnet
 from s4ext.space.values import checked_seed
 from s4ext.supernet import Model, Supernet
@@ -27,7 +29,7 @@ from s4ext.training.seeding import derive_seed, seeded
 # Looking at the loss waits for the device, so it happens only this often.
 _STEPS_BETWEEN_CHECKS = 50
 _FINAL_LR_SHARE = 0.01
-_ORDER, _SUBNETS, _AUGMENTATION = range(3)
+_ORDER, _SUBNETS, _AUGMENTATION = range(3)  # Each further rank augments by the next number.
 
 
 @dataclass(frozen=True)
@@ -57,33 +59,44 @@ def train(
     """
     if not isinstance(network, Supernet | Model):
         raise S4Error(f"train needs a Supernet or a Model, not {type(network).__name__}")
-    chosen, seed, family = make_recipe(recipe, settings), checked_seed(seed), network.family
-    source = as_source(
-        data, num_classes=family.num_classes, channels=family.in_chans, image_size=family.image_size
-    )
-    with _training(network):
-        trainer = _Trainer(network, source, chosen, seed)
+    chosen = make_recipe(recipe, settings)
+    with training(network, data, chosen, checked_seed(seed)) as trainer:
         return [trainer.run_epoch(epoch, on_step) for epoch in range(chosen.epochs)]
 
 
 @contextmanager
-def _training(network: Supernet | Model) -> Iterator[None]:
+def training(
+    network: Supernet | Model, data: Any, recipe: Recipe, seed: int, ranks: Ranks = ALONE
+) -> Iterator[Trainer]:
+    """For a caller that runs the epochs itself."""
+    family = network.family
+    source = as_source(
+        data, num_classes=family.num_classes, channels=family.in_chans, image_size=family.image_size
+    )
     modes = {module: module.training for module in network.modules()}
     try:
         with torch.enable_grad():
             network.train().zero_grad()
-            yield
+            yield Trainer(network, source, recipe, seed, ranks)
     finally:
         network.zero_grad()
         for module, mode in modes.items():
             module.training = mode
 
 
-class _Trainer:
-    """An epoch's randomness depends on the seed and its number alone, not on earlier epochs."""
+class Trainer:
+    """An epoch's randomness depends on the seed and its number alone, not on earlier epochs.
+
+    So `state` is all that it takes to carry on, and every rank draws the same subnets.
+    """
 
     def __init__(
-        self, network: Supernet | Model, source: ImageSource, recipe: Recipe, seed: int
+        self,
+        network: Supernet | Model,
+        source: ImageSource,
+        recipe: Recipe,
+        seed: int,
+        ranks: Ranks,
     ) -> None:
         # timm takes seconds to import, which only those who train should pay.
         from timm.optim import create_optimizer_v2
@@ -92,7 +105,7 @@ class _Trainer:
         from s4ext.training.augment import Augmentation
         from s4ext.training.batches import Batches, cached_features
 
-        self._network, self._recipe, self._seed = network, recipe, seed
+        self._network, self._recipe, self._seed, self._ranks = network, recipe, seed, ranks
         self._parameters = list(network.parameters())
         self._device = device = self._parameters[0].device
         self._augment = Augmentation(recipe, network.family.num_classes, device)
@@ -105,7 +118,15 @@ class _Trainer:
         self._cached = front_end is not None and read_again and not recipe.augments
         if self._cached:
             source = cached_features(network, source, self._feature_dtype)
-        self._batches = Batches(source, recipe, network.preprocessing, device)
+        self._batches = Batches(source, recipe, network.preprocessing, device, ranks)
+        self._forward: nn.Module = network
+        if ranks.count > 1:
+            # A shallow subnet leaves its supernet's later blocks out.
+            self._forward = DistributedDataParallel(
+                network,
+                process_group=ranks.group_for(device),
+                find_unused_parameters=isinstance(network, Supernet),
+            )
         self._optimizer = create_optimizer_v2(
             network, "adamw", lr=recipe.lr, weight_decay=recipe.weight_decay, fused=True
         )
@@ -122,25 +143,44 @@ class _Trainer:
         )
         self._images_finite = torch.ones((), dtype=torch.bool, device=device)
 
+    def state(self) -> dict[str, Tensor]:
+        state = {f"network/{name}": value for name, value in self._network.state_dict().items()}
+        for name, parameter in self._network.named_parameters():
+            moments = self._optimizer.state.get(parameter, {})
+            state |= {f"{moment}/{name}": value for moment, value in moments.items()}
+        return state
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        weights, parameters = {}, dict(self._network.named_parameters())
+        for key, value in state.items():
+            kind, name = key.split("/")
+            if kind == "network":
+                weights[name] = value
+            else:
+                self._optimizer.state[parameters[name]][kind] = value.to(self._device, copy=True)
+        self._network.load_state_dict(weights)
+
     def run_epoch(self, epoch: int, on_step: Callable[[int, int], object] | None) -> Epoch:
         started, steps = time.perf_counter(), len(self._batches)
         total_loss = torch.zeros((), device=self._device)
         batches = self._batches.epoch(derive_seed(self._seed, epoch, _ORDER))
         subnets = self._subnets(derive_seed(self._seed, epoch, _SUBNETS), steps)
-        with seeded(derive_seed(self._seed, epoch, _AUGMENTATION), self._device):
+        with seeded(
+            derive_seed(self._seed, epoch, _AUGMENTATION + self._ranks.index), self._device
+        ):
             for step, (batch, paths) in enumerate(
                 zip(batches, subnets, strict=True), epoch * steps
             ):
                 self._schedule.step_update(step)
                 total_loss += self._step(*batch, paths)
                 if (step + 1) % _STEPS_BETWEEN_CHECKS == 0:
-                    self._check_finite("loss", total_loss, epoch)
+                    self._checked_sum("loss", total_loss, epoch)
                 if on_step:
                     on_step(step + 1, self._total_steps)
-        self._check_finite("loss", total_loss, epoch)
-        self._check_finite("weights", torch.nn.utils.get_total_norm(self._parameters), epoch)
+        loss = self._checked_sum("loss", total_loss, epoch) / steps
+        self._checked_sum("weights", torch.nn.utils.get_total_norm(self._parameters), epoch)
         lr = self._optimizer.param_groups[0]["lr"]
-        return Epoch(total_loss.item() / steps, lr, time.perf_counter() - started)
+        return Epoch(loss, lr, time.perf_counter() - started)
 
     def _subnets(self, seed: int, steps: int) -> Iterator[Sequence[Subnet]]:
         """The subnets that each step trains."""
@@ -167,28 +207,38 @@ class _Trainer:
         return Features(network.front_end(images.to(self._feature_dtype))), targets
 
     def _step(self, images: Tensor, labels: Tensor, subnets: Sequence[Subnet]) -> Tensor:
-        """One update from the subnets' summed gradients. Returns their mean loss."""
-        network, recipe = self._network, self._recipe
+        """One update from the subnets' summed gradients. Returns this rank's part of the loss."""
+        network, recipe, share = self._network, self._recipe, self._batches.own_share
         given, targets = self._inputs(images, labels)
         losses = []
-        for subnet in subnets:
+        for number, subnet in enumerate(subnets, 1):
             inputs = (given, subnet) if isinstance(network, Supernet) else (given,)
-            with torch.autocast(self._device.type, torch.bfloat16, enabled=self._bf16):
-                logits = network(*inputs, drop_path=recipe.drop_path)
-            loss = F.cross_entropy(logits, targets, label_smoothing=recipe.label_smoothing)
-            loss.backward()
+            with self._exchanging(number == len(subnets)):
+                with torch.autocast(self._device.type, torch.bfloat16, enabled=self._bf16):
+                    logits = self._forward(*inputs, drop_path=recipe.drop_path)
+                loss = F.cross_entropy(logits, targets, label_smoothing=recipe.label_smoothing)
+                # Gradients are averaged over the ranks, whose parts of a batch may differ in size.
+                loss.backward(torch.full_like(loss, share * self._ranks.count))
             losses.append(loss.detach())
         if recipe.clip_grad:
             torch.nn.utils.clip_grad_norm_(self._parameters, recipe.clip_grad, foreach=True)
         self._optimizer.step()
         self._optimizer.zero_grad()
-        return torch.stack(losses).mean()
+        return torch.stack(losses).mean() * share
 
-    def _check_finite(self, what: str, value: Tensor, epoch: int) -> None:
-        if math.isfinite(number := value.item()):
-            return
-        if self._images_finite:
-            cause = f"Training diverged: lower lr from {self._recipe.lr:g}, or raise warmup"
-        else:
-            cause = "Some training images hold NaN or infinity"
-        raise S4Error(f"the {what} became {number} in epoch {epoch + 1}. {cause}")
+    def _exchanging(self, gradients: bool) -> AbstractContextManager[None]:
+        if isinstance(self._forward, DistributedDataParallel) and not gradients:
+            return self._forward.no_sync()
+        return nullcontext()
+
+    def _checked_sum(self, what: str, value: Tensor, epoch: int) -> float:
+        """Over the ranks. All of them stop if it is not finite."""
+        found = self._ranks.gathered((value.item(), bool(self._images_finite)))
+        if not math.isfinite(number := sum(part for part, _ in found)):
+            if all(images_finite for _, images_finite in found):
+                cause = f"Training diverged: lower lr from {self._recipe.lr:g}, or raise warmup"
+            else:
+                cause = "Some training images hold NaN or infinity"
+            with self._ranks.together():
+                raise S4Error(f"the {what} became {number} in epoch {epoch + 1}. {cause}")
+        return number

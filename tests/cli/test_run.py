@@ -86,6 +86,6 @@ def test_an_interruption_or_a_full_device_ends_cleanly(
     def fail(*_, **__):
         raise failure
 
-    monkeypatch.setattr("s4ext.run.networks.train", fail)
+    monkeypatch.setattr("s4ext.run.networks.training", fail)
     status, _, err = command("run")
     assert status == expected and message in err and "100%" not in err

@@ -1,28 +1,23 @@
 import json
 import os
 import shutil
+from dataclasses import replace
 
 import pytest
+import torch
 from filelock import FileLock
 
 import s4ext
+from s4ext.run.checkpoint import load_checkpoint
 from s4ext.run.files import write_whole
 from s4ext.run.progress import Progress
 from tests.run import tiny
-
-
-class InterruptAt(Progress):
-    def __init__(self, task, done):
-        self.point = task, done
-
-    def advance(self, task, done=0, total=None):
-        if (task, done) == self.point:
-            raise KeyboardInterrupt
+from tests.run.tiny import InterruptAt
+from tests.targets import needs_gpu
 
 
 def journal_keys(folder):
-    lines = (folder / "journal.jsonl").read_text().splitlines()[1:]
-    return [json.loads(line)["key"] for line in lines]
+    return [record["key"] for record in tiny.journal(folder)]
 
 
 def assert_refused_untouched(folder, message, run):
@@ -68,15 +63,48 @@ def test_reused_work_still_counts_in_the_timings(job, copied):
     journal.write_text("".join(json.dumps(line) + "\n" for line in lines))
     (copied / "result.json").unlink()
     timings = tiny.run(job, copied)["timings"]
-    assert sum(timing["seconds"] // 1000 for timing in timings.values()) == len(records)
+    work = [record for record in records if record["kind"] in ("training", "scores")]
+    assert sum(timing["seconds"] // 1000 for timing in timings.values()) == len(work)
     assert (timings["retrain"]["seconds"] // 1000, timings["test"]["seconds"] // 1000) == (1, 2)
     assert sum(timing["share"] for timing in timings.values()) == pytest.approx(1)
+
+
+def test_the_epochs_before_a_cut_count_in_the_timings(job, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        tiny.run(job, tmp_path, progress=InterruptAt("Retrain the winner", 14))
+    path, (*_, search) = tmp_path / "checkpoint.safetensors", tiny.journal(tmp_path, "search")
+    reached = load_checkpoint(path, search["search"]["best"]["subnet"])
+    replace(reached, epochs=[replace(epoch, seconds=1000) for epoch in reached.epochs]).save(path)
+    assert tiny.run(job, tmp_path)["timings"]["retrain"]["seconds"] // 1000 == 2
+    assert tiny.journal(tmp_path, "training")[-1]["seconds"] // 1000 == 2 and not path.exists()
+
+
+def test_a_resumed_run_keeps_the_type_that_it_began_scoring_in(job, tmp_path, monkeypatch):
+    fastest = "s4ext.ops.library.fastest_dtype"
+    monkeypatch.setattr(fastest, lambda _: torch.bfloat16)
+    with pytest.raises(KeyboardInterrupt):
+        tiny.run(job, tmp_path, "evaluate.dtype=auto", progress=InterruptAt("Search", 0))
+    monkeypatch.setattr(fastest, lambda _: torch.float32)
+    tiny.run(job, tmp_path, "evaluate.dtype=auto")
+    *inherited, _ = tiny.journal(tmp_path, "scores")
+    assert {record["dtype"] for record in inherited} == {"bfloat16"}
+
+
+@needs_gpu
+def test_a_run_on_a_gpu_resumes_within_a_training(job, tmp_path):
+    whole = tiny.run(job, tmp_path / "whole", "device=cuda", "train.precision=fp32")
+    cut = InterruptAt("Train supernet 1", 9)
+    with pytest.raises(KeyboardInterrupt):
+        tiny.run(job, tmp_path / "cut", "device=cuda", "train.precision=fp32", progress=cut)
+    resumed = tiny.run(job, tmp_path / "cut", "device=cuda", "train.precision=fp32")
+    assert resumed["training"][0]["loss"] == pytest.approx(whole["training"][0]["loss"], abs=1e-3)
 
 
 def test_a_deleted_model_is_trained_again(job, finished, copied):
     (copied / "model.safetensors").unlink()
     assert tiny.untimed(tiny.run(job, copied)) == tiny.untimed(finished[1])
-    assert journal_keys(copied) == [*journal_keys(finished[0]), "model.safetensors"]
+    again = [*(f"model.safetensors, epoch {n + 1}" for n in range(4)), "model.safetensors"]
+    assert journal_keys(copied) == [*journal_keys(finished[0]), *again]
 
 
 def test_weights_that_the_user_replaced_are_neither_used_nor_overwritten(job, copied):
@@ -92,7 +120,11 @@ def test_a_changed_config_is_refused_with_the_difference(job, copied):
 
 def test_changed_images_are_refused(copied, tmp_path):
     other = tiny.write_job(tmp_path / "other", seed=1)
-    assert_refused_untouched(copied, "not those it began with", lambda: tiny.run(other, copied))
+    message = "not those it began with.*same sizes and classes"
+    assert_refused_untouched(copied, message, lambda: tiny.run(other, copied))
+    shutil.copy(other / "data/val.parquet", other / "data/test.parquet")
+    message = "test had 100 images and has 256"
+    assert_refused_untouched(copied, message, lambda: tiny.run(other, copied))
 
 
 @pytest.mark.parametrize("name", ["notes.txt", "config.yaml", "journal.jsonl"])
@@ -129,7 +161,7 @@ def test_a_newer_format_is_refused_by_name(job, copied, name):
 
 def test_a_damaged_journal_line_is_named(job, copied):
     path = copied / "journal.jsonl"
-    path.write_text(path.read_text().replace('{"kind":"training"', "{", 1))
+    path.write_text(path.read_text().replace('{"kind":"epoch"', "{", 1))
     assert_refused_untouched(copied, "line 2 is damaged", lambda: tiny.run(job, copied))
 
 

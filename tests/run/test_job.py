@@ -8,12 +8,9 @@ import s4ext
 from s4ext.cli.options import load_config
 from s4ext.run.clock import Clock
 from s4ext.run.preparation import set_up
+from s4ext.run.progress import Progress
 from tests.run import tiny
-
-
-def journal(folder, kind):
-    records = map(json.loads, (folder / "journal.jsonl").read_text().splitlines())
-    return [record for record in records if record["kind"] == kind]
+from tests.run.tiny import journal
 
 
 def accuracy(model, split):
@@ -112,6 +109,19 @@ def test_auto_times_the_back_ends_once_for_a_whole_run(job, tmp_path, monkeypatc
     monkeypatch.setattr("s4ext.evaluation.backend.calibrate", lambda *_: verdicts.pop())
     result = tiny.run(job, tmp_path, "evaluate.backend=auto")
     assert result["backend"] == "mixed-cpu" and len(result["training"]) > 2
+
+
+def test_a_supernet_that_learnt_nothing_is_doubted_once(job, finished, tmp_path):
+    class Listener(Progress):
+        def warned(self, message):
+            heard.append(message)
+
+    heard = []
+    result = tiny.run(job, tmp_path, "train.lr=1e-12", "explore.iterations=1", progress=Listener())
+    assert heard == result["warnings"] == [each["message"] for each in journal(tmp_path, "warning")]
+    (doubt,) = (message for message in heard if message.startswith("Supernet 1: "))
+    assert "raise train.epochs" in doubt
+    assert not any(message.startswith("Supernet") for message in finished[1]["warnings"])
 
 
 def test_each_second_counts_towards_the_innermost_stage():

@@ -1,5 +1,7 @@
 """A job that takes about a second."""
 
+import json
+
 import numpy as np
 
 from s4ext.cli.options import load_config
@@ -22,6 +24,15 @@ CLASS_NAMES = ("[red]", "grün", ":blue_heart:")
 IMAGES = {"train": 192, "val": 256, "test": 100}
 
 
+class InterruptAt(Progress):
+    def __init__(self, task, done):
+        self.point = task, done
+
+    def advance(self, task, done=0, total=None):
+        if (task, done) == self.point:
+            raise KeyboardInterrupt
+
+
 def write_job(folder, seed=0):
     """`tiny.yaml` and its `data`: noise that is a little brighter in the channel of its class."""
     for number, (split, count) in enumerate(IMAGES.items()):
@@ -41,6 +52,11 @@ def run(job, out, *overrides, progress=None):
 def contents(folder):
     files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".s4ext.lock")
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def journal(folder, kind=None):
+    _, *records = map(json.loads, (folder / "journal.jsonl").read_text().splitlines())
+    return [record for record in records if kind in (None, record["kind"])]
 
 
 def untimed(result):

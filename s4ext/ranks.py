@@ -1,0 +1,139 @@
+"""The processes of one job, as torchrun starts them. A job of one process needs no launcher."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from s4ext.devices import named_device
+from s4ext.errors import S4Error
+
+T = TypeVar("T")
+
+TIMEOUT_SECONDS = 1800
+
+
+class RankLostError(OSError):
+    """Another process of the job has ended, or has stopped answering."""
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """Every rank must call `gathered`, `together` and `from_first` in the same order."""
+
+    index: int = 0
+    count: int = 1
+    local_index: int = 0
+    """Among the ranks on this machine."""
+    timeout: timedelta = timedelta(seconds=TIMEOUT_SECONDS)
+
+    @property
+    def is_first(self) -> bool:
+        return self.index == 0
+
+    def share(self, items: int) -> slice:
+        """This rank's part of so many items. In rank order, the parts hold each item once."""
+        return slice(items * self.index // self.count, items * (self.index + 1) // self.count)
+
+    def device(self, name: str) -> torch.device:
+        """Each rank takes the GPU of its own number."""
+        if self.count > 1 and name.startswith("cuda:"):
+            raise S4Error(
+                f"every rank would use {name}: set device to cuda, and choose the GPUs with "
+                "CUDA_VISIBLE_DEVICES"
+            )
+        device = named_device(name)
+        if self.count == 1 or device.type == "cpu":
+            return device
+        if self.local_index >= (gpus := torch.cuda.device_count()):
+            raise S4Error(f"each rank needs a GPU, and PyTorch sees {gpus}: lower --nproc-per-node")
+        torch.cuda.set_device(self.local_index)
+        return torch.device("cuda", self.local_index)
+
+    def gathered(self, value: T) -> list[T]:
+        """Each rank's value, in rank order."""
+        values = [value] * self.count
+        if self.count > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If any rank fails inside, all raise its error. Inside, none may wait for another."""
+        failure = None
+        try:
+            yield
+        except (S4Error, OSError) as error:
+            if self.count == 1:
+                raise
+            failure = isinstance(error, S4Error), str(error)
+        failures = self.gathered(failure)
+        for index, found in enumerate(failures):
+            if found:
+                is_mistake, message = found
+                origin = "" if index == 0 else f"on rank {index}, "
+                shared = (S4Error if is_mistake else OSError)(origin + message)
+                shared.add_note(_ON_EVERY_RANK)
+                raise shared
+
+    def from_first(self, compute: Callable[[], T]) -> T:
+        """Only the first rank computes it, and the others get a copy."""
+        box: list[Any] = [None]
+        with self.together():
+            if self.is_first:
+                box[0] = compute()
+        own = box[0]
+        if self.count > 1:
+            dist.broadcast_object_list(box, src=0)
+        return own if self.is_first else box[0]
+
+    def group_for(self, device: torch.device) -> dist.ProcessGroup | None:
+        """The group that averages gradients on this device. None is the default one, on gloo."""
+        if device.type == "cuda" and self not in _gpu_groups:
+            _gpu_groups[self] = dist.new_group(backend="nccl", timeout=self.timeout)
+        return _gpu_groups[self] if device.type == "cuda" else None
+
+
+ALONE = Ranks()
+
+_ON_EVERY_RANK = "Every rank raises this."
+_gpu_groups: dict[Ranks, dist.ProcessGroup] = {}
+
+
+def launched_ranks() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def is_on_every_rank(error: BaseException) -> bool:
+    return _ON_EVERY_RANK in getattr(error, "__notes__", ())
+
+
+@contextmanager
+def joined(timeout_seconds: float = TIMEOUT_SECONDS) -> Iterator[Ranks]:
+    """Connect to the job's other processes. None waits longer than the timeout for another."""
+    if launched_ranks() == 1:
+        yield ALONE
+        return
+    timeout = timedelta(seconds=timeout_seconds)
+    try:
+        dist.init_process_group("gloo", timeout=timeout)
+        local_index = int(os.environ.get("LOCAL_RANK", "0"))
+        yield Ranks(dist.get_rank(), dist.get_world_size(), local_index, timeout)
+        dist.destroy_process_group()
+    except RuntimeError as error:
+        # Gloo raises plain RuntimeErrors, which name its source files.
+        if not (isinstance(error, dist.DistError) or "gloo" in str(error)):
+            raise
+        raise RankLostError(
+            f"another rank has ended, or gave no answer for {timeout_seconds:g} s: the same "
+            f"command resumes the run. PyTorch said: {str(error).splitlines()[0]}"
+        ) from None
+    finally:
+        _gpu_groups.clear()

@@ -1,0 +1,196 @@
+"""Several processes, on gloo over the loopback interface."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import load_file, save_file
+
+import s4ext
+from s4ext.ranks import ALONE, Ranks, joined
+from s4ext.training.division import divided_batch
+from s4ext.training.recipe import Recipe
+from s4ext.training.trainer import Trainer, training
+from tests.families.backbones import tiny_backbone
+from tests.networks import random_images, small_supernet
+from tests.run import tiny
+from tests.run.processes import (
+    PATIENCE_SECONDS,
+    Process,
+    free_port,
+    run_command,
+    run_ranks,
+    signal_in_stage,
+    start_ranks,
+)
+from tests.run.test_starts import BRIEF, FAMILIES
+
+
+def result_in(folder):
+    return json.loads((folder / "out/result.json").read_text())
+
+
+def assert_all_succeed(ends):
+    assert [status for status, _ in ends] == [0] * len(ends), ends
+
+
+@given(st.integers(1, 70), st.integers(1, 70), st.integers(1, 9), st.booleans())
+def test_the_ranks_parts_hold_each_image_of_a_batch_once(size, images, count, mixes):
+    recipe = Recipe(batch_size=2 * size if mixes else size, mixup=float(mixes))
+    whole = min(recipe.batch_size, images) // (1 + mixes) * (1 + mixes)
+    if whole < count * (1 + mixes):
+        with pytest.raises(s4ext.S4Error, match="at least"):
+            divided_batch(recipe, images, Ranks(0, count))
+        return
+    parts = [range(whole)[divided_batch(recipe, images, Ranks(i, count))[1]] for i in range(count)]
+    assert [image for part in parts for image in part] == list(range(whole))
+    assert all(part and not (mixes and len(part) % 2) for part in parts)
+
+
+def trained(sampling, ranks):
+    """In float64, so that the order of a sum makes no visible difference."""
+    supernet = small_supernet().double()
+    data = random_images(supernet.family, 33), torch.arange(33) % 7
+    recipe = Recipe(epochs=2, batch_size=11, flip=False, sampling=sampling, precision="fp32")
+    with training(supernet, data, recipe, 0, ranks) as trainer:
+        losses = [trainer.run_epoch(epoch, None).loss for epoch in range(2)]
+    return supernet.state_dict() | {"losses": torch.tensor(losses)}
+
+
+def train_as_a_rank(sampling):
+    with joined() as ranks:
+        save_file(trained(sampling, ranks), "trained")
+
+
+@pytest.mark.parametrize(("sampling", "count"), [("single", 2), ("sandwich", 3)])
+def test_ranks_train_the_weights_that_one_process_would(tmp_path, sampling, count):
+    assert_all_succeed(run_ranks([partial(train_as_a_rank, sampling)] * count, tmp_path))
+    first, *others = (load_file(tmp_path / f"rank{rank}/trained") for rank in range(count))
+    torch.testing.assert_close(first, trained(sampling, ALONE), atol=1e-6, rtol=1e-6)
+    for other in others:
+        torch.testing.assert_close(other, first, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_ranks_mark_every_image_as_one_process_does(job, finished, tmp_path, count):
+    def marks(folder):
+        return [(each["key"], each["marks"]) for each in tiny.journal(folder, "scores")]
+
+    (tmp_path / "rank0").mkdir()
+    out = shutil.copytree(finished[0], tmp_path / "rank0/out")
+    lines = (out / "journal.jsonl").read_text().splitlines(keepends=True)
+    (out / "journal.jsonl").write_text("".join(line for line in lines if '"marks"' not in line))
+    (out / "result.json").unlink()
+    assert_all_succeed(run_ranks([run_command(job)] * count, tmp_path))
+    assert marks(out) == marks(finished[0]) and marks(out)
+    assert tiny.untimed(result_in(out.parent)) == tiny.untimed(finished[1])
+
+
+def test_torchrun_runs_the_whole_job_and_prints_it_once(job, tmp_path):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    loopback = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
+    (arguments,) = run_command(job, "--json").args
+    done = subprocess.run(
+        [*launcher, *loopback, "-m", "s4ext", *arguments],
+        cwd=tmp_path,
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+        timeout=PATIENCE_SECONDS,
+    )
+    assert done.returncode == 0 and done.stderr.count("Train supernet 1") == 1, done.stderr
+    result, test = json.loads(done.stdout), s4ext.load_data(job / "data").test
+    hits = s4ext.load_model(tmp_path / "out")(test.images).argmax(1) == test.labels
+    assert result == result_in(tmp_path)
+    assert result["best"]["test_accuracy"] == hits.double().mean() > 0.7
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_runs_and_only_the_first_rank_writes(job, tmp_path, name):
+    overrides = [
+        f"family={FAMILIES[name].replace('BACKBONE', tiny_backbone(tmp_path))}",
+        "space={embed_dim: [4, 8], depth: [1, 2], mlp_ratio: [1, 2]}",
+        "budget.params=1M",
+        "evaluate.backend=auto",
+        *BRIEF,
+        "train={recipe: deit, epochs: 2, batch_size: 94}",
+    ]
+    command = run_command(job, *(f"--set={override}" for override in overrides))
+    assert_all_succeed(run_ranks([command] * 2, tmp_path))
+    test = s4ext.load_data(job / "data").test
+    hits = s4ext.load_model(tmp_path / "rank0/out")(test.images).argmax(1) == test.labels
+    assert result_in(tmp_path / "rank0")["best"]["test_accuracy"] == hits.double().mean()
+    assert not list((tmp_path / "rank1").iterdir())
+
+
+def test_a_dead_rank_ends_the_job_which_resumes_with_another_number(job, tmp_path):
+    outputs = ""
+    for count, moment in [(2, ("train_supernets", 9)), (3, ("search", 2)), (2, ("retrain", 15))]:
+        kill = partial(signal_in_stage, signal.SIGKILL, *moment)
+        *others, last = run_ranks([run_command(job)] * count, tmp_path, kill)
+        assert last[0] == -signal.SIGKILL
+        for status, output in others:
+            assert status == 1 and "another rank has ended" in output, output
+            outputs += output
+    status, output = Process(run_command(job), tmp_path / "rank0").wait()
+    assert "Train supernet 1     resumes after epoch 1" in outputs
+    assert status == 0 and "Retrain the winner   resumes after epoch 2" in output
+    assert result_in(tmp_path / "rank0")["best"]["test_accuracy"] > 0.7
+
+
+def test_ranks_that_are_killed_and_resumed_end_as_if_left_alone(job, tmp_path_factory):
+    alone, killed = (tmp_path_factory.mktemp(name) for name in ("alone", "killed"))
+    command = [run_command(job)] * 2
+    assert_all_succeed(run_ranks(command, alone))
+    run_ranks(command, killed, partial(signal_in_stage, signal.SIGTERM, "train_supernets", 9))
+    assert_all_succeed(run_ranks(command, killed))
+    assert tiny.untimed(result_in(killed / "rank0")) == tiny.untimed(result_in(alone / "rank0"))
+
+
+def test_a_rank_that_hangs_ends_the_job_after_the_timeout(job, tmp_path):
+    freeze = partial(signal_in_stage, signal.SIGSTOP, "train_supernets", 2)
+    first, frozen = start_ranks([run_command(job, "--rank-timeout", 10)] * 2, tmp_path, freeze)
+    try:
+        status, output = first.wait()
+    finally:
+        frozen.process.kill()
+    assert status == 1 and "no answer for 10 s" in output and "Train supernet 1" in output
+
+
+def poison_the_images():
+    inputs = Trainer._inputs
+    Trainer._inputs = lambda self, images, labels: inputs(self, images * torch.nan, labels)
+
+
+def test_what_one_rank_finds_wrong_stops_them_all(job, tmp_path):
+    def assert_stopped(message, first, second, prepare=None):
+        for status, output in run_ranks([first, second], tmp_path, prepare):
+            assert status == 2 and output.count("error: ") == 1 and message in output, output
+
+    command, other = run_command(job), tiny.write_job(tmp_path / "other", seed=1)
+    assert_stopped("seed is 0 on rank 0 and 1 here", command, run_command(job, "--seed", 1))
+    assert_stopped("on rank 1, nowhere does not", command, run_command(job, "--data", "nowhere"))
+    assert_stopped("are not those of rank 0", command, run_command(other))
+    lone = run_command(job, "--set", "retrain.batch_size=1")
+    assert_stopped("retrain: 2 ranks need a batch of at least 2", lone, lone)
+    assert not tiny.contents(tmp_path / "rank0")
+    assert_stopped("Some training images hold NaN", command, command, poison_the_images)
+
+
+def test_each_rank_takes_the_gpu_of_its_number(monkeypatch):
+    chosen = []
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "set_device", chosen.append)
+    assert Ranks(3, 4, 1).device("cuda") == torch.device("cuda", 1) and chosen == [1]
+    with pytest.raises(s4ext.S4Error, match="lower --nproc-per-node"):
+        Ranks(2, 4, 2).device("cuda")
+    with pytest.raises(s4ext.S4Error, match="every rank would use cuda:1"):
+        Ranks(0, 2, 0).device("cuda:1")

@@ -1,0 +1,82 @@
+"""What each format version wrote still opens, and what a later one may write is refused."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+import s4ext
+from s4ext.run import checkpoint, config, files, journal
+from s4ext.supernet import storage
+from tests.cli.conftest import command  # noqa: F401
+from tests.run import tiny
+from tests.stored import make
+
+VERSIONS = sorted(Path(__file__).parent.glob("format-*"))
+
+
+@pytest.fixture(params=VERSIONS, ids=lambda folder: folder.name)
+def s4ext_command(request, command, tmp_path):  # noqa: F811
+    """Runs in a copy of one version's folder."""
+    shutil.copytree(request.param, tmp_path, dirs_exist_ok=True)
+    return command
+
+
+def read(path):
+    return json.loads(Path(path).read_text())
+
+
+def test_the_newest_version_has_a_folder():
+    formats = [module.FORMAT for module in (checkpoint, config, journal, storage)]
+    newest = max(*formats, files.RESULT_FORMAT, files.TRAINING_FORMAT)
+    assert {folder.name for folder in VERSIONS} == {f"format-{n + 1}" for n in range(newest)}
+
+
+def test_the_networks_give_the_logits_that_they_gave(s4ext_command):
+    torch.testing.assert_close(make.logits(), read("logits.json"), atol=1e-4, rtol=0)
+    exported = s4ext.load_model("exported")(s4ext.load_data("data.npz").test.images)
+    torch.testing.assert_close(exported.tolist(), read("logits.json")["model"], atol=1e-4, rtol=0)
+
+
+def test_a_finished_run_is_read_scored_and_reported(s4ext_command):
+    result = read("finished/result.json")
+    status, out, _ = s4ext_command("run", "finished/config.yaml", "--out", "finished", "--json")
+    assert status == 0 and json.loads(out) == result
+    assert f"{result['best']['params']:,}" in Path("finished/report.html").read_text()
+
+    arguments = ["--subnets", "finished/result.json", "--set", "evaluate.dtype=fp32", "--json"]
+    status, out, err = s4ext_command("evaluate", "finished", *arguments)
+    assert status == 0 and "warning" not in err
+    assert json.loads(out)["subnets"][0]["accuracy"] == result["best"]["inherited_accuracy"]
+    assert s4ext_command("search", "trained")[0] == 0
+
+
+def test_an_unfinished_run_carries_on_from_its_checkpoint(s4ext_command):
+    assert s4ext_command("report", "unfinished")[0] == 0
+    status, out, err = s4ext_command("run", "config.yaml", "--out", "unfinished", "--json")
+    result, expected = json.loads(out), read("finished/result.json")
+    assert status == 0 and "resumes after epoch 1" in err
+    assert result["best"]["subnet"] == expected["best"]["subnet"]
+    losses = result["training"][-1]["loss"]
+    assert losses == pytest.approx(expected["training"][-1]["loss"], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"), [("newer", "has format 99"), ("cut", "is damaged: delete it")]
+)
+def test_a_checkpoint_that_cannot_be_read_is_named_and_kept(s4ext_command, spoil, message):
+    path = Path("unfinished/checkpoint.safetensors")
+    if spoil == "newer":
+        with safe_open(path, "pt") as file:
+            header = json.loads(file.metadata()["s4ext"]) | {"format": 99}
+        save_file(load_file(path), path, {"s4ext": json.dumps(header)})
+    else:
+        path.write_bytes(path.read_bytes()[:-9])
+    before = tiny.contents(path.parent)
+    status, _, err = s4ext_command("run", "config.yaml", "--out", "unfinished")
+    assert status == 2 and f"{path} {message}" in err
+    assert tiny.contents(path.parent) == before
