@@ -44,6 +44,7 @@ _STYLE = {
     "axes.axisbelow": True,
     "axes.formatter.useoffset": False,
     "axes.titlesize": 12,
+    "lines.markeredgewidth": 0,
     "grid.color": COLORS["rule"],
     "xtick.color": COLORS["faint"],
     "xtick.labelcolor": COLORS["muted"],
@@ -53,8 +54,9 @@ _STYLE = {
 _NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
 _BACKING = {"facecolor": "white", "edgecolor": "none", "alpha": 0.85, "pad": 1}
 _OPENING = Markup(
-    '<svg id="{}" xmlns="http://www.w3.org/2000/svg" xmlns:xlink="http://www.w3.org/1999/xlink" '
-    'viewBox="0 0 {:g} {:g}" role="img"><title>{}</title>'
+    '<svg id="{name}" role="img" viewBox="0 0 {0:g} {1:g}" width="{0:g}pt" height="{1:g}pt" '
+    'xmlns="http://www.w3.org/2000/svg" xmlns:xlink="http://www.w3.org/1999/xlink">'
+    "<title>{title}</title>"
 )
 
 
@@ -67,8 +69,8 @@ def svg(plot: plots.Plot) -> Markup:
     body = re.split(r"<svg[^>]*>", written.getvalue(), maxsplit=1)[1]
     # Every plot names its groups alike, and a page's ids must differ.
     body = re.sub(r'(?m)^ +|(?<=<g) id="[^"]*"', "", body)
-    size = figure.get_size_inches() * 72
-    return _OPENING.format(plot.name, *size, plot.description) + Markup(body.rstrip())
+    opening = _OPENING.format(*figure.bbox.size, name=plot.name, title=plot.description)
+    return opening + Markup(body.rstrip())
 
 
 def series_color(index: int) -> str:
@@ -98,8 +100,7 @@ def _path(plot: plots.PathPlot) -> Figure:
         axes.set_xlim(0.6, len(spaces) + 0.4)
         axes.margins(y=0.12)
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
-        values = sorted({value for _, value in choices})
-        ticks = values[:: -(-len(values) // 5)]
+        ticks = _spread(sorted({value for _, value in choices}), most=5)
         axes.set_yticks(ticks, [f"{value:g}" for value in ticks])
         if index + 2 >= len(plot.choices):
             axes.set_xlabel("Space", labelpad=1)
@@ -119,7 +120,7 @@ def _gradient(plot: plots.GradientPlot) -> Figure:
         xerr=list(plot.errors.values()),
         color=[COLORS["budget" if name in plot.overruled else "data"] for name in plot.gains],
         alpha=0.55,
-        error_kw={"ecolor": COLORS["ink"], "elinewidth": 1.2, "capsize": 3},
+        error_kw={"ecolor": COLORS["ink"], "elinewidth": 1.2, "capsize": 3, "capthick": 1.2},
     )
     axes.axvline(0, color=COLORS["muted"], linewidth=0.8)
     axes.set_yticks(rows, list(plot.gains), color=COLORS["ink"])
@@ -137,7 +138,7 @@ def _survey(plot: plots.SurveyPlot) -> Figure:
     _dots(axes, plot.within, COLORS["data"], 3.5, alpha=0.6)
     mean = plot.mean[1]
     axes.axhline(mean, color=COLORS["accent"], linewidth=1)
-    axes.plot(*plot.mean, "D", color=COLORS["accent"], markersize=8, markeredgecolor="white")
+    axes.plot(*plot.mean, "D", color=COLORS["accent"], markersize=8, mec="white", mew=1)
     axes.set_ylim(plot.span)
     return figure
 
@@ -172,7 +173,7 @@ def _front(plot: plots.FrontPlot) -> Figure:
 @_draw.register
 def _loss(plot: plots.LossPlot) -> Figure:
     figure = _figure(200)
-    axes = _axes(figure, 56, 40, 232, 152)
+    axes = _axes(figure, 60, 40, 226, 152)
     for index, training in enumerate(plot.trainings):
         done = len(training.losses)
         axes.plot(
@@ -192,24 +193,33 @@ def _loss(plot: plots.LossPlot) -> Figure:
     return figure
 
 
+def _spread(values: list[float], most: int) -> list[float]:
+    """Those of the ascending values that leave room for each other's labels."""
+    kept = values[:1]
+    for value in values[1:]:
+        if (value - kept[-1]) * (most - 1) >= values[-1] - values[0]:
+            kept.append(value)
+    return kept
+
+
 def _figure(height: float) -> Figure:
     return Figure(figsize=(_WIDTH / 72, height / 72), dpi=72)
 
 
 def _axes(figure: Figure, left: float, bottom: float, width: float, height: float) -> Axes:
     """Placed by hand, in points: a layout engine would draw every plot twice."""
-    across, up = figure.get_size_inches() * 72
+    across, up = figure.bbox.size
     return figure.add_axes((left / across, bottom / up, width / across, height / up))
 
 
 def _against_size(axis: plots.SizeAxis, label: str) -> tuple[Figure, Axes]:
     figure = _figure(240)
-    axes = _axes(figure, 54, 40, 228, 180)
+    axes = _axes(figure, 60, 40, 224, 180)
     axes.set(xlim=axis.span, xlabel=MEASURES[axis.measure].capitalize(), ylabel=label)
     sizes = EngFormatter(sep="")
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 2.5, 5, 10]))
     axes.xaxis.set_major_formatter(sizes)
-    axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10]))
     axes.grid(axis="y")
     if axis.upper:
         _limit(axes, axis.upper, f"budget {sizes(axis.upper)}", at_top=True)
@@ -240,7 +250,7 @@ def _limit(axes: Axes, size: int, label: str, at_top: bool) -> None:
 
 def _dots(axes: Axes, points: Sequence[plots.Point], color: str, size: float, **more: Any) -> None:
     x, y = [point[0] for point in points], [point[1] for point in points]
-    axes.plot(x, y, "o", color=color, markersize=size, **{"markeredgewidth": 0} | more)
+    axes.plot(x, y, "o", color=color, markersize=size, **more)
 
 
 def _rings(axes: Axes, points: Sequence[plots.Point]) -> None:

@@ -28,7 +28,7 @@ def path(run: RunState) -> list[Space]:
         # A finished run searches where it ended, unless nothing fits there.
         is_empty = run.finished and run.searched != run.reached
         visits.append((run.reached, 0.0 if is_empty else None))
-    arrivals = [{}, *(each["direction"] for each in run.iterations)]
+    arrivals: list[Direction] = [{}, *(each["direction"] for each in run.iterations)]
     # S3 can come to a space twice.
     searched = max((i for i, (own, _) in enumerate(visits) if own == run.searched), default=None)
     return [

@@ -119,7 +119,7 @@ def _finished(folder: Path, header: Record, result: Record) -> RunState:
             Training(each["weights"], each["loss"], len(each["loss"]))
             for each in result["training"]
         ],
-        seconds={stage: timing["seconds"] for stage, timing in result["timings"].items()},
+        seconds={stage: own["seconds"] for stage, own in result["timings"].items() if own["share"]},
         scored_by=result,
     )
 

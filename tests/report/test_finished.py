@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 
 import s4ext
 from s4ext.report import plots
+from s4ext.report.drawing import COLORS
 from tests.report.pages import Scatter, loaded_model, part, report, rows, text
 from tests.run import tiny
 
@@ -57,6 +58,25 @@ def test_each_gradient_has_its_errors_and_blocked_moves(page, finished):
         ]
         expected = [{k: v for k, v in move.items() if v} for move in iteration["blocked"]]
         assert sorted(listed, key=str) == sorted(expected, key=str)
+
+
+def test_the_error_bars_span_one_standard_error_each_way(page, finished):
+    for number, iteration in enumerate(finished[1]["iterations"], 1):
+        svg = part(page, f"gradient-{number}")
+        ticks = [
+            (float(label.get("x")), float(label.text.replace("\N{MINUS SIGN}", "-")))
+            for label in svg.iter("text")
+            if label.text[-1].isdigit()
+        ]
+        scale = np.poly1d(np.polyfit(*np.transpose(ticks), 1))
+        bars = [path for path in svg.iter("path") if path.get("clip-path")]
+        ends = [bar.get("d").split()[1::3] for bar in bars if COLORS["ink"] in bar.get("style")]
+        gains, errors = (
+            100 * np.array(list(iteration[name].values()))
+            for name in ("gradient", "standard_error")
+        )
+        expected = np.transpose([gains - errors, gains + errors])
+        assert_allclose(scale(np.array(ends, dtype=float)), expected, atol=1e-3)
 
 
 def test_it_says_when_the_budget_blocks_the_gradients_own_direction(copied):
