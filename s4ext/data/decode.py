@@ -15,7 +15,7 @@ import torch
 from PIL import Image, UnidentifiedImageError
 
 from s4ext.data.cache import Pixels, Store
-from s4ext.data.pixels import DAMAGE, as_picture, is_grey, to_pixels
+from s4ext.data.pixels import DAMAGE, as_picture, is_grey, to_pixels, too_large
 from s4ext.data.shard import Shard, StoredImage
 from s4ext.errors import S4Error
 
@@ -115,6 +115,8 @@ def _opened(image: StoredImage) -> Iterator[Image.Image]:
         else:
             with Image.open(name if contents is None else BytesIO(contents)) as picture:
                 yield picture
+    except Image.DecompressionBombError:
+        raise too_large(name) from None
     except DAMAGE as error:
         cause = getattr(error, "strerror", None) or error
         if isinstance(error, UnidentifiedImageError):

@@ -14,6 +14,9 @@ from s4ext.errors import S4Error
 DAMAGE = (OSError, SyntaxError, ValueError, EOFError, struct.error, Image.DecompressionBombError)
 """What Pillow raises for a broken image."""
 
+MAX_PIXELS = 178_956_970
+"""In one stored image. It is Pillow's own limit, which it checks before it decodes."""
+
 _MODE_OF_CHANNELS = {1: "L", 3: "RGB"}
 _AS_32 = ("PPM", "PNG")
 # Grey or colour, each with or without transparency.
@@ -21,6 +24,10 @@ _CHANNEL_COUNTS = (1, 2, 3, 4)
 _ROUNDING = 1e-3
 # Floats that stay below this were more likely divided by a deviation than left at 0 to 255.
 _MAX_NORMALISED = 16
+
+
+def too_large(name: object) -> S4Error:
+    return S4Error(f"{name} is too large: an image has {MAX_PIXELS:,} pixels at most")
 
 
 def is_grey(image: Image.Image) -> bool:

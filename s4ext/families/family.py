@@ -15,8 +15,10 @@ from s4ext.errors import S4Error
 from s4ext.families.front_end import FrontEnd
 from s4ext.families.step import Step
 from s4ext.space import Layout, Subnet, count, steps_of
+from s4ext.space.values import shown
 
 FAMILIES: dict[str, type[Family]] = {}
+MAX_IMAGE_SIZE = 8192
 
 
 class Family(Layout[Step]):
@@ -83,4 +85,6 @@ class Family(Layout[Step]):
             value = getattr(self, field)
             if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
                 raise S4Error(f"{field} must be a positive whole number, not {value!r}")
+            if field == "image_size" and int(value) > MAX_IMAGE_SIZE:
+                raise S4Error(f"image_size is at most {MAX_IMAGE_SIZE:,}, not {shown(value)}")
             object.__setattr__(self, field, int(value))

@@ -19,7 +19,7 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from s4ext.data.layouts.listing import split_in
-from s4ext.data.pixels import channels_first, to_bytes, white_of
+from s4ext.data.pixels import MAX_PIXELS, channels_first, to_bytes, too_large, white_of
 from s4ext.data.shard import Shard, StoredImage, file_versions, labels_and_names
 from s4ext.errors import S4Error, S4Warning
 
@@ -112,6 +112,8 @@ def _white(images: _Array) -> int:
             f"{images} must have the shape [images, height, width], with channels second or last "
             f"if there are any, not {list(shape)}"
         )
+    if math.prod(sorted(shape[1:])[-2:]) > MAX_PIXELS:
+        raise too_large(f"{images}, of shape {list(shape)},")
     # These need no look at the pixels.
     if dtype == np.uint8 or dtype.kind not in "buif":
         return white_of(dtype, [0, 255], f"the pixels of {images}")
