@@ -11,12 +11,13 @@ from s4ext.errors import S4Error
 
 # An alias counts towards each of these as all that it stands for.
 MAX_BYTES = 64 * 1024
-MAX_VALUES = 5000
+MAX_VALUES = 2000
 MAX_NESTING = 20
 
 _TAG = "tag:yaml.org,2002:"
 _FIXES = {
     "'\\t'": "use spaces, not tabs",
+    "'`'": "remove the Markdown fence around the settings",
     "escape": "put a path with backslashes in single quotes",
 }
 
@@ -34,6 +35,12 @@ class _Loader(yaml.SafeLoader):
         # Text copied from a web page has no-break spaces, which YAML would take for letters.
         self.buffer: str = self.buffer.replace("\N{NO-BREAK SPACE}", " ")
         self._values = self._characters = self._nesting = 0
+
+    def fetch_flow_collection_start(self, token: Any) -> None:
+        """The scanner reads far ahead of `compose_node`, and slows with each open bracket."""
+        if self.flow_level > MAX_NESTING:
+            self._count("", self.flow_level, self.get_mark())
+        super().fetch_flow_collection_start(token)
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         event = self.peek_event()
@@ -84,7 +91,7 @@ class _Loader(yaml.SafeLoader):
 
 # People write `!!float 1e-3` because other readers take 1e-3 for text.
 for _kind in ("bool", "int", "float", "timestamp"):
-    _Loader.add_constructor(_TAG + _kind, lambda loader, node: loader.construct_yaml_str(node))
+    _Loader.add_constructor(_TAG + _kind, _Loader.yaml_constructors[f"{_TAG}str"])
 
 
 def read_yaml(path: Path) -> Any:

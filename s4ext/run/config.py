@@ -206,6 +206,7 @@ class Config(ScoringConfig, TrainingConfig):
         name = options.pop("name", defaults.get("name"))
         if name is None:
             raise S4Error(f"family.name is missing: it is one of {', '.join(FAMILIES)}")
+        name = name.lower() if isinstance(name, str) else name
         check_option("family.name", name, list(FAMILIES))
         taken = {field.name for field in fields(FAMILIES[name]) if field.init}
         options = {key: value for key, value in defaults.items() if key in taken} | options

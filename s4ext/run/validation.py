@@ -16,7 +16,14 @@ from s4ext.training.recipe import Recipe
 ModelT = TypeVar("ModelT", bound=BaseModel)
 
 _MOST_PROBLEMS = 5
-_OTHER_NAMES = {"flops": "macs", "learning_rate": "lr", "width": "embed_dim", "dataset": "data"}
+_OTHER_NAMES = {
+    **dict.fromkeys(("flops", "gflops", "gmacs", "max_flops", "max_macs"), "macs"),
+    # By its letters alone this is nearest to its opposite, min_params.
+    "max_params": "params",
+    "learning_rate": "lr",
+    "width": "embed_dim",
+    "dataset": "data",
+}
 _NOT_A_SECTION = ("model_type", "dataclass_type", "dict_type")
 
 

@@ -28,7 +28,7 @@ def nothing_fits(space: SearchSpace, budget: Budget) -> str:
 
 
 def not_legal(space: SearchSpace, budget: Budget) -> str:
-    too_large = _is_over(space, budget)
+    too_large = is_over(space, budget)
     cause = f"its {budget.rule} subnet is too large" if too_large else "no subnet meets the limits"
     sizes = "; ".join(f"{rule} {_sizes(space, getattr(space, rule), budget)}" for rule in RULES)
     nearest = _nearest_legal(space, budget)
@@ -47,7 +47,7 @@ def _sizes(space: SearchSpace, subnet: Subnet, budget: Budget) -> str:
     return text
 
 
-def _is_over(space: SearchSpace, budget: Budget) -> bool:
+def is_over(space: SearchSpace, budget: Budget) -> bool:
     _, params, macs = limits_of(budget)
     subnet = getattr(space, budget.rule)
     return bool(
@@ -61,14 +61,14 @@ def _is_under(space: SearchSpace, budget: Budget) -> bool:
 
 def _nearest_legal(space: SearchSpace, budget: Budget) -> SearchSpace | None:
     """The legal space that takes the fewest steps to reach."""
-    signs = (-1,) if _is_over(space, budget) else (1,) if _is_under(space, budget) else (-1, 1)
+    signs = (-1,) if is_over(space, budget) else (1,) if _is_under(space, budget) else (-1, 1)
     for direction in islice(_shifts(space, signs), _MAX_SHIFTS_TRIED):
         try:
             moved = space.shifted(direction)
         except S4Error:
             continue
         # Two single subnets rule out most shifts, without building a table.
-        if not (_is_over(moved, budget) or _is_under(moved, budget)) and moved.is_legal(budget):
+        if not (is_over(moved, budget) or _is_under(moved, budget)) and moved.is_legal(budget):
             return moved
     return None
 

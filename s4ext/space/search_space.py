@@ -197,7 +197,8 @@ class SearchSpace:
 
     def check_legal(self, budget: Budget) -> None:
         """Unless legal, raise `BudgetError` with the sizes and the nearest legal shift."""
-        if not self.is_legal(budget):
+        # One subnet's size spares a wide space the seconds that its table takes.
+        if refusals.is_over(self, checked_budget(budget)) or not self.is_legal(budget):
             raise BudgetError(refusals.not_legal(self, budget))
 
     def to_dict(self) -> dict[str, Any]:

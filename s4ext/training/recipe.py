@@ -104,8 +104,11 @@ def recipe_settings(name: str, overrides: dict[str, Any]) -> dict[str, Any]:
     if not isinstance(name, str) or name not in RECIPES:
         raise S4Error(f"recipe is {' or '.join(RECIPES)}, not {name!r}")
     settings = RECIPES[name] | overrides
-    if name == "deit" and "lr" not in overrides and isinstance(settings["batch_size"], Real):
-        settings["lr"] *= settings["batch_size"] / _DEIT_LR_BATCH
+    batch, (low, high) = settings.get("batch_size", 0), _RANGES["batch_size"]
+    # Any other batch is for `Recipe` to refuse.
+    is_valid = isinstance(batch, Integral) and low <= int(batch) <= high
+    if name == "deit" and "lr" not in overrides and is_valid:
+        settings["lr"] *= batch / _DEIT_LR_BATCH
     return settings
 
 

@@ -18,9 +18,9 @@ def levels(first, next_level, count=30):
 
 EXCESSES = {
     "size": ("#" * 65_537, "over 64 KiB"),
-    "values": (f"a: [{'1,' * 30_000}]", "5,000 names and values"),
-    "laughs": (levels("lol", "[@, @, @, @, @, @, @, @, @]"), "line 5: .*5,000 names and values"),
-    "merges": (levels("{k: v}", "{<<: [@, @, @, @]}"), "5,000 names and values"),
+    "values": (f"a: [{'1,' * 30_000}]", "2,000 names and values"),
+    "laughs": (levels("lol", "[@, @, @, @, @, @, @, @, @]"), "line 5: .*2,000 names and values"),
+    "merges": (levels("{k: v}", "{<<: [@, @, @, @]}"), "2,000 names and values"),
     "long text": (levels("x" * 30_000, "[@, @]", 2), "64 KiB of text"),
     "brackets": ("a: " + "[" * 60_000, "20 levels"),
     "braces": ("{a: " * 15_000, "20 levels"),
@@ -50,7 +50,7 @@ def test_excess_is_refused_in_a_short_message(tmp_path, read, text, message):
     ("text_of", "limit"),
     [
         (lambda count: "a" + " " * (count - 1), 65_536),
-        (lambda count: f"[{'x,' * (count - 1)}]", 5000),
+        (lambda count: f"[{'x,' * (count - 1)}]", 2000),
         (lambda count: "[" * count + "x" + "]" * count, 20),
     ],
 )

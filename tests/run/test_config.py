@@ -41,6 +41,7 @@ def test_the_example_means_what_it_says(load):
         ("\n", "\r\n"),
         (" ", "\N{NO-BREAK SPACE}"),
         ("epochs: 12", "epochs: 012"),
+        ("epochs: 6", "epochs: !!int 6, lr: !!float 2e-3"),
         ("epochs: 6", 'epochs: "6", lr: 2e-3, flip: yes'),
         ("retrain: {epochs: 12}", "retrain:\n  <<: {epochs: 6}\n  epochs: 12\nevaluate:"),
     ],
@@ -48,6 +49,10 @@ def test_the_example_means_what_it_says(load):
 def test_other_spellings_mean_the_same(load, old, new):
     assert old in EXAMPLE
     assert load(EXAMPLE.replace(old, new)) == load()
+
+
+def test_a_family_may_be_spelt_as_its_class_is(load):
+    assert load(EXAMPLE, "family.name=ViT").build_family() == load().build_family()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -92,6 +97,11 @@ def test_a_recipe_fills_in_what_the_section_leaves_out(load):
         ("params: 150k", "flops: 2M", "did you mean budget.macs?"),
         ("\ntrain: {epochs: 6}", "\nepochs: 6", "did you mean train.epochs or retrain.epochs?"),
         ("\ntrain: {epochs: 6}", "\ntrain.epochs: 6", "nest the names"),
+        ("params:", "max_params:", "did you mean budget.params?"),
+        ("params: 150k", "GFLOPs: 4", "did you mean budget.macs?"),
+        ("family:", 'data: "C:\\Users"\nfamily:', "backslashes in single quotes"),
+        (EXAMPLE, f"```yaml\n{EXAMPLE}```", "remove the Markdown fence"),
+        ("epochs: 6", f"recipe: deit, batch_size: {10**400}", "batch_size must be a whole number"),
         ("samples", "colour", "explore takes method, iterations"),
         ("retrain:", "train:", "line 9: train is already set on line 7"),
         ("epochs: 6", "epochs: 6, epochs: 7", "epochs is already set"),
