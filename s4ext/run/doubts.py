@@ -9,9 +9,10 @@ from torch import Tensor
 from s4ext.run.config import ExploreConfig
 from s4ext.search import Iteration
 
-# The accuracy may be the best of many subnets', and one of those passes two errors by luck.
-_ERRORS_ABOVE_CHANCE = 3
+# The accuracy may be the best of hundreds of subnets', and one of those passes 3 errors by luck.
+_ERRORS_ABOVE_CHANCE = 4
 _ERRORS_FROM_ZERO = 2
+_ERRORS_OF_CLEAR_ASCENT = 3
 _LEAST_CONFIDENCE = 0.5
 
 
@@ -45,7 +46,7 @@ def noisy_direction(iteration: Iteration, config: ExploreConfig) -> str | None:
         return None
     if all(gain <= margin for gain, margin in zip(gains, margins, strict=True)):
         sign = f"every gain is within {_ERRORS_FROM_ZERO} standard errors of 0"
-    elif iteration.confidence < _LEAST_CONFIDENCE:
+    elif iteration.confidence < _LEAST_CONFIDENCE and not _clearly_ascends(iteration):
         sign = f"only {iteration.confidence:.0%} of bootstrap draws agree with it"
     else:
         return None
@@ -54,3 +55,9 @@ def noisy_direction(iteration: Iteration, config: ExploreConfig) -> str | None:
         f"the {decision} is mostly noise, since {sign}: add validation images, raise "
         f"explore.samples from {config.samples:,}, or space the choices further apart"
     )
+
+
+def _clearly_ascends(iteration: Iteration) -> bool:
+    """Then the draws that disagree only pick other moves that are about as good."""
+    ascent = (iteration.cosine or 0) * math.hypot(*iteration.gradient.values())
+    return ascent > _ERRORS_OF_CLEAR_ASCENT * math.hypot(*iteration.standard_error.values())
