@@ -103,8 +103,9 @@ class Ranks:
 
 ALONE = Ranks()
 
+_LAUNCH_VARIABLES = ("RANK", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
 _ON_EVERY_RANK = "Every rank raises this."
-_gpu_groups: dict[Ranks, dist.ProcessGroup] = {}
+_gpu_groups: dict[Ranks, Any] = {}
 
 
 def launched_ranks() -> int:
@@ -121,10 +122,15 @@ def joined(timeout_seconds: float = TIMEOUT_SECONDS) -> Iterator[Ranks]:
     if launched_ranks() == 1:
         yield ALONE
         return
+    if missing := [name for name in _LAUNCH_VARIABLES if name not in os.environ]:
+        raise S4Error(
+            f"WORLD_SIZE asks for {launched_ranks()} processes, but {missing[0]} is not set: start "
+            "them with torchrun, or unset WORLD_SIZE"
+        )
     timeout = timedelta(seconds=timeout_seconds)
     try:
         dist.init_process_group("gloo", timeout=timeout)
-        local_index = int(os.environ.get("LOCAL_RANK", "0"))
+        local_index = int(os.environ["LOCAL_RANK"])
         yield Ranks(dist.get_rank(), dist.get_world_size(), local_index, timeout)
         dist.destroy_process_group()
     except RuntimeError as error:

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from s4ext.cli import main
 from tests import targets
 
 settings.register_profile(
@@ -35,3 +36,18 @@ def reference_data():
     if "S4EXT_TEST_DATA" not in os.environ:
         pytest.skip("S4EXT_TEST_DATA is not set")
     return Path(os.environ["S4EXT_TEST_DATA"])
+
+
+@pytest.fixture
+def command(capsys, tmp_path, monkeypatch):
+    """Runs `s4ext` in an empty folder. Gives its exit status, output and error output."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+
+    def command(*arguments):
+        with pytest.raises(SystemExit) as exit:
+            main(list(map(str, arguments)))
+        return exit.value.code, *capsys.readouterr()
+
+    return command

@@ -8,6 +8,7 @@ import warnings
 from typing import Annotated
 
 import typer
+from torch.distributed import is_torchelastic_launched
 
 import s4ext
 from s4ext.cli.bench import bench
@@ -22,6 +23,7 @@ from s4ext.cli.search import search
 from s4ext.cli.space import space
 from s4ext.cli.train import train
 from s4ext.errors import S4Error
+from s4ext.ranks import launched_ranks
 
 app = typer.Typer(
     add_completion=False,
@@ -49,11 +51,15 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
+    context: typer.Context,
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Show the version.")
     ] = False,
 ) -> None:
     """Size-aware search for vision transformers. Try 's4ext run' for a demo."""
+    command = context.invoked_subcommand
+    if command != "run" and is_torchelastic_launched() and launched_ranks() > 1:
+        raise S4Error(f"only 's4ext run' divides its work: run 's4ext {command}' without torchrun")
 
 
 def main(arguments: list[str] | None = None) -> None:

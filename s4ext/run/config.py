@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -112,10 +112,6 @@ class Retraining(Recipe):
         super().__post_init__()
         if self.sampling != "single":
             raise S4Error("sampling is for supernets: set train.sampling instead")
-
-    def settings(self) -> dict[str, Any]:
-        """The keywords of `train`."""
-        return {name: value for name, value in asdict(self).items() if name != "finetune"}
 
 
 class CommonConfig(Section):

@@ -16,10 +16,12 @@ from s4ext.run.config import Config, TrainingConfig
 from s4ext.run.config_file import as_yaml
 from s4ext.run.folder import claimed_empty
 from s4ext.run.networks import FINAL_MODEL, Builder, new_training
+from s4ext.run.preflight import check_batches
 from s4ext.run.preparation import data_source, set_up
 from s4ext.run.progress import Progress
 from s4ext.run.saved import Saved, load_for, record_data
 from s4ext.run.subnet_file import read_one_subnet
+from s4ext.space import SearchSpace
 from s4ext.supernet import Model, Supernet
 
 FORMAT = 1
@@ -45,7 +47,9 @@ def train_anew(
                 return builder.supernet(setup.space).extract(subnet)
             return builder.model(subnet)
 
-        return _train(build, bool(subnet), data, config, setup.resolved(), out, progress)
+        return _train(
+            build, setup.space, bool(subnet), data, config, setup.resolved(), out, progress
+        )
 
 
 def train_further(
@@ -70,11 +74,12 @@ def train_further(
                 return supernet.extract(subnet)
             return Model(supernet.family, subnet, supernet.preprocessing, data.class_names)
 
-        return _train(build, bool(subnet), data, config, resolved, out, progress)
+        return _train(build, supernet.space, bool(subnet), data, config, resolved, out, progress)
 
 
 def _train(
     build: Callable[[], Supernet | Model],
+    space: SearchSpace,
     is_subnet: bool,
     data: Data,
     config: TrainingConfig,
@@ -84,9 +89,11 @@ def _train(
 ) -> dict[str, Any]:
     kind, number = ("subnet", FINAL_MODEL) if is_subnet else ("supernet", 1)
     recipe = config.retrain if is_subnet else config.train
+    device = named_device(config.device)
+    if not is_subnet:
+        check_batches(space, device, len(data.train), {"train": recipe})
     on_step = partial(progress.advance, f"Train the {kind}")
     on_step()
-    device = named_device(config.device)
     with new_training(build, data.train, recipe, config.seed, number, device) as (network, trainer):
         epochs = [trainer.run_epoch(epoch, on_step) for epoch in range(recipe.epochs)]
     network.save(out)

@@ -1,11 +1,10 @@
 import pytest
 
-from tests.cli.conftest import command
 from tests.report import pages
 from tests.run.conftest import copied, finished, job
 from tests.run.test_methods import size_pays
 
-__all__ = ["command", "copied", "finished", "job", "size_pays"]
+__all__ = ["copied", "finished", "job", "size_pays"]
 
 
 @pytest.fixture(scope="session")

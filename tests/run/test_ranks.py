@@ -185,6 +185,17 @@ def test_what_one_rank_finds_wrong_stops_them_all(job, tmp_path):
     assert_stopped("Some training images hold NaN", command, command, poison_the_images)
 
 
+def test_a_launch_that_cannot_work_is_refused(command, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.delenv("RANK", raising=False)
+    status, _, err = command("run")
+    assert status == 2 and "RANK is not set" in err
+    assert command("presets")[0] == 0
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "job")
+    status, _, err = command("train", "demo", "--out", "out")
+    assert status == 2 and "without torchrun" in err
+
+
 def test_each_rank_takes_the_gpu_of_its_number(monkeypatch):
     chosen = []
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)

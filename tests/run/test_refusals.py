@@ -1,7 +1,5 @@
 """What `s4ext run` refuses before its first epoch, as its user sees it."""
 
-# ruff: noqa: F811
-
 import json
 import re
 import struct
@@ -16,7 +14,6 @@ import s4ext
 from s4ext.ranks import Ranks
 from s4ext.run import preflight
 from s4ext.training.recipe import Recipe
-from tests.cli.conftest import command  # noqa: F401
 from tests.data.parquet_files import encoded, noise, write_split
 from tests.families.test_every_family import SPACES
 from tests.run import tiny

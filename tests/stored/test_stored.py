@@ -12,7 +12,6 @@ from safetensors.torch import load_file, save_file
 import s4ext
 from s4ext.run import checkpoint, config, files, journal
 from s4ext.supernet import storage
-from tests.cli.conftest import command  # noqa: F401
 from tests.run import tiny
 from tests.stored import make
 
@@ -20,7 +19,7 @@ VERSIONS = sorted(Path(__file__).parent.glob("format-*"))
 
 
 @pytest.fixture(params=VERSIONS, ids=lambda folder: folder.name)
-def s4ext_command(request, command, tmp_path):  # noqa: F811
+def s4ext_command(request, command, tmp_path):
     """Runs in a copy of one version's folder."""
     shutil.copytree(request.param, tmp_path, dirs_exist_ok=True)
     return command
