@@ -55,6 +55,9 @@ class Ranks:
         if self.local_index >= (gpus := torch.cuda.device_count()):
             raise S4Error(f"each rank needs a GPU, and PyTorch sees {gpus}: lower --nproc-per-node")
         torch.cuda.set_device(self.local_index)
+        # torchrun leaves a rank one thread, too few to decode and augment images for a GPU.
+        if torch.get_num_threads() == 1:
+            torch.set_num_threads(max(len(os.sched_getaffinity(0)) // local_ranks(), 1))
         return torch.device("cuda", self.local_index)
 
     def gathered(self, value: T) -> list[T]:
@@ -110,6 +113,11 @@ _gpu_groups: dict[Ranks, Any] = {}
 
 def launched_ranks() -> int:
     return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def local_ranks() -> int:
+    """Those on this machine, which share its cores and its disk."""
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 def is_on_every_rank(error: BaseException) -> bool:

@@ -23,6 +23,7 @@ from s4ext.data.source import Batch, ImageSource, to_device
 from s4ext.errors import S4Warning
 from s4ext.families.front_end import FrontEnd
 from s4ext.ops.pytorch import leading
+from s4ext.ranks import local_ranks
 from s4ext.supernet.network import Network
 
 _NONE = -1
@@ -101,13 +102,14 @@ class FeatureStore:
     def _limit_to_disk(self) -> None:
         folder = tempfile.gettempdir()
         free = shutil.disk_usage(folder).free
-        self._most = len(self._memory) + free // 2 // self._row_bytes
+        allowed = free // 2 // local_ranks()
+        self._most = len(self._memory) + allowed // self._row_bytes
         if self._most < len(self._rows):
             warnings.warn(
                 f"the features of {len(self._rows):,} images take "
-                f"{len(self._rows) * self._row_bytes / _GIB:.1f} GiB, and may fill only half of "
-                f"the {free / _GIB:.1f} GiB free in {folder}, so some are computed again each "
-                "time: set TMPDIR to a larger disk",
+                f"{len(self._rows) * self._row_bytes / _GIB:.1f} GiB, and may fill only "
+                f"{allowed / _GIB:.1f} of the {free / _GIB:.1f} GiB free in {folder}, so some "
+                "are computed again each time: set TMPDIR to a larger disk",
                 S4Warning,
                 stacklevel=2,
             )

@@ -138,7 +138,7 @@ class Backbone(FrontEnd):
 
     @property
     def identity(self) -> Hashable:
-        return self._config, self._digest
+        return self._config, self.digest
 
     @property
     def scratch_elements(self) -> int:
@@ -146,7 +146,7 @@ class Backbone(FrontEnd):
         return config.tokens * config.width * (_SCRATCH_A_LAYER + config.layers + 2 * self._layers)
 
     @property
-    def _digest(self) -> bytes:
+    def digest(self) -> bytes:
         return self._weights.digest if self._weights else bytes(_DIGEST_BYTES)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -157,7 +157,7 @@ class Backbone(FrontEnd):
         return self._weights(images, self._layers)
 
     def get_extra_state(self) -> Tensor:
-        return torch.tensor(list(self._digest), dtype=torch.uint8, device="cpu")
+        return torch.tensor(list(self.digest), dtype=torch.uint8, device="cpu")
 
     def set_extra_state(self, state: Tensor) -> None:
         self._weights = _pretrained(self._config, bytes(state.tolist()))

@@ -38,6 +38,11 @@ class FrontEnd(nn.Module, ABC):
 
     @property
     @abstractmethod
+    def digest(self) -> bytes:
+        """Of its weights."""
+
+    @property
+    @abstractmethod
     def scratch_elements(self) -> int:
         """A bound on the temporaries of one image."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -53,6 +54,14 @@ class Pretrained:
     @property
     def class_names(self) -> tuple[str, ...] | None:
         return self._original.class_names
+
+    @property
+    def digest(self) -> bytes:
+        """Of the model's weights."""
+        digest = hashlib.sha256()
+        for _, tensor in sorted(self._original.tensors.items()):
+            digest.update(tensor.contiguous().numpy().data)
+        return digest.digest()
 
     def family(self, num_classes: int | None = None, image_size: int | None = None) -> ViT:
         """The model's family, by default with its own classes and image size."""

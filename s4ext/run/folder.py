@@ -89,25 +89,29 @@ class RunFolder:
         else:
             _check_empty(self.path, "files that are not from an s4ext run")
 
-    def begin(self, data: Data, dtype: str) -> Record:
-        """Begin the run, or take it up again if the images are the same. Returns its header."""
+    def begin(self, data: Data, weights: str | None, dtype: str) -> Record:
+        """Begin the run, or take it up again if its inputs are the same. Returns its header.
+
+        `weights` is the digest of the pretrained model or the backbone.
+        """
         digest = data_digest(data)
-        first = self._ranks.from_first(lambda: digest)
+        first_digest, first_weights = self._ranks.from_first(lambda: (digest, weights))
         with self._ranks.together():
-            if digest != first:
-                raise S4Error(
-                    f"the images or labels of {self._config['data']} are not those of rank 0: "
-                    "give every machine a copy of the same data"
-                )
-        return self._ranks.from_first(partial(self._header, data, digest, dtype))
+            if (digest, weights) != (first_digest, first_weights):
+                what = self._borrowed() if digest == first_digest else self._images()
+                raise S4Error(f"{what} are not those of rank 0: give every machine the same copy")
+        return self._ranks.from_first(partial(self._header, data, digest, weights, dtype))
 
     def stored_result(self) -> dict[str, Any] | None:
         """The result, if the run has finished and any model that it made is still there."""
 
         def read() -> dict[str, Any] | None:
             result = files.read_result(self.path)
-            lost = result and result["best"] and not (self.path / files.MODEL).exists()
-            return None if lost else result
+            if result and result["best"] and not (self.path / files.MODEL).exists():
+                # It must not pass for the result of the model that is trained next.
+                (self.path / files.RESULT).unlink()
+                return None
+            return result
 
         return self._ranks.from_first(read)
 
@@ -115,7 +119,7 @@ class RunFolder:
         text = json.dumps(result, indent=1) + "\n"
         self._ranks.from_first(partial(files.write_whole, self.path / files.RESULT, text))
 
-    def _header(self, data: Data, digest: str, dtype: str) -> Record:
+    def _header(self, data: Data, digest: str, weights: str | None, dtype: str) -> Record:
         path = self.path / files.JOURNAL
         header = read_header(path) or write_header(
             path,
@@ -124,6 +128,7 @@ class RunFolder:
                 "device": self._device_type,
                 "dtype": dtype,
                 "data": digest,
+                "weights": weights,
                 "images": {split: len(getattr(data, split)) for split in ("train", "val", "test")},
                 "class_names": list(data.class_names),
                 "config": self._config,
@@ -131,12 +136,20 @@ class RunFolder:
         )
         if header["data"] != digest:
             raise self._another_run(
-                f"the images or labels of {self._config['data']} are not those it began with, "
+                f"{self._images()} are not those it began with, "
                 f"which came from {header['config']['data']}{_how_data_differs(header, data)}"
             )
+        if header["weights"] != weights:
+            raise self._another_run(f"{self._borrowed()} are not those it began with")
         if not (self.path / files.CONFIG).exists():
             files.write_whole(self.path / files.CONFIG, as_yaml(self._config))
         return header
+
+    def _images(self) -> str:
+        return f"the images or labels of {self._config['data']}"
+
+    def _borrowed(self) -> str:
+        return f"the weights of {self._config['pretrained'] or self._config['family']['backbone']}"
 
     def _another_run(self, difference: str) -> S4Error:
         return S4Error(

@@ -42,7 +42,8 @@ def run_job(config: Config, out: Path, progress: Progress, ranks: Ranks = ALONE)
                 data = load_for(setup.space.family, setup.data, config.seed, progress)
                 recipes = {"train": config.train, "retrain": config.retrain}
                 check_batches(setup.space, setup.device, len(data.train), recipes, ranks)
-            header = folder.begin(data, str(setup.dtype).removeprefix("torch."))
+                weights = setup.borrowed_weights()
+            header = folder.begin(data, weights, str(setup.dtype).removeprefix("torch."))
             journal = Journal(out / files.JOURNAL, ranks)
         # Scores are compared with each other, so another machine keeps to the first one's type.
         setup = replace(setup, dtype=getattr(torch, header["dtype"]))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from functools import cached_property, partial
 from pathlib import Path
@@ -28,6 +28,7 @@ from s4ext.training import Epoch
 from s4ext.training.recipe import Recipe
 from s4ext.training.seeding import derive_seed, seeded
 from s4ext.training.trainer import Trainer, training
+from s4ext.writing import replacing
 
 _WEIGHTS, _TRAINING = range(2)
 FINAL_MODEL = 0  # Supernets are numbered from 1.
@@ -129,10 +130,11 @@ class Networks:
     def _reuse(self, key: str, architecture: Record, task: str) -> bool:
         """Whether the file is the one that the journal says was trained for this architecture."""
         record = self._journal.get(key)
-        if not (record and record["architecture"] == architecture):
+        if not self._ranks.from_first(
+            partial(_take_over, self._folder / key, record, architecture)
+        ):
             return False
-        if not self._ranks.from_first(partial(_take_over, self._folder / key, record["sha256"])):
-            return False
+        assert record
         self._clock.add(record["seconds"])
         self._progress.reused(task)
         self.records[key] = record
@@ -169,15 +171,25 @@ class Networks:
                     reached = Checkpoint(architecture, epochs, trainer.state())
                     ranks.from_first(partial(reached.save, checkpoint_path))
                 self._record_epoch(key, epochs, recipe)
-        ranks.from_first(partial(network.save, path.parent))
-        record = {
-            "architecture": architecture,
-            "sha256": ranks.from_first(partial(_digest, path)),
-            "seconds": self._clock.spent() - earlier,
-            "epochs": [asdict(epoch) for epoch in epochs],
-        }
-        self.records[key] = self._journal.append("training", key, record)
+        fields = {"architecture": architecture, "epochs": [asdict(epoch) for epoch in epochs]}
+        self._store(network, key, fields | {"seconds": self._clock.spent() - earlier})
         ranks.from_first(partial(checkpoint_path.unlink, missing_ok=True))
+
+    def _store(self, network: Supernet | Model, key: str, fields: Record) -> None:
+        """The record comes before the file, so a file with no record is someone else's."""
+        path = self._folder / key
+        with ExitStack() as placing:
+
+            def write() -> str:
+                _check_own(path, None)
+                path.parent.mkdir(parents=True, exist_ok=True)
+                unfinished = placing.enter_context(replacing(path))
+                network.save(unfinished.parent)
+                return _digest(unfinished)
+
+            fields = fields | {"sha256": self._ranks.from_first(write)}
+            self.records[key] = self._journal.append("training", key, fields)
+            self._ranks.from_first(placing.close)
 
     def _record_epoch(self, key: str, epochs: list[Epoch], recipe: Recipe) -> None:
         """The latest of these epochs, for the report of an unfinished run."""
@@ -185,16 +197,18 @@ class Networks:
         self._journal.append("epoch", f"{key}, epoch {len(epochs)}", fields | asdict(epochs[-1]))
 
 
-def _take_over(path: Path, sha256: str) -> bool:
-    """Whether a finished training's file is still there."""
-    if not path.exists():
-        return False
-    if _digest(path) != sha256:
-        raise S4Error(
-            f"{path} has changed since the run wrote it: move it away, and it is trained again"
-        )
-    path.with_name(files.CHECKPOINT).unlink(missing_ok=True)
-    return True
+def _take_over(path: Path, record: Record | None, architecture: Record) -> bool:
+    """Whether the run has already trained this network. If not, the way is clear to do so."""
+    _check_own(path, record)
+    is_trained = bool(record and record["architecture"] == architecture and path.exists())
+    (path.with_name(files.CHECKPOINT) if is_trained else path).unlink(missing_ok=True)
+    return is_trained
+
+
+def _check_own(path: Path, record: Record | None) -> None:
+    if path.exists() and not (record and record["sha256"] == _digest(path)):
+        problem = "has changed since the run wrote it" if record else "is not from this run"
+        raise S4Error(f"{path} {problem}: move it away, and the run writes its own")
 
 
 def _digest(path: Path) -> str:

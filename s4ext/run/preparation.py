@@ -37,6 +37,11 @@ class Setup:
     pretrained: Pretrained | None
     ranks: Ranks
 
+    def borrowed_weights(self) -> str | None:
+        """A digest of the pretrained model or the backbone, if the run has either."""
+        source = self.pretrained or self.space.family.front_end(self.space.largest)
+        return None if source is None else source.digest.hex()
+
     def resolved(self) -> dict[str, Any]:
         """The config with every default filled in, in one spelling. It reads back as itself."""
         settings = self.config.model_dump(exclude={"retrain": {"sampling"}})

@@ -121,11 +121,12 @@ class Trainer:
         self._batches = Batches(source, recipe, network.preprocessing, device, ranks)
         self._forward: nn.Module = network
         if ranks.count > 1:
-            # A shallow subnet leaves its supernet's later blocks out.
+            # A shallow subnet leaves later blocks out. And without this, DDP regroups gradients
+            # after its first step, so that a resumed training would sum them in another order.
             self._forward = DistributedDataParallel(
                 network,
                 process_group=ranks.group_for(device),
-                find_unused_parameters=isinstance(network, Supernet),
+                find_unused_parameters=True,
             )
         self._optimizer = create_optimizer_v2(
             network, "adamw", lr=recipe.lr, weight_decay=recipe.weight_decay, fused=True

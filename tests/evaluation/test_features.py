@@ -169,7 +169,8 @@ def test_what_a_small_disk_cannot_keep_is_computed_again(supernet, backbone_imag
 
 def test_computing_ahead_stops_where_the_disk_does(supernet, backbone_images, monkeypatch):
     (pixels, labels), row = labelled_pixels(70), 4 * FLOATS_AN_IMAGE
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=60 * row))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=3 * 60 * row))
     with pytest.warns(s4ext.S4Warning, match="set TMPDIR"):
         source = FeatureSource(supernet, TensorSource(pixels, labels), torch.float32, 5 * row, True)
     chosen = torch.tensor([69, 0, 34, 35])

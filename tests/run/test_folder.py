@@ -113,6 +113,27 @@ def test_weights_that_the_user_replaced_are_neither_used_nor_overwritten(job, co
     assert_refused_untouched(copied, "has changed since", lambda: tiny.run(job, copied))
 
 
+def test_a_model_that_the_user_saved_in_the_folder_is_not_overwritten(job, finished, tmp_path):
+    class SavesItsOwn(Progress):
+        def advance(self, task, done=0, total=None):
+            if task == "Retrain the winner":
+                (tmp_path / "model.safetensors").write_text("mine")
+
+    with pytest.raises(s4ext.S4Error, match="is not from this run"):
+        tiny.run(job, tmp_path, progress=SavesItsOwn())
+    assert_refused_untouched(tmp_path, "is not from this run", lambda: tiny.run(job, tmp_path))
+    assert (tmp_path / "model.safetensors").read_text() == "mine"
+    (tmp_path / "model.safetensors").unlink()
+    assert tiny.untimed(tiny.run(job, tmp_path)) == tiny.untimed(finished[1])
+
+
+def test_a_deleted_models_result_does_not_pass_for_the_next_ones(job, copied):
+    (copied / "model.safetensors").unlink()
+    with pytest.raises(KeyboardInterrupt):
+        tiny.run(job, copied, progress=InterruptAt("Test the final model", 0))
+    assert (copied / "model.safetensors").exists() and not (copied / "result.json").exists()
+
+
 def test_a_changed_config_is_refused_with_the_difference(job, copied):
     message = "train.epochs was 2 and is now 3"
     assert_refused_untouched(copied, message, lambda: tiny.run(job, copied, "train.epochs=3"))

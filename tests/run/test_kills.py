@@ -1,6 +1,5 @@
 """Real signals and failing writes, in real processes."""
 
-import json
 import random
 import resource
 import signal
@@ -10,6 +9,7 @@ import pytest
 
 from tests.run import tiny
 from tests.run.processes import Process, run_command, signal_at_flush, signal_in_stage
+from tests.run.tiny import outcome
 
 # An epoch has 6 steps. The second kill of the first supernet comes after its checkpoint.
 MOMENTS = [
@@ -22,14 +22,6 @@ MOMENTS = [
     ("retrain", 15),
     ("test", 1),
 ]
-
-
-def outcome(folder):
-    """The result, and each file that holds no timing."""
-    files = tiny.contents(folder / "out")
-    result = tiny.untimed(json.loads(files["result.json"]))
-    timed = ("result.json", "journal.jsonl", "report.html")
-    return result, {name: None if name in timed else held for name, held in files.items()}
 
 
 def journal_keys(folder):
@@ -65,10 +57,10 @@ def test_a_run_killed_in_every_stage_ends_the_same_and_repeats_no_work(
 
 
 def test_a_run_killed_in_the_middle_of_its_writes_ends_the_same(job, undisturbed, tmp_path):
-    # Saving a network and recording it takes four flushes, so a fifth lets the run get on.
+    # Saving a network and recording it takes up to six flushes, so a seventh lets it get on.
     calls, kills, left_halves = random.Random(0), 0, False
     while kills < 100:
-        kill = partial(signal_at_flush, signal.SIGKILL, calls.randint(1, 5))
+        kill = partial(signal_at_flush, signal.SIGKILL, calls.randint(1, 7))
         status, output = Process(run_command(job), tmp_path, kill).wait()
         if status != -signal.SIGKILL:
             break

@@ -15,12 +15,13 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import s4ext
+from s4ext.families import backbone
 from s4ext.ranks import ALONE, Ranks, joined
 from s4ext.training.division import divided_batch
 from s4ext.training.recipe import Recipe
 from s4ext.training.trainer import Trainer, training
 from tests.families.backbones import tiny_backbone
-from tests.networks import random_images, small_supernet
+from tests.networks import random_images, randomise, small_supernet
 from tests.run import tiny
 from tests.run.processes import (
     PATIENCE_SECONDS,
@@ -148,11 +149,14 @@ def test_a_dead_rank_ends_the_job_which_resumes_with_another_number(job, tmp_pat
 
 def test_ranks_that_are_killed_and_resumed_end_as_if_left_alone(job, tmp_path_factory):
     alone, killed = (tmp_path_factory.mktemp(name) for name in ("alone", "killed"))
-    command = [run_command(job)] * 2
+    # Three, since the order of a sum of two cannot matter.
+    command = [run_command(job)] * 3
     assert_all_succeed(run_ranks(command, alone))
-    run_ranks(command, killed, partial(signal_in_stage, signal.SIGTERM, "train_supernets", 9))
+    for moment in [("train_supernets", 9), ("retrain", 15)]:
+        ends = run_ranks(command, killed, partial(signal_in_stage, signal.SIGTERM, *moment))
+        assert [status for status, _ in ends] == [1, 1, -signal.SIGTERM]
     assert_all_succeed(run_ranks(command, killed))
-    assert tiny.untimed(result_in(killed / "rank0")) == tiny.untimed(result_in(alone / "rank0"))
+    assert tiny.outcome(killed / "rank0") == tiny.outcome(alone / "rank0")
 
 
 def test_a_rank_that_hangs_ends_the_job_after_the_timeout(job, tmp_path):
@@ -185,6 +189,22 @@ def test_what_one_rank_finds_wrong_stops_them_all(job, tmp_path):
     assert_stopped("Some training images hold NaN", command, command, poison_the_images)
 
 
+def load_other_backbone_weights():
+    digest = backbone._digest
+    backbone._digest = lambda config, model: digest(config, randomise(model, seed=9))
+
+
+def test_ranks_with_different_backbones_are_refused(job, tmp_path):
+    overrides = [
+        f"family={FAMILIES['ladder'].replace('BACKBONE', tiny_backbone(tmp_path))}",
+        "space={embed_dim: [4, 8], depth: 1, mlp_ratio: 1}",
+        "budget.params=1M",
+    ]
+    command = run_command(job, *(f"--set={override}" for override in overrides))
+    for status, output in run_ranks([command] * 2, tmp_path, load_other_backbone_weights):
+        assert status == 2 and "weights of" in output and "not those of rank 0" in output
+
+
 def test_a_launch_that_cannot_work_is_refused(command, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.delenv("RANK", raising=False)
@@ -200,7 +220,11 @@ def test_each_rank_takes_the_gpu_of_its_number(monkeypatch):
     chosen = []
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "set_device", chosen.append)
-    assert Ranks(3, 4, 1).device("cuda") == torch.device("cuda", 1) and chosen == [1]
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    monkeypatch.setattr(torch, "set_num_threads", chosen.append)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert Ranks(3, 4, 1).device("cuda") == torch.device("cuda", 1) and chosen == [1, 8]
     with pytest.raises(s4ext.S4Error, match="lower --nproc-per-node"):
         Ranks(2, 4, 2).device("cuda")
     with pytest.raises(s4ext.S4Error, match="every rank would use cuda:1"):

@@ -106,3 +106,19 @@ def test_a_start_that_the_weights_cannot_fill_is_refused(
     with pytest.raises(s4ext.S4Error, match=message):
         tiny.run(job, tmp_path / "out", *pretrained(backbone), override)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("use", ["pretrained", "backbone"])
+def test_a_run_is_not_resumed_with_other_weights(job, tmp_path, use):
+    folder = tiny_backbone(tmp_path)
+    ladder = [
+        f"family={FAMILIES['ladder'].replace('BACKBONE', folder)}",
+        "space={embed_dim: [4, 8], depth: 1, mlp_ratio: 1}",
+        "budget.params=1M",
+    ]
+    overrides, out = pretrained(folder) if use == "pretrained" else ladder, tmp_path / "out"
+    with pytest.raises(KeyboardInterrupt):
+        tiny.run(job, out, *overrides, progress=tiny.InterruptAt("Train supernet 1", 1))
+    tiny_backbone(tmp_path, seed=1)
+    with pytest.raises(s4ext.S4Error, match=f"weights of {folder} are not those it began with"):
+        tiny.run(job, out, *overrides)

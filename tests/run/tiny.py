@@ -61,3 +61,11 @@ def journal(folder, kind=None):
 
 def untimed(result):
     return {key: value for key, value in result.items() if key != "timings"}
+
+
+def outcome(folder):
+    """The result, and each file that holds no timing."""
+    files = contents(folder / "out")
+    result = untimed(json.loads(files["result.json"]))
+    timed = ("result.json", "journal.jsonl", "report.html")
+    return result, {name: None if name in timed else held for name, held in files.items()}
