@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Callable, Iterator
 from io import BytesIO
 from pathlib import Path
@@ -94,4 +95,8 @@ def write_program(
     with BytesIO() as archive:
         torch.export.save(bare, archive, extra_files={CONFIG: config})
         path.write_bytes(archive.getvalue())
-    classifier.check(path, torch.export.load(path).module())
+    with warnings.catch_warnings():
+        # Torch 2.11 warns of its own way of reading the weights.
+        warnings.filterwarnings("ignore", "The given buffer is not writable")
+        loaded = torch.export.load(path)
+    classifier.check(path, loaded.module())

@@ -40,7 +40,11 @@ def patches(maps: Tensor, stencil: Stencil) -> Tensor:
 
 def _project(x: Tensor, layer: Layer, out_features: int) -> Tensor:
     bias = None if layer.bias is None else leading(layer.bias, out_features)
-    return F.linear(x, leading(layer.weight, out_features, x.shape[-1]), bias)
+    weight = leading(layer.weight, out_features, x.shape[-1])
+    # Torch 2.11 cannot trace `vjp` through a biased linear of three symbolic sizes. Four work.
+    if x.dim() == 3 and isinstance(x.numel(), torch.SymInt) and not torch.compiler.is_exporting():
+        return F.linear(x[None], weight, bias)[0]
+    return F.linear(x, weight, bias)
 
 
 def _normalise(x: Tensor, norm: Norm | None) -> Tensor:

@@ -292,7 +292,8 @@ def test_a_forward_mode_derivative_is_refused(name, namespace):
 
 @each_operator
 @pytest.mark.parametrize("autocast", [False, True])
-def test_operators_compile_to_one_graph_forward_and_backward(name, autocast):
+@pytest.mark.parametrize("images", [0, slice(None)], ids=["2d", "3d"])
+def test_operators_compile_to_one_graph_forward_and_backward(name, autocast, images):
     operator, _, sizes, _ = OPERATORS[name]
 
     def eager(*tensors):
@@ -301,7 +302,8 @@ def test_operators_compile_to_one_graph_forward_and_backward(name, autocast):
 
     torch.compiler.reset()
     compiled = torch.compile(eager, backend="aot_eager", fullgraph=True, dynamic=not autocast)
-    tensors = [t.requires_grad_() for t in tensors_for(name)]
+    x, *weights = tensors_for(name)
+    tensors = [t.requires_grad_() for t in (x[images].clone(), *weights)]
     assert torch.equal(compiled(*tensors), eager(*tensors))
     torch.testing.assert_close(gradients(compiled, tensors), gradients(eager, tensors))
 

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import signal
 import socket
 import sys
 from functools import partial
@@ -44,6 +45,8 @@ def _enter(work, folder, log, prepare, environment):
     os.chdir(folder)
     os.environ.update(environment)
     torch.set_num_threads(1)
+    # A shell has its background jobs ignore Ctrl-C, and the tests may be one.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     descriptor = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
     for stream in (sys.__stdout__, sys.__stderr__):
         os.dup2(descriptor, stream.fileno())
