@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 
 import torch
@@ -30,6 +31,12 @@ def named_device(name: str) -> torch.device:
         fix = f"use cuda:0 to cuda:{count - 1}" if count else "use --device cpu"
         raise S4Error(f"there is no device {name}, since PyTorch sees {count} GPUs: {fix}")
     return torch.device("cuda", index)
+
+
+def total_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 def free_gpu_bytes(device: torch.device) -> int:

@@ -15,3 +15,10 @@ class BackendError(S4Error):
 
 class S4Warning(UserWarning):
     """Work goes on, but not as the caller would expect."""
+
+
+def check_format(what: object, found: int, newest: int) -> None:
+    if found > newest:
+        raise S4Error(
+            f"{what} has format {found}, and this s4ext reads formats up to {newest}: upgrade s4ext"
+        )

@@ -20,10 +20,6 @@ T = TypeVar("T")
 TIMEOUT_SECONDS = 1800
 
 
-class RankLostError(OSError):
-    """Another process of the job has ended, or has stopped answering."""
-
-
 @dataclass(frozen=True)
 class Ranks:
     """Every rank must call `gathered`, `together` and `from_first` in the same order."""
@@ -145,7 +141,7 @@ def joined(timeout_seconds: float = TIMEOUT_SECONDS) -> Iterator[Ranks]:
         # Gloo raises plain RuntimeErrors, which name its source files.
         if not (isinstance(error, dist.DistError) or "gloo" in str(error)):
             raise
-        raise RankLostError(
+        raise OSError(
             f"another rank has ended, or gave no answer for {timeout_seconds:g} s: the same "
             f"command resumes the run. PyTorch said: {str(error).splitlines()[0]}"
         ) from None

@@ -23,9 +23,9 @@ def replacing(path: Path) -> Iterator[Path]:
         mode = unfinished.stat().st_mode
         yield unfinished
         unfinished.chmod(mode)
-        _flush(unfinished)
+        flush(unfinished)
         unfinished.replace(path)
-    _flush(path.parent)
+    flush(path.parent)
 
 
 def remove_unfinished(folder: Path) -> None:
@@ -33,7 +33,7 @@ def remove_unfinished(folder: Path) -> None:
         shutil.rmtree(left, ignore_errors=True)
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -15,7 +15,7 @@ from s4ext.cli.bench import bench
 from s4ext.cli.doctor import doctor
 from s4ext.cli.evaluate import evaluate
 from s4ext.cli.export import export
-from s4ext.cli.output import complain, show_warning
+from s4ext.cli.output import complain, exit_status, show_warning
 from s4ext.cli.presets import presets
 from s4ext.cli.report import report
 from s4ext.cli.run import run
@@ -63,11 +63,10 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Exits with 2 after a user's mistake, and with 1 if the machine fails, as a full disk does."""
     try:
         with warnings.catch_warnings():
             warnings.showwarning = show_warning
             app(arguments, prog_name="s4ext")
     except (S4Error, OSError) as error:
         complain("error", str(error))
-        sys.exit(2 if isinstance(error, S4Error) else 1)
+        sys.exit(exit_status(error))

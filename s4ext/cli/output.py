@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from s4ext.errors import S4Error
 from s4ext.run.wording import values_text
 
 
@@ -55,6 +56,11 @@ def print_json(value: Any) -> None:
 def complain(level: str, message: str) -> None:
     label = (f"{level}: ", "bold red" if level == "error" else "bold yellow")
     console(stderr=True).print(Text.assemble(label, message), soft_wrap=True)
+
+
+def exit_status(error: Exception) -> int:
+    """2 after a user's mistake, and 1 if the machine fails, as a full disk does."""
+    return 2 if isinstance(error, S4Error) else 1
 
 
 def show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

@@ -9,10 +9,13 @@ from typing import Annotated
 import typer
 
 from s4ext.cli import options
-from s4ext.cli.output import complain, print_json
+from s4ext.cli.bars import Bars
+from s4ext.cli.output import complain, exit_status, print_json
 from s4ext.cli.summary import print_summary
 from s4ext.errors import S4Error
 from s4ext.ranks import TIMEOUT_SECONDS, Ranks, is_on_every_rank, joined
+from s4ext.report import write_report
+from s4ext.run.progress import Progress
 
 _SIGNAL_STATUS = 128  # A shell adds the signal's number to this.
 
@@ -46,9 +49,7 @@ def run(
 
     With no CONFIG it runs a Fashion-MNIST demo. The same command on the same DIR resumes.
     """
-    from s4ext.cli.bars import Bars
     from s4ext.run.job import run_job
-    from s4ext.run.progress import Progress
 
     folder = out.expanduser() if out else Path("runs", Path(config).stem)
     with joined(rank_timeout) as ranks, _reported_once(ranks), _interruptible(folder, ranks):
@@ -58,8 +59,6 @@ def run(
             result = run_job(loaded, folder, progress, ranks)
     if not ranks.is_first:
         return
-    from s4ext.report import write_report
-
     write_report(folder)
     if json:
         print_json(result)
@@ -79,7 +78,7 @@ def _reported_once(ranks: Ranks) -> Iterator[None]:
             complain("error", str(error))
         # torchrun ends the other ranks as soon as one has failed, so all wait for the message.
         ranks.gathered(None)
-        raise typer.Exit(2 if isinstance(error, S4Error) else 1) from None
+        raise typer.Exit(exit_status(error)) from None
 
 
 @contextmanager

@@ -11,9 +11,11 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
+import torch
 from filelock import FileLock
 from numpy.typing import NDArray
 
+from s4ext.devices import total_bytes
 from s4ext.errors import S4Error, S4Warning
 
 Pixels = NDArray[np.uint8]
@@ -36,7 +38,7 @@ def stored_images(
 ) -> Pixels:
     """The array that `fill` makes, or made earlier for the same `version`."""
     size, asked_for = math.prod(shape), bool(os.environ.get(CACHE_VARIABLE))
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    memory = total_bytes(torch.device("cpu"))
     if not asked_for and size <= min(_MAX_BYTES_IN_MEMORY, memory // 4):
         images = np.empty(shape, dtype=np.uint8)
         fill(images.__setitem__)

@@ -16,6 +16,7 @@ from s4ext.errors import S4Error, S4Warning
 from s4ext.export.onnx_file import INSTALL_ONNX, has_onnx, write_onnx
 from s4ext.export.program import CONFIG, Classifier, trace, write_program
 from s4ext.supernet import Model
+from s4ext.writing import flush
 
 FORMAT = 1
 FILES = {"safetensors": "model.safetensors", "pt2": "model.pt2", "onnx": "model.onnx"}
@@ -55,8 +56,7 @@ def export_model(
         # Again, since tracing takes a while, and ONNX puts large weights in a file of their own.
         _check_free(folder, [path.name for path in written], config, overwrite)
         for path in written:
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
+            flush(path)
         folder.mkdir(parents=True, exist_ok=True)
         for path in written:
             path.replace(folder / path.name)

@@ -12,6 +12,7 @@ from s4ext.report.state import RunState, Training
 from s4ext.run import files
 from s4ext.run.journal import Record
 from s4ext.run.wording import MEASURES, counted, network_name, values_text
+from s4ext.search.pareto import pareto_front
 
 Point = tuple[float, float]
 Span = tuple[float, float]
@@ -210,11 +211,8 @@ def _fits(budget: dict[str, int], params: int, macs: int) -> bool:
 
 
 def _front(points: Sequence[Point]) -> list[Point]:
-    front: list[Point] = []
-    for size, score in sorted(points, key=lambda point: (point[0], -point[1])):
-        if not front or score > front[-1][1]:
-            front.append((size, score))
-    return front
+    by_size = sorted(points, key=lambda point: (point[0], -point[1]))
+    return pareto_front(by_size, lambda point: point[1])
 
 
 def _size_axis(measure: str, sizes: Iterable[float], budget: dict[str, int]) -> SizeAxis:

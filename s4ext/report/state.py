@@ -106,9 +106,9 @@ def _finished(folder: Path, header: Record, result: Record) -> RunState:
         best = _best(found, {name: Accuracy(found[name], errors[name]) for name in errors})
     return RunState(
         folder=folder,
-        header=header | {"images": result["images"]},
+        header=header,
         finished=True,
-        warnings=result.get("warnings", []),
+        warnings=result["warnings"],
         iterations=result["iterations"],
         reached=result["reached"],
         searched=result["space"] if result["fits"] else None,

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from s4ext.errors import S4Error
-from s4ext.run.files import check_format
 from s4ext.run.journal import Record
-from s4ext.supernet.storage import HEADER_KEY, save_tensors
+from s4ext.supernet.storage import DAMAGE, load_tensors, save_tensors
 from s4ext.training import Epoch
 
 FORMAT = 1
@@ -35,12 +32,9 @@ def load_checkpoint(path: Path, architecture: Record) -> Checkpoint | None:
     if not path.exists():
         return None
     try:
-        with safe_open(path, "pt") as file:
-            header = json.loads((file.metadata() or {})[HEADER_KEY])
-            check_format(path, header["format"], FORMAT)
-            if header["architecture"] != architecture:
-                return None
-            state = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        state, header = load_tensors(path, FORMAT)
+        if header["architecture"] != architecture:
+            return None
         return Checkpoint(architecture, [Epoch(**epoch) for epoch in header["epochs"]], state)
-    except (SafetensorError, json.JSONDecodeError, KeyError, TypeError):
+    except DAMAGE:
         raise S4Error(f"{path} is damaged: delete it, and that training starts again") from None

@@ -16,9 +16,8 @@ from pydantic import (
     model_validator,
 )
 
-from s4ext.errors import S4Error
+from s4ext.errors import S4Error, check_format
 from s4ext.families import FAMILIES, Family
-from s4ext.run.files import check_format
 from s4ext.run.validation import validated
 from s4ext.search import evolution, exploration, s3
 from s4ext.search.gradient import MAX_SAMPLES

@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from s4ext.errors import S4Error
+from s4ext.errors import S4Error, check_format
 from s4ext.writing import replacing
 
 CONFIG = "config.yaml"
@@ -39,10 +39,3 @@ def read_result(folder: Path) -> dict[str, Any] | None:
         raise S4Error(f"{path} is damaged: delete it, and the run writes it again") from None
     check_format(path, found, RESULT_FORMAT)
     return result
-
-
-def check_format(what: object, found: int, newest: int) -> None:
-    if found > newest:
-        raise S4Error(
-            f"{what} has format {found}, and this s4ext reads formats up to {newest}: upgrade s4ext"
-        )

@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from s4ext.errors import S4Error
+from s4ext.errors import S4Error, check_format
 from s4ext.ranks import ALONE, Ranks
-from s4ext.run.files import check_format, write_whole
+from s4ext.run.files import write_whole
 
 FORMAT = 1
 
@@ -41,7 +41,11 @@ def read_records(path: Path) -> dict[str, Record]:
 
     It only reads, so a run may be writing meanwhile.
     """
-    _, *lines, _ = path.read_bytes().split(b"\n")
+    return _records(path.read_bytes(), path)
+
+
+def _records(contents: bytes, path: Path) -> dict[str, Record]:
+    _, *lines, _ = contents.split(b"\n")
     records = {}
     for number, line in enumerate(lines, 2):
         try:
@@ -55,8 +59,9 @@ def read_records(path: Path) -> dict[str, Record]:
 
 
 def _take_up(path: Path) -> dict[str, Record]:
-    records = read_records(path)
-    os.truncate(path, path.read_bytes().rindex(b"\n") + 1)
+    contents = path.read_bytes()
+    records = _records(contents, path)
+    os.truncate(path, contents.rindex(b"\n") + 1)
     return records
 
 

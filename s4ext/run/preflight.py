@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 
 import torch
 
+from s4ext.devices import total_bytes
 from s4ext.errors import S4Error
 from s4ext.families import Family
 from s4ext.ranks import ALONE, Ranks
@@ -21,7 +21,7 @@ _GIB = 1 << 30
 
 def check_memory(space: SearchSpace, device: torch.device) -> None:
     """The supernet's weights, which need no look at the images."""
-    params, memory = int(space.family.count_params(space.largest)), _total_bytes(device)
+    params, memory = int(space.family.count_params(space.largest)), total_bytes(device)
     if (needed := params * _TRAINING_BYTES_A_PARAMETER) > memory:
         raise S4Error(
             f"training the supernet's {params:,} parameters takes over {needed / _GIB:,.1f} GiB, "
@@ -45,7 +45,7 @@ def check_batches(
         batch = own.stop - own.start
         # The winner is not known yet, and may be this small.
         subnet = space.largest if section == "train" else space.smallest
-        needed, memory = batch * least_kept_bytes(space.family, subnet), _total_bytes(device)
+        needed, memory = batch * least_kept_bytes(space.family, subnet), total_bytes(device)
         if needed > memory:
             raise S4Error(
                 f"a training step on {batch:,} images takes over {needed / _GIB:,.1f} GiB, and "
@@ -59,9 +59,3 @@ def least_kept_bytes(family: Family, subnet: Subnet) -> int:
     outputs = sum(step.output_elements for step in family.steps(subnet) if step.params)
     pixels = family.in_chans * family.image_size**2
     return pixels * torch.float32.itemsize + outputs * torch.bfloat16.itemsize
-
-
-def _total_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory)
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

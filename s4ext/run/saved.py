@@ -12,7 +12,7 @@ from typing import Any
 
 from s4ext.data import Data, load_data
 from s4ext.data.statistics import data_digest
-from s4ext.errors import S4Error, S4Warning
+from s4ext.errors import S4Error, S4Warning, check_format
 from s4ext.families import Family
 from s4ext.run import files
 from s4ext.run.config_file import read_settings
@@ -121,7 +121,7 @@ def _data_digest(folder: Path) -> str | None:
         found, digest = int(record["format"]), str(record["data"])
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
-    files.check_format(folder / files.TRAINING, found, files.TRAINING_FORMAT)
+    check_format(folder / files.TRAINING, found, files.TRAINING_FORMAT)
     return digest
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from s4ext.errors import BudgetError, S4Error
 from s4ext.search import scoring
 from s4ext.search.breeding import Breeder
+from s4ext.search.pareto import pareto_front
 from s4ext.search.racing import Race
 from s4ext.search.scoring import ImageScorer, Score
 from s4ext.space import Budget, SearchSpace, Subnet, Subnets, count
@@ -89,11 +90,8 @@ class SearchResult:
     @property
     def pareto(self) -> tuple[Candidate, ...]:
         """Those of `history` that outscore all with no more parameters, smallest first."""
-        front: list[Candidate] = []
-        for candidate in sorted(self.history, key=lambda c: (c.params, _rank(c))):
-            if not front or candidate.score > front[-1].score:
-                front.append(candidate)
-        return tuple(front)
+        by_size = sorted(self.history, key=lambda c: (c.params, _rank(c)))
+        return tuple(pareto_front(by_size, lambda candidate: candidate.score))
 
     def to_dict(self) -> dict[str, Any]:
         return {

@@ -12,14 +12,15 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from s4ext.errors import S4Error
+from s4ext.errors import S4Error, check_format
 from s4ext.families import Family
 from s4ext.supernet.network import Network
 from s4ext.supernet.preprocessing import Preprocessing
 from s4ext.writing import replacing
 
 FORMAT = 1
-HEADER_KEY = "s4ext"
+DAMAGE = (SafetensorError, json.JSONDecodeError, KeyError, TypeError)
+_HEADER_KEY = "s4ext"
 
 NetworkT = TypeVar("NetworkT", bound=Network)
 
@@ -35,9 +36,18 @@ def save_tensors(tensors: dict[str, Tensor], path: Path, header: dict[str, Any])
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         with replacing(path) as unfinished:
-            save_file(tensors, unfinished, {HEADER_KEY: json.dumps(header)})
+            save_file(tensors, unfinished, {_HEADER_KEY: json.dumps(header)})
     except SafetensorError as error:
         raise OSError(f"cannot write {path}: {error}") from None
+
+
+def load_tensors(path: Path, newest_format: int) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """What `save_tensors` wrote. A damaged file raises one of `DAMAGE`."""
+    with safe_open(path, "pt") as file:
+        header = json.loads((file.metadata() or {})[_HEADER_KEY])
+        check_format(path, header["format"], newest_format)
+        # Copies, since the file's own tensors are mapped from it and would change with it.
+        return {name: file.get_tensor(name).clone() for name in file.keys()}, header  # noqa: SIM118
 
 
 def load_network(path: Path, build: Callable[..., NetworkT]) -> NetworkT:
@@ -45,20 +55,12 @@ def load_network(path: Path, build: Callable[..., NetworkT]) -> NetworkT:
     if not path.is_file():
         raise S4Error(f"there is no {path.name} in {path.parent}")
     try:
-        with safe_open(path, "pt") as file:
-            header = json.loads((file.metadata() or {})[HEADER_KEY])
-            if header["format"] > FORMAT:
-                raise S4Error(
-                    f"{path} has format {header['format']}, and this s4ext reads formats up to "
-                    f"{FORMAT}: upgrade s4ext"
-                )
-            # Copies, since the file's own tensors are mapped from it and would change with it.
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        tensors, header = load_tensors(path, FORMAT)
         family = Family.from_dict(header["family"], path.parent.absolute())
         preprocessing = Preprocessing(**header["preprocessing"])
         with torch.device("meta"):
             network = build(header, family, preprocessing, header["class_names"])
         network.load_state_dict(tensors, assign=True)
-    except (SafetensorError, json.JSONDecodeError, KeyError, TypeError, RuntimeError) as error:
+    except (*DAMAGE, RuntimeError) as error:
         raise S4Error(f"{path} is damaged, or was not saved by s4ext: {error!r}") from None
     return network

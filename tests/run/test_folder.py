@@ -12,12 +12,8 @@ from s4ext.run.checkpoint import load_checkpoint
 from s4ext.run.files import write_whole
 from s4ext.run.progress import Progress
 from tests.run import tiny
-from tests.run.tiny import InterruptAt
+from tests.run.tiny import InterruptAt, journal_keys
 from tests.targets import needs_gpu
-
-
-def journal_keys(folder):
-    return [record["key"] for record in tiny.journal(folder)]
 
 
 def assert_refused_untouched(folder, message, run):

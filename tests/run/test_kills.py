@@ -9,7 +9,7 @@ import pytest
 
 from tests.run import tiny
 from tests.run.processes import Process, run_command, signal_at_flush, signal_in_stage
-from tests.run.tiny import outcome
+from tests.run.tiny import journal_keys, outcome
 
 # An epoch has 6 steps. The second kill of the first supernet comes after its checkpoint.
 MOMENTS = [
@@ -22,10 +22,6 @@ MOMENTS = [
     ("retrain", 15),
     ("test", 1),
 ]
-
-
-def journal_keys(folder):
-    return [record["key"] for record in tiny.journal(folder / "out")]
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +49,7 @@ def test_a_run_killed_in_every_stage_ends_the_same_and_repeats_no_work(
     assert "Train supernet 1     resumes after epoch 1" in outputs
     assert "Retrain the winner   resumes after epoch 2" in outputs
     assert outcome(tmp_path) == outcome(undisturbed)
-    assert journal_keys(tmp_path) == journal_keys(undisturbed)
+    assert journal_keys(tmp_path / "out") == journal_keys(undisturbed / "out")
 
 
 def test_a_run_killed_in_the_middle_of_its_writes_ends_the_same(job, undisturbed, tmp_path):

@@ -59,6 +59,10 @@ def journal(folder, kind=None):
     return [record for record in records if kind in (None, record["kind"])]
 
 
+def journal_keys(folder):
+    return [record["key"] for record in journal(folder)]
+
+
 def untimed(result):
     return {key: value for key, value in result.items() if key != "timings"}
 
