@@ -103,6 +103,9 @@ class Ranks:
 ALONE = Ranks()
 
 _LAUNCH_VARIABLES = ("RANK", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
+# Gloo raises plain RuntimeErrors. They name its source files, except that when one operation times
+# out, the others that are waiting fail with the second text.
+_GLOO_SIGNS = ("gloo", "Application timeout caused pair closure")
 _ON_EVERY_RANK = "Every rank raises this."
 _gpu_groups: dict[Ranks, Any] = {}
 
@@ -138,8 +141,8 @@ def joined(timeout_seconds: float = TIMEOUT_SECONDS) -> Iterator[Ranks]:
         yield Ranks(dist.get_rank(), dist.get_world_size(), local_index, timeout)
         dist.destroy_process_group()
     except RuntimeError as error:
-        # Gloo raises plain RuntimeErrors, which name its source files.
-        if not (isinstance(error, dist.DistError) or "gloo" in str(error)):
+        is_gloo = any(sign in str(error) for sign in _GLOO_SIGNS)
+        if not (is_gloo or isinstance(error, dist.DistError)):
             raise
         raise OSError(
             f"another rank has ended, or gave no answer for {timeout_seconds:g} s: the same "

@@ -169,6 +169,23 @@ def test_a_rank_that_hangs_ends_the_job_after_the_timeout(job, tmp_path):
     assert status == 1 and "no answer for 10 s" in output and "Train supernet 1" in output
 
 
+def fail_with(message):
+    def step(*_):
+        raise RuntimeError(message)
+
+    Trainer._step = step
+
+
+@pytest.mark.parametrize(
+    ("message", "is_lost"), [("Application timeout caused pair closure", True), ("a bug", False)]
+)
+def test_only_gloos_errors_are_blamed_on_another_rank(job, tmp_path, message, is_lost):
+    """DDP has two operations waiting, and which of them times out first is a race."""
+    _, (status, output) = run_ranks([run_command(job)] * 2, tmp_path, partial(fail_with, message))
+    assert status == 1 and message in output
+    assert ("the same command resumes" in output, "Traceback" in output) == (is_lost, not is_lost)
+
+
 def poison_the_images():
     inputs = Trainer._inputs
     Trainer._inputs = lambda self, images, labels: inputs(self, images * torch.nan, labels)
