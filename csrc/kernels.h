@@ -15,6 +15,9 @@
 
 namespace s4ext {
 
+constexpr int64_t ceil_div(int64_t value, int64_t unit) { return (value + unit - 1) / unit; }
+constexpr int64_t round_up(int64_t value, int64_t unit) { return ceil_div(value, unit) * unit; }
+
 enum class DType { bf16, fp16, fp32 };
 
 constexpr int64_t kMaxHeadDim = 128;

@@ -113,7 +113,7 @@ Layer Call::layer(std::string_view name, const Tensor& weight, const OptionalTen
     return {matrix(name, weight, out_features, in_features), bias_data, false};
   }
   const int pair = target_.panel_pair;
-  extents_.push_back(extent(name, weight, pair == 2 ? ScalarType::BFloat16 : ScalarType::Float));
+  extents_.push_back(extent(name, weight, panel_type(pair)));
   require(weight.is_contiguous() && weight.size(2) == kPanelWidth && weight.size(3) == pair, name,
           " has shape ", Shape{weight.sizes()}, ": it is no matrix, nor packed for these kernels");
   require(weight.size(0) * kPanelWidth >= out_features && weight.size(1) * pair >= in_features,

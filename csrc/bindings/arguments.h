@@ -5,12 +5,11 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <optional>
-#include <sstream>
-#include <stdexcept>
 #include <string_view>
 #include <vector>
 
 #include "bindings/devices.h"
+#include "bindings/require.h"
 #include "kernels.h"
 
 namespace s4ext::bindings {
@@ -19,14 +18,9 @@ using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
 using OptionalTensor = std::optional<Tensor>;
 
-template <class... Parts>
-void require(bool condition, const Parts&... parts) {
-  if (condition) [[likely]] {
-    return;
-  }
-  std::ostringstream message;
-  (message << ... << parts);
-  throw std::invalid_argument(message.str());
+// The element type of a packed weight whose words hold `pair` inputs.
+inline ScalarType panel_type(int pair) {
+  return pair == 2 ? ScalarType::BFloat16 : ScalarType::Float;
 }
 
 // Requires 1 <= value <= 2^24: far above real use, and no product of two such sizes overflows.

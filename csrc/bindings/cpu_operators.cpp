@@ -18,7 +18,7 @@ Tensor pack(Tensor weight) {
   const int pair = typed.panel_pair;
   Tensor panels = torch::stable::new_empty(
       weight, {cpu::panel_count(outputs), cpu::panel_depth(inputs, pair), kPanelWidth, pair},
-      pair == 2 ? ScalarType::BFloat16 : ScalarType::Float);
+      panel_type(pair));
   typed.pack(rows, outputs, inputs, panels.mutable_data_ptr(), call);
   return panels;
 }

@@ -1,48 +1,30 @@
 // The enumerator, for Python. Every argument is checked here; csrc/space trusts its input.
-#include <pybind11/numpy.h>
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
+#include "bindings/space_module.h"
 
 #include <algorithm>
+#include <array>
 #include <memory>
-#include <string>
 
 #include "space/fitting.h"
 #include "space/legality.h"
 #include "space/size_table.h"
 
-namespace py = pybind11;
-
 namespace s4ext::bindings {
-
-void bind_plan(py::module_& module);
-
 namespace {
 
 using namespace space;
 
-template <class T>
-using Array = py::array_t<T, py::array::c_style>;
 using LimitValues = std::array<int64_t, 3>;
 
 // Listing subnets recurses once for each gene.
 constexpr int64_t kMaxGenes = 4098;
 constexpr int64_t kMaxRowBytes = int64_t{1} << 32;
 
-void require(bool condition, const char* message) {
-  if (!condition) throw py::value_error(message);
-}
-
 // Objects arrive by their holders, which pybind11 checks: a bare `__new__` leaves one unbuilt.
 template <class T>
 const T& held(const std::shared_ptr<T>& holder) {
   require(holder != nullptr, "expected an object, not None");
   return *holder;
-}
-
-template <class T>
-bool has_shape(const Array<T>& array, std::initializer_list<py::ssize_t> shape) {
-  return std::ranges::equal(std::span(array.shape(), array.ndim()), shape);
 }
 
 Size read_size(const int64_t* values) {

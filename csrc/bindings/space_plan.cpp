@@ -1,19 +1,9 @@
 // The prefix plan, for Python.
-#include <pybind11/numpy.h>
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-
-#include <string>
-
+#include "bindings/space_module.h"
 #include "space/plan.h"
-
-namespace py = pybind11;
 
 namespace s4ext::bindings {
 namespace {
-
-template <class T>
-using Array = py::array_t<T, py::array::c_style>;
 
 // The planner recurses once for each step.
 constexpr int64_t kMaxSteps = 4096;
@@ -25,24 +15,19 @@ void check_steps(const space::StepLists& lists) {
     for (int64_t i = 0; i < lists.length; ++i) {
       const bool is_padding = i > 0 && row[i] == space::kNoStep;
       const bool follows_padding = i > 0 && row[i - 1] == space::kNoStep;
-      if (!is_padding && (row[i] < 0 || row[i] >= known || follows_padding)) {
-        throw py::value_error("subnet " + std::to_string(subnet) + " has the invalid step " +
-                              std::to_string(row[i]) + " at place " + std::to_string(i));
-      }
+      require(is_padding || (row[i] >= 0 && row[i] < known && !follows_padding), "subnet ", subnet,
+              " has the invalid step ", row[i], " at place ", i);
     }
   }
 }
 
 py::tuple prefix_plan(const Array<int32_t>& steps, const Array<int32_t>& sibling_group,
                       const Array<bool>& first_token_only) {
-  if (steps.ndim() != 2 || sibling_group.ndim() != 1 || first_token_only.ndim() != 2 ||
-      first_token_only.shape(0) != steps.shape(0) || first_token_only.shape(1) != steps.shape(1)) {
-    throw py::value_error("steps and first_token_only must be matrices of one shape");
-  }
-  if (steps.shape(1) < 1 || steps.shape(1) > kMaxSteps) {
-    throw py::value_error("a subnet has 1 to " + std::to_string(kMaxSteps) + " steps, not " +
-                          std::to_string(steps.shape(1)));
-  }
+  require(sibling_group.ndim() == 1, "sibling_group must be a vector");
+  require(steps.ndim() == 2 && has_shape(first_token_only, {steps.shape(0), steps.shape(1)}),
+          "steps and first_token_only must be matrices of one shape");
+  require(steps.shape(1) >= 1 && steps.shape(1) <= kMaxSteps, "a subnet has 1 to ", kMaxSteps,
+          " steps, not ", steps.shape(1));
   const space::StepLists lists{steps.shape(0),
                                steps.shape(1),
                                steps.data(),

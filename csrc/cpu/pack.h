@@ -66,7 +66,7 @@ void pack_columns(Source from, int64_t inputs, int64_t outputs, Panels<Op> to,
 template <class T>
 void pack_weight(Rows weight, int64_t outputs, int64_t inputs, void* panels, Context& context) {
   using Op = Operand<T>;
-  const Panels<Op> to = {static_cast<Op*>(panels), Arena().panels<Op>(outputs, inputs).ld};
+  const Panels<Op> to = {static_cast<Op*>(panels), panel_ld(inputs, kPair<Op>)};
   const int64_t last_word = panel_depth(inputs, kPair<Op>) - 1;
   for_each_item(
       context, outputs, 4 * kPanelWidth, [](Arena&) { return nullptr; },

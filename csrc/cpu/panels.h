@@ -9,12 +9,14 @@
 
 namespace s4ext::cpu {
 
-constexpr int64_t ceil_div(int64_t value, int64_t unit) { return (value + unit - 1) / unit; }
-constexpr int64_t round_up(int64_t value, int64_t unit) { return ceil_div(value, unit) * unit; }
-
 constexpr int64_t panel_count(int64_t outputs) { return ceil_div(outputs, kPanelWidth); }
 
 // An odd number of words keeps neighbouring panels out of each other's cache sets.
 constexpr int64_t panel_depth(int64_t inputs, int pair) { return ceil_div(inputs, pair) | 1; }
+
+// The elements from one panel to the next.
+constexpr int64_t panel_ld(int64_t inputs, int pair) {
+  return panel_depth(inputs, pair) * kPanelWidth * pair;
+}
 
 }  // namespace s4ext::cpu

@@ -23,7 +23,8 @@ constexpr int kPair = 4 / sizeof(Op);
 constexpr int kTileRows = 6;
 constexpr int64_t kCacheLine = 64;
 
-// Scratch rows. They are padded to whole tiles and vectors, so that products need no edge cases.
+// Rows `ld` elements apart. Those from Arena::matrix are padded to whole tiles and vectors, so that
+// products need no edge cases. Those of a caller's tensor are not.
 template <class Element>
 struct Matrix {
   Element* data;

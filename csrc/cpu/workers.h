@@ -33,7 +33,7 @@ class Arena {
 
   template <class Op>
   Panels<Op> panels(int64_t outputs, int64_t inputs) {
-    const int64_t ld = panel_depth(inputs, kPair<Op>) * kPanelWidth * kPair<Op>;
+    const int64_t ld = panel_ld(inputs, kPair<Op>);
     return {take<Op>(panel_count(outputs) * ld), ld};
   }
 

@@ -11,9 +11,6 @@
 
 namespace s4ext::cuda {
 
-constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
-
 inline void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
   throw std::runtime_error(std::string("CUDA could not ") + action + ": " +

@@ -6,6 +6,8 @@
 #include <span>
 #include <unordered_map>
 
+#include "space/random.h"
+
 namespace s4ext::space {
 namespace {
 
