@@ -19,6 +19,10 @@ def named_dtype(name: str) -> torch.dtype | None:
     return _DTYPES[name]
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def named_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"

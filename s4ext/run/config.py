@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -23,7 +23,7 @@ from s4ext.search import evolution, exploration, s3
 from s4ext.search.gradient import MAX_SAMPLES
 from s4ext.search.scoring import check_option
 from s4ext.space import Budget, SearchSpace, parse_size
-from s4ext.training.recipe import Recipe, recipe_settings
+from s4ext.training.recipe import MAX_EPOCHS, Recipe, recipe_settings
 
 FORMAT = 1
 
@@ -76,11 +76,19 @@ class ExploreConfig(Section):
     estimator: str = "default"
     survey: int = Field(default=300, ge=0, le=MAX_SAMPLES)
     threshold: float = Field(default=s3.THRESHOLD, ge=0, le=1)
+    warm_start: bool = False
+    warm_epochs: int | None = Field(default=None, ge=1, le=MAX_EPOCHS)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         check_option("method", self.method, exploration.METHODS)
+        if self.warm_epochs and not self.warm_start:
+            raise S4Error("warm_epochs is for a warm start: set warm_start, or leave it out")
         return self
+
+    def arguments(self) -> dict[str, Any]:
+        """Those of `explore`, which leaves training to its caller."""
+        return self.model_dump(exclude={"warm_start", "warm_epochs"})
 
 
 class SearchConfig(Section):
@@ -194,6 +202,11 @@ class Config(ScoringConfig, TrainingConfig):
     def _read_autoformer(cls, section: Any) -> Any:
         is_path = isinstance(section, str) and section.lower().endswith((".yaml", ".yml"))
         return SearchSpace.from_autoformer(section).to_dict() if is_path else section
+
+    @property
+    def warm_train(self) -> Recipe:
+        """For a supernet that starts from another's weights."""
+        return replace(self.train, epochs=self.explore.warm_epochs or (self.train.epochs + 1) // 2)
 
     def build_family(self, **defaults: Any) -> Family:
         """The family with its options typed. It gets those of `defaults` that it takes."""

@@ -24,6 +24,8 @@ from s4ext.writing import UNFINISHED, remove_unfinished
 _STRAYS = {files.LOCK, ".DS_Store", "Thumbs.db", "lost+found"}
 # The data may move, and one GPU may stand in for another. Their content and type are compared.
 _FREE_TO_CHANGE = ("data", "device")
+# What a run did if its header lacks the setting. Unlike a default, this never changes.
+_UNSTATED = {"explore.warm_start": False}
 _MOST_DIFFERENCES = 5
 
 
@@ -83,7 +85,7 @@ class RunFolder:
 
     def check(self) -> None:
         if header := read_header(self.path / files.JOURNAL):
-            stored = _flat(header["config"]) | {"device": header["device"]}
+            stored = _UNSTATED | _flat(header["config"]) | {"device": header["device"]}
             if changes := _differences(stored, self._settings, "{} was {} and is now {}"):
                 raise self._another_run(changes)
         else:

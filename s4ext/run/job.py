@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from s4ext.data import Data
+from s4ext.devices import dtype_name
 from s4ext.evaluation import Evaluator
 from s4ext.evaluation.features import keeping_features
 from s4ext.ranks import ALONE, Ranks
@@ -27,7 +28,8 @@ from s4ext.run.progress import Progress
 from s4ext.run.result import Outcome, Winner
 from s4ext.run.saved import load_for
 from s4ext.run.scores import JournalledScorer
-from s4ext.search import Exploration, Iteration, SearchResult, evolve, explore
+from s4ext.run.scoring_stages import searched
+from s4ext.search import Exploration, Iteration, explore
 from s4ext.space import SearchSpace
 from s4ext.supernet import Supernet
 
@@ -43,7 +45,7 @@ def run_job(config: Config, out: Path, progress: Progress, ranks: Ranks = ALONE)
                 recipes = {"train": config.train, "retrain": config.retrain}
                 check_batches(setup.space, setup.device, len(data.train), recipes, ranks)
                 weights = setup.borrowed_weights()
-            header = folder.begin(data, weights, str(setup.dtype).removeprefix("torch."))
+            header = folder.begin(data, weights, dtype_name(setup.dtype))
             journal = Journal(out / files.JOURNAL, ranks)
         # Scores are compared with each other, so another machine keeps to the first one's type.
         setup = replace(setup, dtype=getattr(torch, header["dtype"]))
@@ -122,13 +124,13 @@ class _Job:
             seed=self._config.seed,
             rule_out=partial(beyond_weights, self._setup.pretrained),
             on_iteration=on_iteration,
-            **self._config.explore.model_dump(),
+            **self._config.explore.arguments(),
         )
 
     def _winner(self, space: SearchSpace) -> Winner:
         with self._clock.stage("search"):
             fitted = self._fit(space)
-            search = self._search(space, fitted.val)
+            search = searched(space, self._setup.budget, fitted.val, self._config, self._progress)
             fields = {"weights": fitted.val.weights["key"], "search": search.to_dict()}
             self._journal.append("search", "search", fields)
             self._doubt_supernet(space, search.score, fitted.val.num_images)
@@ -145,19 +147,6 @@ class _Job:
             accuracy = float(self._scorer(as_exported, weights, "test")([search.best])[0])
         return Winner(search, fitted.val.weights["key"], inherited_accuracy, accuracy)
 
-    def _search(self, space: SearchSpace, score: JournalledScorer) -> SearchResult:
-        settings = self._config.search
-        advance = partial(self._progress.advance, "Search", total=settings.generations)
-        advance(0)
-        return evolve(
-            space,
-            self._setup.budget,
-            score,
-            seed=self._config.seed,
-            on_generation=lambda generation: advance(generation.index + 1),
-            **settings.model_dump(),
-        )
-
     def _doubt_supernet(self, space: SearchSpace, best: float, images: int) -> None:
         subject = f"supernet {self._networks.number(space)}"
         self._warn(subject, at_chance(best, images, self._data.val.labels))
@@ -169,13 +158,16 @@ class _Job:
             self._progress.warned(message)
 
     def _fit(self, space: SearchSpace) -> _Fitted:
-        """The latest supernet if it is this space's. One is in memory at most."""
+        """The latest supernet if it is this space's. One is on the device at most."""
         if self._fitted and self._fitted.supernet.space == space:
             return self._fitted
+        warm_from = None
+        if self._fitted and self._config.explore.warm_start:
+            warm_from = self._networks.folder_of(self._fitted.val.weights)
         self._prepared_weights.close()
         self._fitted = None
         with self._clock.stage("train_supernets"):
-            supernet, weights = self._networks.supernet(space)
+            supernet, weights = self._networks.supernet(space, warm_from)
         choices = self._journal.latest("choices") or self._agreed_choices(supernet)
         evaluator = Evaluator(supernet, self._setup.dtype, self._setup.backend, choices=choices)
         self._prepared_weights.enter_context(evaluator.frozen())

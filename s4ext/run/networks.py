@@ -3,79 +3,26 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import asdict
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from s4ext.data import Data
-from s4ext.data.statistics import channel_statistics
 from s4ext.errors import S4Error
-from s4ext.ranks import ALONE, Ranks
 from s4ext.run import files
+from s4ext.run.building import FINAL_MODEL, Builder, new_training
 from s4ext.run.checkpoint import Checkpoint, load_checkpoint
 from s4ext.run.clock import Clock
 from s4ext.run.journal import Journal, Record
 from s4ext.run.preparation import Setup
 from s4ext.run.progress import Progress
 from s4ext.space import SearchSpace, Subnet
-from s4ext.supernet import Model, Preprocessing, Supernet
+from s4ext.supernet import Model, Supernet
 from s4ext.training import Epoch
 from s4ext.training.recipe import Recipe
-from s4ext.training.seeding import derive_seed, seeded
-from s4ext.training.trainer import Trainer, training
 from s4ext.writing import replacing
-
-_WEIGHTS, _TRAINING = range(2)
-FINAL_MODEL = 0  # Supernets are numbered from 1.
-
-
-class Builder:
-    """Makes networks as they are before training."""
-
-    def __init__(self, setup: Setup, data: Data) -> None:
-        self._family, self._pretrained, self._data = setup.space.family, setup.pretrained, data
-
-    def supernet(self, space: SearchSpace) -> Supernet:
-        if self._pretrained:
-            return self._pretrained.supernet(space, self._data.class_names, images=self._data.train)
-        return Supernet(space, self._preprocessing, self._data.class_names)
-
-    def model(self, subnet: Subnet) -> Model:
-        return Model(self._family, subnet, self._preprocessing, self._data.class_names)
-
-    @cached_property
-    def _preprocessing(self) -> Preprocessing:
-        statistics = self._family.preprocessing() or channel_statistics(self._data.train.images)
-        return Preprocessing(self._family.image_size, *statistics)
-
-
-@contextmanager
-def new_training(
-    build: Callable[[], Supernet | Model],
-    images: Any,
-    recipe: Recipe,
-    seed: int,
-    number: int,
-    device: torch.device,
-    ranks: Ranks = ALONE,
-) -> Iterator[tuple[Supernet | Model, Trainer]]:
-    """Each `number` has weights and an order of training of its own."""
-    try:
-        with seeded(derive_seed(seed, number, _WEIGHTS)):
-            network = build().to(device)
-        seed = derive_seed(seed, number, _TRAINING)
-        with training(network, images, recipe, seed, ranks) as trainer:
-            yield network, trainer
-    except torch.OutOfMemoryError:
-        raise S4Error(
-            f"{device} ran out of memory in training: free it or add GPUs, and repeat the command; "
-            f"or lower batch_size from {recipe.batch_size} and pass another --out"
-        ) from None
 
 
 class Networks:
@@ -103,29 +50,51 @@ class Networks:
     def number(self, space: SearchSpace) -> int:
         return self._numbers.setdefault(space, len(self._numbers) + 1)
 
-    def supernet(self, space: SearchSpace) -> tuple[Supernet, Record]:
-        """Each space is trained once, however often the run comes to it."""
-        number = self.number(space)
-        build = partial(self._builder.supernet, space)
+    def folder_of(self, record: Record) -> Path:
+        return Path(self._folder, record["key"]).parent
+
+    def supernet(
+        self, space: SearchSpace, warm_from: Path | None = None
+    ) -> tuple[Supernet, Record]:
+        """Each space is trained once, however often the run comes to it.
+
+        `warm_from` is the folder of a supernet whose overlap with this one starts the training.
+        """
+
+        def build() -> Supernet:
+            supernet = self._builder.supernet(space)
+            if warm_from:
+                supernet.copy_overlap_from(self._load(warm_from))
+            return supernet
+
+        number, config = self.number(space), self._setup.config
         key, task = files.SUPERNET.format(number=number), f"Train supernet {number}"
         if key in self.records:
             self._progress.reused(task)
         elif not self._reuse(key, space.to_dict(), task):
-            self._train(build, self._setup.config.train, number, key, space.to_dict(), task)
-        supernet = self._ranks.from_first(partial(Supernet.load, (self._folder / key).parent))
-        return supernet.to(self._setup.device), self.records[key]
+            recipe = config.warm_train if warm_from else config.train
+            self._train(build, recipe, number, key, space.to_dict(), task)
+        record = self.records[key]
+        return self._load(self.folder_of(record)).to(self._setup.device), record
 
-    def final_model(self, subnet: Subnet, supernet: Supernet) -> tuple[Model, Record]:
+    def final_model(self, subnet: Subnet, supernet: Supernet | None) -> tuple[Model, Record]:
+        """Only fine-tuning needs the supernet."""
         retrain = self._setup.config.retrain
 
         def build() -> Model:
-            return supernet.extract(subnet) if retrain.finetune else self._builder.model(subnet)
+            if not retrain.finetune:
+                return self._builder.model(subnet)
+            assert supernet
+            return supernet.extract(subnet)
 
         task = "Fine-tune the winner" if retrain.finetune else "Retrain the winner"
         if not self._reuse(files.MODEL, subnet.to_dict(), task):
             self._train(build, retrain, FINAL_MODEL, files.MODEL, subnet.to_dict(), task)
         model = self._ranks.from_first(partial(Model.load, self._folder))
         return model.to(self._setup.device), self.records[files.MODEL]
+
+    def _load(self, folder: Path) -> Supernet:
+        return self._ranks.from_first(partial(Supernet.load, folder))
 
     def _reuse(self, key: str, architecture: Record, task: str) -> bool:
         """Whether the file is the one that the journal says was trained for this architecture."""

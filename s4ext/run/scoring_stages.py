@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from s4ext.data.splits import SPLITS
-from s4ext.devices import named_device
+from s4ext.devices import dtype_name, named_device
 from s4ext.evaluation import Evaluator
 from s4ext.evaluation.evaluator import Scorer
 from s4ext.run.config import ScoringConfig
@@ -14,9 +15,9 @@ from s4ext.run.preparation import backend_and_dtype, data_source
 from s4ext.run.progress import Progress
 from s4ext.run.result import standard_error
 from s4ext.run.saved import Saved, load_for
-from s4ext.search import evolve
+from s4ext.search import Score, SearchResult, evolve
 from s4ext.search.scoring import check_option
-from s4ext.space import Subnet
+from s4ext.space import Budget, SearchSpace, Subnet
 
 FORMAT = 1
 
@@ -46,23 +47,28 @@ def evaluate_subnets(
 def search_supernet(
     saved: Saved, config: ScoringConfig, split: str, progress: Progress
 ) -> dict[str, Any]:
-    space, budget, settings = saved.supernet.space, config.budget.build(), config.search
+    space, budget = saved.supernet.space, config.budget.build()
     # A budget that nothing meets is refused before the images are decoded.
     space.sample(1, budget=budget)
     evaluator, scorer = _scorer(saved, config, split, progress)
-    progress.advance("Search", 0, settings.generations)
     with evaluator.frozen():
-        result = evolve(
-            space,
-            budget,
-            scorer,
-            seed=config.seed,
-            on_generation=lambda done: progress.advance(
-                "Search", done.index + 1, settings.generations
-            ),
-            **settings.model_dump(),
-        )
+        result = searched(space, budget, scorer, config, progress)
     return {**_heading(evaluator, scorer, split), "budget": budget.to_dict(), **result.to_dict()}
+
+
+def searched(
+    space: SearchSpace, budget: Budget, score: Score, config: ScoringConfig, progress: Progress
+) -> SearchResult:
+    advance = partial(progress.advance, "Search", total=config.search.generations)
+    advance(0)
+    return evolve(
+        space,
+        budget,
+        score,
+        seed=config.seed,
+        on_generation=lambda generation: advance(generation.index + 1),
+        **config.search.model_dump(),
+    )
 
 
 def _scorer(
@@ -84,7 +90,7 @@ def _heading(evaluator: Evaluator, scorer: Scorer, split: str) -> dict[str, Any]
     return {
         "format": FORMAT,
         "backend": evaluator.backend_name,
-        "dtype": str(evaluator.dtype).removeprefix("torch."),
+        "dtype": dtype_name(evaluator.dtype),
         "split": split,
         "images": scorer.num_images,
     }

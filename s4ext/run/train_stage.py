@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,10 @@ from s4ext.data import Data
 from s4ext.devices import named_device
 from s4ext.errors import S4Error
 from s4ext.run import files
-from s4ext.run.config import Config, TrainingConfig
+from s4ext.run.building import FINAL_MODEL, Builder, new_training
+from s4ext.run.config import Config, EvaluateConfig, ExploreConfig, TrainingConfig
 from s4ext.run.config_file import as_yaml
 from s4ext.run.folder import claimed_empty
-from s4ext.run.networks import FINAL_MODEL, Builder, new_training
 from s4ext.run.preflight import check_batches
 from s4ext.run.preparation import data_source, set_up
 from s4ext.run.progress import Progress
@@ -31,7 +31,9 @@ def train_anew(
     config: Config, subnet_file: Path | None, out: Path, progress: Progress
 ) -> dict[str, Any]:
     """The start space's supernet, as a run's first would be, or one subnet of the family."""
-    setup = set_up(config, splits=("train",))
+    # Nothing is explored or scored here, so those sections must not stop the training.
+    unused = {"explore": ExploreConfig(), "evaluate": EvaluateConfig(backend="torch")}
+    setup = replace(set_up(config.model_copy(update=unused), splits=("train",)), config=config)
     family = setup.space.family
     subnet = read_one_subnet(subnet_file, family.steps) if subnet_file else None
     if subnet and config.retrain.finetune and not setup.pretrained:

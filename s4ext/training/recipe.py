@@ -9,6 +9,8 @@ from typing import Any
 
 from s4ext.errors import S4Error
 
+MAX_EPOCHS = 1_000_000
+
 RECIPES: dict[str, dict[str, Any]] = {
     "default": {},
     "deit": {
@@ -32,7 +34,7 @@ _CHOICES = {
     "flip": (False, True),
 }
 _RANGES = {
-    "epochs": (1, 1_000_000),
+    "epochs": (1, MAX_EPOCHS),
     "batch_size": (1, 1_000_000),
     "lr": (1e-12, 1e6),
     "weight_decay": (0, 1000),

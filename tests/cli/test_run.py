@@ -78,6 +78,7 @@ def test_a_mistake_is_one_line_and_status_2(command, tmp_path, arguments, messag
         (KeyboardInterrupt(), 130, "the same command resumes"),
         (OSError(28, "No space left on device"), 1, "No space left"),
         (torch.OutOfMemoryError(), 2, "lower batch_size from 128"),
+        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), 2, "lower batch_size"),
     ],
 )
 def test_an_interruption_or_a_full_device_ends_cleanly(
@@ -86,6 +87,6 @@ def test_an_interruption_or_a_full_device_ends_cleanly(
     def fail(*_, **__):
         raise failure
 
-    monkeypatch.setattr("s4ext.run.networks.training", fail)
+    monkeypatch.setattr("s4ext.run.building.training", fail)
     status, _, err = command("run")
     assert status == expected and message in err and "100%" not in err

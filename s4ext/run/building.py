@@ -1,0 +1,71 @@
+"""Builds and seeds the networks that a config trains."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from s4ext.data import Data
+from s4ext.data.statistics import channel_statistics
+from s4ext.errors import S4Error
+from s4ext.evaluation.retry import is_out_of_memory
+from s4ext.ranks import ALONE, Ranks
+from s4ext.run.preparation import Setup
+from s4ext.space import SearchSpace, Subnet
+from s4ext.supernet import Model, Preprocessing, Supernet
+from s4ext.training.recipe import Recipe
+from s4ext.training.seeding import derive_seed, seeded
+from s4ext.training.trainer import Trainer, training
+
+_WEIGHTS, _TRAINING = range(2)
+FINAL_MODEL = 0  # Supernets are numbered from 1.
+
+
+class Builder:
+    """Makes networks as they are before training."""
+
+    def __init__(self, setup: Setup, data: Data) -> None:
+        self._family, self._pretrained, self._data = setup.space.family, setup.pretrained, data
+
+    def supernet(self, space: SearchSpace) -> Supernet:
+        if self._pretrained:
+            return self._pretrained.supernet(space, self._data.class_names, images=self._data.train)
+        return Supernet(space, self._preprocessing, self._data.class_names)
+
+    def model(self, subnet: Subnet) -> Model:
+        return Model(self._family, subnet, self._preprocessing, self._data.class_names)
+
+    @cached_property
+    def _preprocessing(self) -> Preprocessing:
+        statistics = self._family.preprocessing() or channel_statistics(self._data.train.images)
+        return Preprocessing(self._family.image_size, *statistics)
+
+
+@contextmanager
+def new_training(
+    build: Callable[[], Supernet | Model],
+    images: Any,
+    recipe: Recipe,
+    seed: int,
+    number: int,
+    device: torch.device,
+    ranks: Ranks = ALONE,
+) -> Iterator[tuple[Supernet | Model, Trainer]]:
+    """Each `number` has weights and an order of training of its own."""
+    try:
+        with seeded(derive_seed(seed, number, _WEIGHTS)):
+            network = build().to(device)
+        seed = derive_seed(seed, number, _TRAINING)
+        with training(network, images, recipe, seed, ranks) as trainer:
+            yield network, trainer
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise S4Error(
+            f"{device} ran out of memory in training: free it or add GPUs, and repeat the command; "
+            f"or lower batch_size from {recipe.batch_size} and pass another --out"
+        ) from None
