@@ -19,6 +19,7 @@ from rich.progress import track
 
 from s4ext import Evaluator, Subnet, Supernet
 from s4ext.data.source import TensorSource
+from s4ext.writing import replacing
 
 
 class Marks:
@@ -52,9 +53,8 @@ def load_marks(supernet: Supernet, images: TensorSource, dtype: torch.dtype, cac
     for name, subnets in track(parts, "Scoring the whole space", console=Console(stderr=True)):
         file = folder / f"{name}.npy"
         if not file.exists():
-            unfinished = folder / f"{name}.partial.npy"
-            np.save(unfinished, np.packbits(evaluator.correct(subnets, images), axis=1))
-            unfinished.replace(file)
+            with replacing(file) as unfinished:
+                np.save(unfinished, np.packbits(evaluator.correct(subnets, images), axis=1))
         rows = np.unpackbits(np.load(file), axis=1, count=len(images)).view(np.bool_)
         table.update(zip(subnets, rows, strict=True))
     return Marks(table)

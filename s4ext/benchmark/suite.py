@@ -15,7 +15,7 @@ from s4ext.benchmark.ladder import ladder_workload
 from s4ext.benchmark.operators import against_strided_views
 from s4ext.benchmark.subnets import against_plain_loop, relative_against_absolute
 from s4ext.benchmark.workloads import CIFAR, SHUNTED, SMALL, SWIN, Workload
-from s4ext.devices import named_device, named_dtype
+from s4ext.devices import dtype_name, named_device, named_dtype
 from s4ext.errors import S4Error
 from s4ext.evaluation.backend import Backend
 from s4ext.ops import library
@@ -105,7 +105,7 @@ def machine(setting: Setting) -> dict[str, object]:
     return {
         "device": device,
         "threads": torch.get_num_threads(),
-        "dtype": str(setting.dtype).removeprefix("torch."),
+        "dtype": dtype_name(setting.dtype),
         "backend": setting.backend,
         "torch": torch.__version__,
         "s4ext": __version__,

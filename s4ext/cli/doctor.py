@@ -13,6 +13,7 @@ import typer
 import s4ext
 from s4ext.cli import options
 from s4ext.cli.output import print_json, print_sections, table
+from s4ext.devices import dtype_name
 from s4ext.evaluation.checks import check_kernels
 from s4ext.ops import library
 
@@ -38,7 +39,7 @@ def _examine() -> dict[str, Any]:
         return {
             "device": str(device),
             "name": name,
-            "dtype": str(dtype).removeprefix("torch."),
+            "dtype": dtype_name(dtype),
             "unsupported": library.why_unsupported(device, dtype),
         }
 

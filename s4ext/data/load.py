@@ -22,6 +22,7 @@ from s4ext.data.shard import Shard, aligned_labels, check_named_alike, class_nam
 from s4ext.data.source import TensorSource, as_tensor
 from s4ext.data.splits import SPLITS, Data, Positions, check_split, divide
 from s4ext.errors import S4Error, S4Warning
+from s4ext.space.values import checked_integer
 
 Shards = dict[str, list[Shard]]
 Labels = dict[str, NDArray[np.int64]]
@@ -49,12 +50,10 @@ def load_data(
     stratified tenth of the training images, 10,000 at most, picked by `seed`.
     `on_progress(done, total)` counts decoded images.
     """
-    if image_size is not None and not (isinstance(image_size, int) and image_size > 0):
-        raise S4Error(f"image_size must be a positive whole number, not {image_size!r}")
+    image_size = None if image_size is None else checked_integer("image_size", image_size, 1)
     if channels not in (None, 1, 3):
         raise S4Error(f"images have 1 or 3 channels, not {channels!r}")
-    if not (isinstance(seed, int | np.integer) and seed >= 0):
-        raise S4Error(f"seed must be a whole number of at least 0, not {seed!r}")
+    seed = checked_integer("seed", seed, 0)
     if class_names is not None and not _is_list_of_names(class_names):
         raise S4Error(f"class_names must be a list of names, not {class_names!r:.60}")
     if isinstance(path, str) and path == DEMO:

@@ -281,7 +281,8 @@ def as_tensor(value: Any, name: str) -> Tensor:
         with warnings.catch_warnings():
             # Nothing here writes to it, and a copy of a mapped file might not fit in memory.
             warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-            return torch.from_numpy(np.asarray(value, order="C"))
+            array = np.asarray(value)
+            return torch.from_numpy(np.asarray(array, array.dtype.newbyteorder("="), "C"))
     except (TypeError, ValueError):
         raise S4Error(f"{name} must be numeric, not {value!r:.60}") from None
 

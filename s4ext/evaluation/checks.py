@@ -10,6 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from s4ext.devices import dtype_name
 from s4ext.ops import library
 from s4ext.ops.kernels import Kernels
 from s4ext.ops.operands import OFFSET_ENTRIES, Layer, Norm, RelativePositions, Windows
@@ -84,7 +85,7 @@ def _check(target: str, device: torch.device, images: int) -> Iterator[KernelChe
         for operator, native in calls(Kernels(), dtype=dtype).items():
             exact = in_float64[operator]()
             allowed = allowed_error(in_pytorch[operator](), exact, dtype)
-            names = target, str(dtype).removeprefix("torch."), operator
+            names = target, dtype_name(dtype), operator
             try:
                 check = KernelCheck(*names, largest_error(native(), exact), allowed)
             except RuntimeError as failure:

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import islice
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from s4ext.data.source import ImageSource, as_source, check_labels
+from s4ext.data.source import ImageSource, as_source, as_tensor, check_labels
 from s4ext.errors import S4Error
 from s4ext.evaluation import metrics
 from s4ext.evaluation.backend import Backend, Session
@@ -27,24 +26,10 @@ from s4ext.evaluation.retry import BatchCeiling, explaining_lack_of_memory
 from s4ext.evaluation.selection import Selection
 from s4ext.evaluation.walk import walk
 from s4ext.space import Subnet
+from s4ext.space.values import checked_integer
 from s4ext.supernet.network import Network
 
 SubnetList = Subnet | Sequence[Subnet]
-
-
-def _positive(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
-        raise S4Error(f"{name} must be a positive whole number, not {value!r}")
-    return int(value)
-
-
-def _from_array(images: NDArray[Any]) -> Tensor:
-    try:
-        return torch.from_numpy(np.require(images, images.dtype.newbyteorder("="), ["C", "W"]))
-    except TypeError:
-        raise S4Error(
-            f"images must be uint8, or floats once normalised, not {images.dtype}"
-        ) from None
 
 
 class Evaluator:
@@ -79,8 +64,12 @@ class Evaluator:
         if not isinstance(supernet, Network):
             raise S4Error(f"an evaluator needs a Supernet, not {type(supernet).__name__}")
         self.supernet = supernet
-        self._limit = None if memory_limit is None else _positive("memory_limit", memory_limit)
-        self._batch_size = None if batch_size is None else _positive("batch_size", batch_size)
+        self._limit = (
+            None if memory_limit is None else checked_integer("memory_limit", memory_limit, 1)
+        )
+        self._batch_size = (
+            None if batch_size is None else checked_integer("batch_size", batch_size, 1)
+        )
         self._share = share
         self._ceiling = BatchCeiling()
         self._requested = backend, dtype
@@ -110,14 +99,14 @@ class Evaluator:
 
     def logits(self, subnets: SubnetList, images: Tensor) -> Tensor:
         """float32 of [subnets, images, classes], on the supernet's device."""
-        images = _from_array(images) if isinstance(images, np.ndarray) else images
+        images = as_tensor(images, "images") if isinstance(images, np.ndarray) else images
         self.supernet.check_images(images)
         metric = metrics.all_logits(self.supernet.family.num_classes)
         return self._evaluate(subnets, Selection.of_images(images), metric)
 
     def accuracy(self, subnets: SubnetList, data: Any, top_k: int = 1) -> NDArray[np.float64]:
         """Each subnet's share of images whose label is among its `top_k` classes."""
-        top_k = min(_positive("top_k", top_k), self.supernet.family.num_classes)
+        top_k = min(checked_integer("top_k", top_k, 1), self.supernet.family.num_classes)
         images = Selection(self._resident(data))
         return self._mean(subnets, images, metrics.hits(top_k, summed=True))
 

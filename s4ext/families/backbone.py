@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from s4ext.errors import S4Error
 from s4ext.families.backbone_sources import Source, find_source
+from s4ext.families.family import nearest_multiples
 from s4ext.families.front_end import FrontEnd
 
 _DIGEST_BYTES = 32
@@ -34,11 +35,6 @@ def _explained(problem: str) -> Iterator[None]:
     except Exception as error:
         cause = " ".join(str(error).split())
         raise S4Error(f"{problem} ({type(error).__name__}: {cause:.300})") from error
-
-
-def nearest_multiples(value: int, factor: int) -> str:
-    below = value - value % factor
-    return " or ".join(str(each) for each in (below, below + factor) if each)
 
 
 @dataclass(frozen=True)

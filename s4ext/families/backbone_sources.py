@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from s4ext.errors import S4Error, S4Warning
+from s4ext.families.image_processor import processor_statistics
 
 _NAMES = "a timm name, a Hugging Face name such as facebook/dinov2-small, or a folder"
 # Parts of a transformers model that no layer's tokens depend on. A checkpoint may lack them.
@@ -121,26 +122,16 @@ class _Transformers(Source):
         size = (own.get("do_center_crop", True) and own.get("crop_size")) or own.get("size")
         if isinstance(size, dict):
             size = size.get("height") or size.get("shortest_edge")
-        if not own.get("do_normalize", True):
-            mean, std = (0.0,) * config.num_channels, (1.0,) * config.num_channels
-        elif "image_mean" in own:
-            mean, std = tuple(own["image_mean"]), tuple(own["image_std"])
-        else:
-            mean, std = self._usual_statistics(config.model_type)
+        mean, std = processor_statistics(own, config)
+        is_stated = "image_mean" in own or not own.get("do_normalize", True)
+        if not is_stated and config.model_type != "clip_vision_model":
+            warnings.warn(
+                f"backbone {self.name} has no preprocessor_config.json with a mean and std: using "
+                f"mean {mean} and std {std}. Save its image processor beside it",
+                S4Warning,
+                stacklevel=2,
+            )
         return Pixels(size or config.image_size, config.patch_size, mean, std)
-
-    def _usual_statistics(self, model_type: str) -> tuple[tuple[float, ...], tuple[float, ...]]:
-        from timm.data import constants
-
-        if model_type == "clip_vision_model":
-            return constants.OPENAI_CLIP_MEAN, constants.OPENAI_CLIP_STD
-        warnings.warn(
-            f"backbone {self.name} has no preprocessor_config.json with a mean and std: using "
-            "ImageNet's. Save its image processor beside it",
-            S4Warning,
-            stacklevel=2,
-        )
-        return constants.IMAGENET_DEFAULT_MEAN, constants.IMAGENET_DEFAULT_STD
 
     def tokens(self, model: Any, images: Tensor, layers: int | None) -> Sequence[Tensor]:
         options = {"output_hidden_states": True, "return_dict": True}

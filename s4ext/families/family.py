@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from numbers import Integral
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,8 +13,8 @@ from numpy.typing import NDArray
 from s4ext.errors import S4Error
 from s4ext.families.front_end import FrontEnd
 from s4ext.families.step import Step
-from s4ext.space import Layout, Subnet, count, steps_of
-from s4ext.space.values import shown
+from s4ext.space import Layout, Subnet, Value, count, steps_of
+from s4ext.space.values import checked_integer, shown
 
 FAMILIES: dict[str, type[Family]] = {}
 MAX_IMAGE_SIZE = 8192
@@ -82,9 +81,19 @@ class Family(Layout[Step]):
     def _require_counts(self, *fields: str) -> None:
         """Store these fields as plain positive integers, or refuse them."""
         for field in fields:
-            value = getattr(self, field)
-            if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
-                raise S4Error(f"{field} must be a positive whole number, not {value!r}")
-            if field == "image_size" and int(value) > MAX_IMAGE_SIZE:
+            value = checked_integer(field, getattr(self, field), 1)
+            if field == "image_size" and value > MAX_IMAGE_SIZE:
                 raise S4Error(f"image_size is at most {MAX_IMAGE_SIZE:,}, not {shown(value)}")
-            object.__setattr__(self, field, int(value))
+            object.__setattr__(self, field, value)
+
+
+def check_hidden(choices: Mapping[str, Sequence[Value]], scale: Value = 1) -> None:
+    """`scale` is the least that any block multiplies its MLP's width by."""
+    width, ratio = min(choices["embed_dim"]), min(choices["mlp_ratio"])
+    if width * ratio * scale < 1:
+        raise S4Error(f"embed_dim {width} at mlp_ratio {float(ratio)} leaves no hidden channel")
+
+
+def nearest_multiples(value: int, factor: int) -> str:
+    below = value - value % factor
+    return " or ".join(str(each) for each in (below, below + factor) if each)

@@ -13,9 +13,9 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from s4ext.errors import S4Error
-from s4ext.families.backbone import Backbone, BackboneConfig, nearest_multiples
+from s4ext.families.backbone import Backbone, BackboneConfig
 from s4ext.families.backbone_sources import full_name, is_folder
-from s4ext.families.family import Family
+from s4ext.families.family import Family, check_hidden, nearest_multiples
 from s4ext.families.front_end import FrontEnd
 from s4ext.families.mlp import Mlp
 from s4ext.families.slices import Shape, Slice
@@ -103,9 +103,7 @@ class LadderDecoder(Family):
                 f"depth {depth} needs {depth} layers, but backbone {self.backbone} has {layers}: "
                 f"use {layers} or less"
             )
-        width, ratio = min(choices["embed_dim"]), min(choices["mlp_ratio"])
-        if width * ratio < 1:
-            raise S4Error(f"embed_dim {width} at mlp_ratio {float(ratio)} leaves no hidden channel")
+        check_hidden(choices)
 
     def layout(self, embed_dim: int, depth: int) -> list[Step | Decision[Step]]:
         layout: list[Step | Decision[Step]] = [Query(embed_dim)]
@@ -271,10 +269,6 @@ class Head(Step):
 
     def shapes(self) -> dict[str, Shape]:
         return layer_shapes("norm", self.width) | layer_shapes("head", self.classes, self.width)
-
-    @property
-    def paper_params(self) -> int:
-        return self.params
 
     @property
     def macs(self) -> int:

@@ -28,10 +28,6 @@ class Mlp(Branch):
         }
 
     @property
-    def paper_params(self) -> int:
-        return self.params
-
-    @property
     def macs(self) -> int:
         return self.tokens * self.first_token_macs
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from s4ext.errors import S4Error
+from s4ext.families.family import check_hidden, nearest_multiples
 from s4ext.families.slices import Shape
 from s4ext.families.step import Step, Weights, layer_shapes, norm_of
 from s4ext.ops.library import MAX_HEAD_DIM
@@ -67,15 +68,11 @@ def check_widths(
                 f"heads: the nearest that works is {widest}"
             )
         if width % unit:
-            below = width // unit * unit
-            nearest = " or ".join(str(each) for each in (below, below + unit) if each)
             raise S4Error(
                 f"embed_dim {width} does not split into the stages' {listed} heads: use a multiple "
-                f"of {unit}, such as {nearest}"
+                f"of {unit}, such as {nearest_multiples(int(width), unit)}"
             )
-    width, ratio = min(choices["embed_dim"]), min(choices["mlp_ratio"])
-    if any(width * 2**i * ratio * scale < 1 for i, scale in enumerate(ratio_scale)):
-        raise S4Error(f"embed_dim {width} at mlp_ratio {float(ratio)} leaves no hidden channel")
+    check_hidden(choices, min(scale * 2**i for i, scale in enumerate(ratio_scale)))
 
 
 def for_each_stage(name: str, values: object) -> tuple[int, ...]:
@@ -100,10 +97,6 @@ class PooledHead(Step):
     def shapes(self) -> dict[str, Shape]:
         width = self.stage.width
         return layer_shapes("norm", width) | layer_shapes("head", self.classes, width)
-
-    @property
-    def paper_params(self) -> int:
-        return self.params
 
     @property
     def macs(self) -> int:

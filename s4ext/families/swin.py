@@ -141,10 +141,6 @@ class Merge(Step):
         return dict.fromkeys(self._norm_names, self._joined) | shapes_of(self.slices())
 
     @property
-    def paper_params(self) -> int:
-        return self.params
-
-    @property
     def macs(self) -> int:
         return self.stage.tokens * self.slices()[0].elements
 

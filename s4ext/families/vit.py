@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from s4ext.errors import S4Error
-from s4ext.families.family import Family
+from s4ext.families.family import Family, check_hidden
 from s4ext.families.mlp import Mlp
 from s4ext.families.slices import Parameters, Shape
 from s4ext.families.step import Branch, Step, Weights, layer_shapes, norm_of
@@ -79,9 +79,7 @@ class ViT(Family):
         return self.norm_eps or (_AUTOFORMER_EPS if self.relative_position else _TIMM_EPS)
 
     def check_choices(self, choices: Mapping[str, Sequence[Value]]) -> None:
-        width, ratio = min(choices["embed_dim"]), min(choices["mlp_ratio"])
-        if width * ratio < 1:
-            raise S4Error(f"embed_dim {width} at mlp_ratio {float(ratio)} leaves no hidden channel")
+        check_hidden(choices)
 
     def layout(self, embed_dim: int, depth: int) -> list[Step | Decision[Step]]:
         layout: list[Step | Decision[Step]] = [Patches(self), Stem(self, embed_dim)]
@@ -276,10 +274,6 @@ class Head(Step):
     def shapes(self) -> dict[str, Shape]:
         classifier = layer_shapes("head", self.vit.num_classes, self.width)
         return layer_shapes("norm", self.width) | classifier
-
-    @property
-    def paper_params(self) -> int:
-        return self.params
 
     @property
     def macs(self) -> int:

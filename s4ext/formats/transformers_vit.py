@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from s4ext.errors import S4Error, S4Warning
+from s4ext.families.image_processor import Statistics, processor_statistics
 from s4ext.formats.original import Original, from_timm_layout, unsupported
 
 try:
@@ -18,10 +19,7 @@ try:
 except ImportError:
     raise S4Error("this model needs transformers: pip install transformers") from None
 
-_DEFAULT_STATISTICS = {
-    "vit": ((0.5, 0.5, 0.5), (0.5, 0.5, 0.5)),
-    "dinov2": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
-}
+_MODEL_TYPES = ("vit", "dinov2")
 # To timm's names, from those of transformers 4 and 5. They apply in this order.
 _RENAMED = {
     r"^(vit|dinov2)\.": "",
@@ -85,10 +83,10 @@ def read(model: Any, origin: str) -> Original:
 
 
 def _check(config: Any, origin: str) -> None:
-    if config.model_type not in _DEFAULT_STATISTICS:
+    if config.model_type not in _MODEL_TYPES:
         raise S4Error(
             f"{origin} has the model type {config.model_type}, and a pretrained start from "
-            f"transformers needs {' or '.join(_DEFAULT_STATISTICS)}"
+            f"transformers needs {' or '.join(_MODEL_TYPES)}"
         )
     if getattr(config, "use_swiglu_ffn", False):
         raise unsupported(origin, "SwiGLU layers (use_swiglu_ffn)")
@@ -112,20 +110,13 @@ def _timm_layout(theirs: dict[str, Tensor]) -> dict[str, Tensor]:
     return state
 
 
-def _statistics(config: Any) -> tuple[list[float], list[float]]:
-    """The mean and std of the model's image processor, for pixels scaled to [0, 1]."""
-    usual_mean, usual_std = _DEFAULT_STATISTICS[config.model_type]
-    settings: dict[str, Any] = {}
-    if name := config.name_or_path:
+def _statistics(config: Any) -> Statistics:
+    name, (mean, std) = config.name_or_path, processor_statistics({}, config)
+    if name:
         try:
             settings = transformers.ImageProcessingMixin.get_image_processor_dict(name)[0]
+            return processor_statistics(settings, config)
         except OSError:
-            message = f"{name} has no image processor: using mean {usual_mean} and std {usual_std}"
+            message = f"{name} has no image processor: using mean {mean} and std {std}"
             warnings.warn(message, S4Warning, stacklevel=2)
-    mean, std = settings.get("image_mean", usual_mean), settings.get("image_std", usual_std)
-    if not settings.get("do_normalize", True):
-        mean, std = 0, 1
-    white = 255 * settings.get("rescale_factor", 1 / 255)
-    white = white if settings.get("do_rescale", True) else 255
-    mean, std = (torch.tensor(each, dtype=torch.float64).view(-1) / white for each in (mean, std))
-    return mean.tolist(), std.tolist()
+    return mean, std

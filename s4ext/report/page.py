@@ -22,7 +22,7 @@ _FAMILIES = {
 
 def render(run: RunState) -> str:
     spaces, best, family = moves.path(run), run.best, run.config["family"]["name"]
-    page = _template().render(
+    return _template().render(
         run=run,
         family=_FAMILIES.get(family, family),
         steps=None if run.finished else progress.steps(run),
@@ -36,8 +36,6 @@ def render(run: RunState) -> str:
         front_plots=plots.front_plots(run),
         loss_plots=plots.loss_plots(run),
     )
-    # A file's name need not be UTF-8.
-    return page.encode(errors="backslashreplace").decode()
 
 
 @cache

@@ -24,7 +24,8 @@ TRAINING_FORMAT = 1
 
 def write_whole(path: Path, text: str) -> None:
     with replacing(path) as unfinished:
-        unfinished.write_text(text, encoding="utf-8")
+        # A path in the text need not be UTF-8.
+        unfinished.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def read_result(folder: Path) -> dict[str, Any] | None:

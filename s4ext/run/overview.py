@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from s4ext.search.direction import RuleOut, ruled_out_moves
+from s4ext.search.records import listed_choices, listed_reasons, named
 from s4ext.space import Budget, SearchSpace, Subnet, count
 from s4ext.space.budget import RULES
 
@@ -15,13 +16,10 @@ def overview(space: SearchSpace, budget: Budget, rule_out: RuleOut) -> dict[str,
     def size(subnet: Subnet) -> dict[str, int]:
         return {what: int(count(space.family, subnet, what)) for what in ("params", "macs")}
 
-    def named(direction: tuple[int, ...]) -> dict[str, int]:
-        return dict(zip(space.dimensions, direction, strict=True))
-
     reasons = ruled_out_moves(space, rule_out)
     legal = [
         {
-            "direction": named(direction),
+            "direction": named(space, direction),
             "center": size(neighbor.center),
             "share_within": neighbor.share_within(budget),
         }
@@ -31,7 +29,7 @@ def overview(space: SearchSpace, budget: Budget, rule_out: RuleOut) -> dict[str,
     return {
         "format": FORMAT,
         "family": space.family.to_dict(),
-        "space": {name: list(choices) for name, choices in space.choices.items()},
+        "space": listed_choices(space),
         "steps": space.steps,
         "subnets": space.num_subnets,
         "sizes": {rule: size(getattr(space, rule)) for rule in RULES},
@@ -41,5 +39,5 @@ def overview(space: SearchSpace, budget: Budget, rule_out: RuleOut) -> dict[str,
         "share_within": space.share_within(budget),
         "neighbors": sorted(legal, key=lambda each: each["center"]["params"], reverse=True),
         "blocked": len(space.neighbors()) - len(legal) - len(reasons),
-        "ruled_out": [{"direction": named(move), "reason": why} for move, why in reasons.items()],
+        "ruled_out": listed_reasons(space, reasons),
     }

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -14,15 +14,13 @@ from s4ext.data.load import classes_and_channels
 from s4ext.devices import named_dtype
 from s4ext.errors import BackendError, S4Error
 from s4ext.families import Family
+from s4ext.formats.pretrained import Pretrained
 from s4ext.ops import library
 from s4ext.ranks import ALONE, Ranks
 from s4ext.run.config import CommonConfig, Config, EvaluateConfig
 from s4ext.run.preflight import check_memory
 from s4ext.search.gradient import check_gradient_arguments
 from s4ext.space import Budget, SearchSpace
-
-if TYPE_CHECKING:
-    from s4ext.formats.pretrained import Pretrained
 
 
 @dataclass(frozen=True)
@@ -89,11 +87,7 @@ def backend_and_dtype(settings: EvaluateConfig, device: torch.device) -> tuple[s
 
 
 def open_pretrained(config: Config) -> Pretrained | None:
-    if config.pretrained is None:
-        return None
-    from s4ext.formats.pretrained import Pretrained
-
-    return Pretrained(config.pretrained)
+    return None if config.pretrained is None else Pretrained(config.pretrained)
 
 
 def beyond_weights(pretrained: Pretrained | None, space: SearchSpace) -> str | None:

@@ -69,7 +69,8 @@ def open_supernet(path: Path, space_yaml: Path | None) -> Saved:
     if (folder / files.JOURNAL).exists():
         folder = _searched(folder)
     run = folder.resolve().parent.parent
-    records = run if (run / files.JOURNAL).exists() else folder
+    is_the_runs = (run / files.JOURNAL).exists() and not (folder / files.TRAINING).exists()
+    records = run if is_the_runs else folder
     return Saved(Supernet.load(folder), _settings(records), _data_digest(records))
 
 

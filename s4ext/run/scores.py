@@ -16,6 +16,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from s4ext.devices import dtype_name
 from s4ext.evaluation.evaluator import Evaluator, Scorer
 from s4ext.ranks import Ranks
 from s4ext.run.clock import Clock
@@ -73,7 +74,7 @@ class JournalledScorer:
             "split": self.split,
             "backend": self.evaluator.backend_name,
             "choices": self.evaluator.choices,
-            "dtype": str(self.evaluator.dtype).removeprefix("torch."),
+            "dtype": dtype_name(self.evaluator.dtype),
             "seconds": time.perf_counter() - started,
             "images": len(indices),
             "correct": marks.sum(axis=1).tolist(),

@@ -7,9 +7,9 @@ from itertools import chain, islice
 
 import numpy as np
 
-from s4ext.space import Budget, SearchSpace, Subnet, Subnets, count
-from s4ext.space.budget import limits_of
+from s4ext.space import Budget, SearchSpace, Subnet, Subnets
 from s4ext.space.encoding import DEPTH, WIDTH, Genes
+from s4ext.space.sizes import fits
 
 _REDRAW_SHAPE = 0.4
 _REDRAW_BLOCK = 0.2
@@ -31,7 +31,7 @@ class Breeder:
     ) -> None:
         self._encoding = space._encoding
         self._fitting = space._fitting(budget)
-        self._limits = limits_of(budget)
+        self._budget = budget
         self._accept = accept
         self._rng = rng
         self._tried: set[bytes] = set()
@@ -77,11 +77,7 @@ class Breeder:
         return np.where(has[one] & (coin | ~has[other]), parents[one], parents[other])
 
     def _that_fit(self, genes: Genes) -> Genes:
-        least, most, most_macs = self._limits
-        subnets = Subnets(self._encoding, genes)
-        params, macs = (count(self._encoding.family, subnets, what) for what in ("params", "macs"))
-        fits = (least <= params) & (params <= most) & (macs <= most_macs)
-        return self._encoding.canonical(genes[fits])
+        return self._encoding.canonical(genes[fits(Subnets(self._encoding, genes), self._budget)])
 
     def _listed(self, wanted: int) -> Iterator[Genes]:
         """The last resort, where the untried subnets are too unlikely to be drawn."""

@@ -14,6 +14,7 @@ from s4ext.errors import S4Error
 from s4ext.search import scoring
 from s4ext.search.direction import RuleOut, choose_move, ruled_out_moves
 from s4ext.search.gradient import MAX_SAMPLES, accuracy_gradient, check_gradient_arguments
+from s4ext.search.records import listed_choices, listed_reasons, named
 from s4ext.search.s3 import THRESHOLD, s3_gradient, s3_move
 from s4ext.search.scoring import ImageScorer, Score
 from s4ext.space import Budget, SearchSpace, Subnets, count
@@ -74,26 +75,18 @@ class Iteration:
     survey: Survey | None = field(repr=False)
 
     def to_dict(self) -> dict[str, Any]:
-        def named(direction: Direction | None) -> dict[str, int] | None:
-            if direction is None:
-                return None
-            return dict(zip(self.space.dimensions, direction, strict=True))
-
         return {
-            "space": _choices(self.space),
+            "space": listed_choices(self.space),
             "share_within": self.share_within,
             "gradient": dict(self.gradient),
             "standard_error": dict(self.standard_error),
-            "direction": named(self.direction),
+            "direction": named(self.space, self.direction),
             "stop_reason": self.stop_reason,
             "cosine": self.cosine,
             "confidence": self.confidence,
-            "preferred": named(self.preferred),
-            "blocked": [named(direction) for direction in self.blocked],
-            "ruled_out": [
-                {"direction": named(direction), "reason": reason}
-                for direction, reason in self.ruled_out.items()
-            ],
+            "preferred": named(self.space, self.preferred),
+            "blocked": [named(self.space, direction) for direction in self.blocked],
+            "ruled_out": listed_reasons(self.space, self.ruled_out),
             "survey": None if self.survey is None else self.survey.to_dict(),
         }
 
@@ -118,9 +111,9 @@ class Exploration:
     def to_dict(self) -> dict[str, Any]:
         return {
             "method": self.method,
-            "space": _choices(self.space),
+            "space": listed_choices(self.space),
             "fits": self.fits,
-            "reached": _choices(self.reached),
+            "reached": listed_choices(self.reached),
             "backtracks": self.backtracks,
             "iterations": [iteration.to_dict() for iteration in self.iterations],
             "stop_reason": self.stop_reason,
@@ -230,7 +223,3 @@ def _survey(subnets: Subnets, score: Score, slice_seed: int) -> Survey:
 
 def _next_seed(seeds: np.random.Generator) -> int:
     return int(seeds.integers(2**63))
-
-
-def _choices(space: SearchSpace) -> dict[str, list[Any]]:
-    return {name: list(choices) for name, choices in space.choices.items()}

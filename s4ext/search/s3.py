@@ -11,10 +11,10 @@ from s4ext.search.direction import Move
 from s4ext.search.gradient import Gradient
 from s4ext.search.scoring import Score
 from s4ext.search.uncertainty import Floats
-from s4ext.space import Budget, SearchSpace, Subnet, Subnets, count
-from s4ext.space.budget import limits_of
+from s4ext.space import Budget, SearchSpace, Subnet, Subnets
 from s4ext.space.encoding import Genes
 from s4ext.space.search_space import Direction
+from s4ext.space.sizes import fits
 from s4ext.space.values import Number
 
 THRESHOLD = 0.0005
@@ -73,16 +73,14 @@ def _by_choice(
     compared = [v for v in choices if parts[v].share_within(budget)]
     if len(compared) < 2:
         budget, compared = Budget(), list(choices)
-    least, most, most_macs = limits_of(budget)
     groups = {}
     for value in compared:
         genes = drawn.copy()
         genes[:, encoding.columns[k].start : encoding.columns[k].stop] = choices.index(value)
         subnets = Subnets(encoding, encoding.canonical(genes))
-        params, macs = (count(space.family, subnets, what) for what in ("params", "macs"))
-        fits = (least <= params) & (params <= most) & (macs <= most_macs)
-        others = iter(parts[value].sample(int(np.sum(~fits)), int(rng.integers(2**63)), budget))
-        groups[value] = [s if ok else next(others) for s, ok in zip(subnets, fits, strict=True)]
+        kept = fits(subnets, budget)
+        others = iter(parts[value].sample(int(np.sum(~kept)), int(rng.integers(2**63)), budget))
+        groups[value] = [s if ok else next(others) for s, ok in zip(subnets, kept, strict=True)]
     return groups
 
 

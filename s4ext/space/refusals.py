@@ -31,7 +31,7 @@ def not_legal(space: SearchSpace, budget: Budget) -> str:
     too_large = is_over(space, budget)
     cause = f"its {budget.rule} subnet is too large" if too_large else "no subnet meets the limits"
     sizes = "; ".join(f"{rule} {_sizes(space, getattr(space, rule), budget)}" for rule in RULES)
-    nearest = _nearest_legal(space, budget)
+    nearest = nearest_legal(space, budget)
     if nearest is None:
         fix = "No shift nearby is legal: change the budget or the choices"
     else:
@@ -59,7 +59,7 @@ def _is_under(space: SearchSpace, budget: Budget) -> bool:
     return bool(count(space.family, space.largest, "params") < limits_of(budget)[0])
 
 
-def _nearest_legal(space: SearchSpace, budget: Budget) -> SearchSpace | None:
+def nearest_legal(space: SearchSpace, budget: Budget) -> SearchSpace | None:
     """The legal space that takes the fewest steps to reach."""
     signs = (-1,) if is_over(space, budget) else (1,) if _is_under(space, budget) else (-1, 1)
     for direction in islice(_shifts(space, signs), _MAX_SHIFTS_TRIED):

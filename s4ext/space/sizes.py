@@ -42,6 +42,12 @@ def count(layout: Layout[Any], subnets: Subnet | Iterable[Subnet], what: str) ->
     return np.array(sizes, dtype=np.int64)
 
 
+def fits(subnets: Subnets, budget: Budget) -> NDArray[np.bool_]:
+    least, most, most_macs = limits_of(budget)
+    params, macs = (count(subnets._encoding.family, subnets, what) for what in ("params", "macs"))
+    return (least <= params) & (params <= most) & (macs <= most_macs)
+
+
 @lru_cache(maxsize=256)
 def table_of(encoding: Encoding) -> _space.SizeTable:
     family, choices = encoding.family, encoding.choices

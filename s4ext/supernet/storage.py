@@ -27,7 +27,7 @@ NetworkT = TypeVar("NetworkT", bound=Network)
 
 def save_network(network: Network, path: Path, description: dict[str, Any]) -> None:
     header = {"format": FORMAT, **network._description(), **description}
-    save_tensors(network.state_dict(), path, header)
+    save_tensors(network.state_dict(), path.expanduser(), header)
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path, header: dict[str, Any]) -> None:
@@ -52,6 +52,7 @@ def load_tensors(path: Path, newest_format: int) -> tuple[dict[str, Tensor], dic
 
 def load_network(path: Path, build: Callable[..., NetworkT]) -> NetworkT:
     """`build(header, family, preprocessing, class_names)` makes the network to fill."""
+    path = path.expanduser()
     if not path.is_file():
         raise S4Error(f"there is no {path.name} in {path.parent}")
     try:

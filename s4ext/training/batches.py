@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from PIL import Image
 from timm.data.auto_augment import rand_augment_transform
-from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from s4ext.data.pixels import as_picture
 from s4ext.data.source import Batch, ImageSource, TensorSource, to_device
 from s4ext.devices import free_gpu_bytes
 from s4ext.errors import S4Error
@@ -124,9 +124,5 @@ class _RandAugment(Dataset[Batch]):
             },
         )
         with seeded(seed):
-            results = [np.atleast_3d(transform(_as_pil(image))) for image in images]
+            results = [np.atleast_3d(transform(as_picture(image))) for image in images.numpy()]
         return torch.from_numpy(np.stack(results)).permute(0, 3, 1, 2).contiguous(), labels
-
-
-def _as_pil(image: Tensor) -> Image.Image:
-    return Image.fromarray(image.permute(1, 2, 0).squeeze(2).numpy())

@@ -1,12 +1,14 @@
 import csv
 import json
 import shutil
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
 import torch
 
 import s4ext
+from s4ext.run.saved import open_supernet
 from tests.data.parquet_files import noise, write_split
 from tests.run import tiny
 
@@ -214,3 +216,21 @@ def test_a_mistake_is_named_and_writes_nothing(
     status, out, err = command(*words)
     assert (status, out) == (2, "") and message in err
     assert [path.name for path in tmp_path.iterdir()] == ["f.json"]
+
+
+def test_a_supernet_trained_inside_a_runs_folder_keeps_its_own_held_out_images(job, result):
+    shutil.copytree(job / "run", "run")
+    result("train", job / "tiny.yaml", "--data", job / "data", "--seed", 6, "--out", "run/more/a")
+    (row,) = result("evaluate", "run/more/a", "--random", 1, FP32)["subnets"]
+    shutil.copytree("run/more/a", "apart")
+    assert result("evaluate", "apart", "--random", 1, FP32)["subnets"] == [row]
+    assert open_supernet(Path("run/more/a"), None).settings["seed"] == 6
+
+
+def test_training_is_not_refused_for_settings_that_it_never_reads(job, result):
+    text = tiny.CONFIG.replace("dtype: fp32", "dtype: fp16").replace(
+        "survey: 5", "estimator: paper"
+    )
+    Path("gpu.yaml").write_text(text)
+    assert result("train", "gpu.yaml", "--data", job / "data", "--out", "net")["epochs"]
+    assert "dtype: fp16" in Path("net/config.yaml").read_text()

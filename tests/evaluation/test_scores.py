@@ -143,12 +143,14 @@ def test_arrays_of_any_layout_give_the_same_logits(evaluator, subnets, data):
     mirrored, read_only = array[..., ::-1].copy(), np.broadcast_to(array, array.shape)
     for same in (mirrored[..., ::-1], array.astype(">f4"), read_only):
         assert torch.equal(evaluator.logits(subnets[:2], same), expected)
+        scores = evaluator.loss(subnets[:2], (same, data[1]))
+        assert scores.tolist() == evaluator.loss(subnets[:2], data).tolist()
 
 
 def test_wrong_subnets_and_images_are_named(evaluator, subnets, data):
     with pytest.raises(s4ext.S4Error, match="not SearchSpace"):
         evaluator.accuracy(evaluator.supernet.space, data)
-    with pytest.raises(s4ext.S4Error, match="not object"):
+    with pytest.raises(s4ext.S4Error, match="images must be numeric"):
         evaluator.logits(subnets, data[0].numpy().astype(object))
     with pytest.raises(s4ext.S4Error, match="0 images"):
         evaluator.accuracy(subnets, s4ext.data.source.TensorSource(data[0][:0], data[1][:0]))

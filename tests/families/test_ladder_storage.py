@@ -141,6 +141,6 @@ def test_a_vit_with_a_head_and_no_pooler_is_found_again(tmp_path, folder):
     sizes = {"hidden_size": 24, "intermediate_size": 8, "num_attention_heads": 2}
     config = transformers.ViTConfig(num_hidden_layers=3, image_size=16, patch_size=4, **sizes)
     transformers.ViTForImageClassification(config).save_pretrained(folder)
-    with pytest.warns(s4ext.S4Warning, match="using ImageNet's"):
+    with pytest.warns(s4ext.S4Warning, match=r"using mean \(0.5, 0.5, 0.5\)"):
         logits = saved(folder, tmp_path)
         assert torch.equal(s4ext.Model.load(tmp_path)(PIXELS), logits)

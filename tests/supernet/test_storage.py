@@ -88,3 +88,14 @@ def test_a_saved_file_has_the_mode_of_any_other(tmp_path):
     small_supernet().save(tmp_path)
     (tmp_path / "other").touch()
     assert len({path.stat().st_mode for path in tmp_path.iterdir()}) == 1
+
+
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    supernet = small_supernet()
+    supernet.save("~/net")
+    supernet.extract(supernet.space.center).save("~/net")
+    assert [path.name for path in tmp_path.iterdir()] == ["home"]
+    assert s4ext.Supernet.load("~/net").space == supernet.space
+    assert s4ext.Model.load("~/net").subnet == supernet.space.center
