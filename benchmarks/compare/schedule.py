@@ -1,0 +1,51 @@
+"""Runs trials, and shares them with other processes that were given the same folder."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+
+from filelock import Timeout
+
+from benchmarks.compare.stages import Stages
+from benchmarks.compare.store import Work
+from benchmarks.compare.tables import Results
+from benchmarks.compare.trials import Trial
+from s4ext.evaluation.features import keeping_features
+from s4ext.run.journal import Record
+from s4ext.run.progress import Progress
+from s4ext.run.saved import load_for
+
+
+class Schedule:
+    def __init__(self, root: Path, progress: Progress) -> None:
+        self._root, self._progress = root, progress
+        # The seed picks the validation images.
+        self._load = lru_cache(maxsize=1)(load_for)
+
+    def help_with(self, study: str, trials: Sequence[tuple[str, Trial]]) -> None:
+        """Do the trials that no other process is at."""
+        for number, (start, trial) in enumerate(trials):
+            claim = Work(self._root, "claims", {"study": study, "start": start, "number": number})
+            with suppress(Timeout), claim.held(wait=False):
+                self._progress.advance(f"{study}: {start}, {trial.arm}, {_seed(trial)}")
+                self._measure(trial)
+
+    def results(self, trials: Sequence[tuple[str, Trial]]) -> Results:
+        """Waits for what others are still at, and does whatever they have left."""
+        results: Results = {}
+        for start, trial in trials:
+            results.setdefault(start, {}).setdefault(trial.arm, []).append(self._measure(trial))
+        return results
+
+    def _measure(self, trial: Trial) -> Record:
+        setup = trial.setup
+        data = self._load(setup.space.family, setup.data, setup.config.seed, self._progress)
+        with keeping_features():
+            return trial.measure(Stages(setup, data, self._root, self._progress))
+
+
+def _seed(trial: Trial) -> str:
+    return f"seed {trial.setup.config.seed}"
