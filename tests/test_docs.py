@@ -1,9 +1,11 @@
 """The manual's examples run, and its links lead somewhere."""
 
 import re
+from unittest import mock
 
 import pytest
 
+from s4ext.families import FAMILIES
 from tests.building import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -21,7 +23,8 @@ def anchors(page):
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(examples(page)), {})
+    with mock.patch.dict(FAMILIES):
+        exec("\n".join(examples(page)), {})
     assert capsys.readouterr().out
 
 
