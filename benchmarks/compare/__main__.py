@@ -21,7 +21,9 @@ from s4ext.search.scoring import check_option
 
 STUDIES = {
     "methods": (trials.methods, tables.methods),
+    "move": (trials.move, tables.outcomes),
     "warm-start": (trials.warm_start, tables.warm_start),
+    "front-loaded": (trials.front_loaded, tables.front_loaded),
     "budget-rule": (trials.budget_rule, tables.outcomes),
     "ranking": (trials.ranking, tables.ranking),
 }

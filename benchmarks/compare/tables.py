@@ -88,6 +88,19 @@ def warm_start(results: Results) -> list[str]:
     return [*outcomes(results), markdown(title, rows)]
 
 
+def front_loaded(results: Results) -> list[str]:
+    rows: list[Row] = [
+        {
+            "Start": start,
+            "Method": arm,
+            **{name: spread([100 * own[name] for own in gradients]) for name in gradients[0]},
+        }
+        for start, arm, runs in _arms(results)
+        if (gradients := [first["gradient"] for run in runs for first in run["iterations"][:1]])
+    ]
+    return [*outcomes(results), markdown("The start space's gradient, in points a step.", rows)]
+
+
 def ranking(results: Results) -> list[str]:
     rows: list[Row] = []
     for start, arms in results.items():

@@ -14,6 +14,7 @@ from s4ext import S4Error, SearchSpace, Subnet
 from s4ext.run.config import Config
 from s4ext.run.journal import Record
 from s4ext.run.preparation import Setup
+from s4ext.search.direction import MOVES
 from s4ext.search.exploration import METHODS
 from s4ext.space.refusals import nearest_legal
 
@@ -39,10 +40,29 @@ def methods(setups: list[Setup]) -> Iterator[Trial]:
             yield Trial(method, changed, partial(_run, each_space=method in ("s4", "s3")))
 
 
+def move(setups: list[Setup]) -> Iterator[Trial]:
+    for rule in MOVES:
+        for setup in setups:
+            yield Trial(rule, _with(setup, "explore", method="s4", move=rule), _run)
+
+
 def warm_start(setups: list[Setup]) -> Iterator[Trial]:
     for arm, warm in (("cold", False), ("warm", True)):
         for setup in setups:
             yield Trial(arm, _with(setup, "explore", method="s4", warm_start=warm), _run)
+
+
+def front_loaded(setups: list[Setup]) -> Iterator[Trial]:
+    """The epochs that warm starts save all go to the first supernet."""
+    colds = [_with(setup, "explore", method="s4", warm_start=False) for setup in setups]
+    yield from (Trial("cold", cold, _run) for cold in colds)
+    for cold in colds:
+        config, later = cold.config, cold.config.warm_train.epochs
+        first = _most_epochs(config) - config.explore.iterations * later
+        if first < 1:
+            raise S4Error(f"warm_epochs of {later} leave none for the first supernet: lower them")
+        warm = _with(cold, "explore", warm_start=True, warm_epochs=later)
+        yield Trial("front-loaded", _with(warm, "train", epochs=first), _run)
 
 
 def budget_rule(setups: list[Setup]) -> Iterator[Trial]:

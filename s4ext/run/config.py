@@ -19,7 +19,7 @@ from pydantic import (
 from s4ext.errors import S4Error, check_format
 from s4ext.families import FAMILIES, Family
 from s4ext.run.validation import validated
-from s4ext.search import evolution, exploration, s3
+from s4ext.search import direction, evolution, exploration, s3
 from s4ext.search.gradient import MAX_SAMPLES
 from s4ext.search.scoring import check_option
 from s4ext.space import Budget, SearchSpace, parse_size
@@ -74,6 +74,7 @@ class ExploreConfig(Section):
     iterations: int = Field(default=3, ge=0)
     samples: int = Field(default=100, ge=2, le=MAX_SAMPLES)
     estimator: str = "default"
+    move: str = "cosine"
     survey: int = Field(default=300, ge=0, le=MAX_SAMPLES)
     threshold: float = Field(default=s3.THRESHOLD, ge=0, le=1)
     warm_start: bool = False
@@ -82,6 +83,7 @@ class ExploreConfig(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         check_option("method", self.method, exploration.METHODS)
+        check_option("move", self.move, direction.MOVES)
         if self.warm_epochs and not self.warm_start:
             raise S4Error("warm_epochs is for a warm start: set warm_start, or leave it out")
         return self

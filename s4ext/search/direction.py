@@ -13,6 +13,10 @@ from s4ext.search.uncertainty import Floats
 from s4ext.space import Budget, SearchSpace, count
 from s4ext.space.search_space import Direction
 
+MOVES = ("cosine", "steepest")
+
+# More than any two cosines differ by.
+_PRECEDENCE = 3
 # Cosines this close differ only by rounding.
 _TIE = 1e-9
 _NO_ASCENT = -1
@@ -54,6 +58,7 @@ def choose_move(
     gradient: Gradient,
     visited: Collection[SearchSpace],
     ruled_out: Collection[Direction],
+    rule: str,
 ) -> Move:
     buildable, legal = _smallest_first(_buildable(space)), space.neighbors(budget)
     allowed = [
@@ -62,16 +67,17 @@ def choose_move(
     blocked = tuple(sorted(buildable.keys() - legal.keys() - set(ruled_out)))
     gain = np.array([list(gradient.gain.values())])
 
-    unlimited = _steepest(gain, list(buildable))[0]
+    unlimited = _picks(gain, list(buildable), rule)[0]
     preferred = None if unlimited == _NO_ASCENT else list(buildable)[unlimited]
     if not allowed:
         return Move(None, "no_legal_neighbor", None, 1.0, preferred, blocked)
 
-    pick = _steepest(gain, allowed)[0]
-    confidence = float(np.mean(_steepest(gradient._bootstrap, allowed) == pick))
+    pick = _picks(gain, allowed, rule)[0]
+    confidence = float(np.mean(_picks(gradient._bootstrap, allowed, rule) == pick))
     if not gain.any():
         return Move(None, "zero_gradient", None, confidence, preferred, blocked)
-    cosine = float(_cosines(gain, allowed).max())
+    cosines = _cosines(gain, allowed)[0]
+    cosine = float(cosines.max() if pick == _NO_ASCENT else cosines[pick])
     if pick == _NO_ASCENT:
         return Move(None, "no_ascent", cosine, confidence, preferred, blocked)
     if legal[allowed[pick]] in visited:
@@ -99,10 +105,17 @@ def _unit(vectors: Floats) -> Floats:
     return vectors / np.where(lengths > 0, lengths, 1)
 
 
-def _steepest(gains: Floats, directions: list[Direction]) -> NDArray[np.int64]:
-    """For each gain, the first direction with the highest cosine, if that is positive."""
+def _picks(gains: Floats, directions: list[Direction], rule: str) -> NDArray[np.int64]:
+    """For each gain, the first direction with the highest cosine, if that is positive.
+
+    Under "steepest", those that climb the steepest dimension come first, whatever their cosine.
+    """
     if not directions:
         return np.full(len(gains), _NO_ASCENT)
-    cosines = _cosines(gains, directions)
-    best = cosines.max(axis=1)
-    return np.where(best > _TIE, np.argmax(cosines >= best[:, None] - _TIE, axis=1), _NO_ASCENT)
+    merits = _cosines(gains, directions)
+    if rule == "steepest":
+        steepest = np.abs(gains).argmax(axis=1, keepdims=True)
+        climbs = np.array(directions).T[steepest[:, 0]] * np.take_along_axis(gains, steepest, 1) > 0
+        merits += _PRECEDENCE * climbs
+    best = merits.max(axis=1)
+    return np.where(best > _TIE, np.argmax(merits >= best[:, None] - _TIE, axis=1), _NO_ASCENT)

@@ -12,7 +12,7 @@ import numpy as np
 
 from s4ext.errors import S4Error
 from s4ext.search import scoring
-from s4ext.search.direction import RuleOut, choose_move, ruled_out_moves
+from s4ext.search.direction import MOVES, RuleOut, choose_move, ruled_out_moves
 from s4ext.search.gradient import MAX_SAMPLES, accuracy_gradient, check_gradient_arguments
 from s4ext.search.records import listed_choices, listed_reasons, named
 from s4ext.search.s3 import THRESHOLD, s3_gradient, s3_move
@@ -63,7 +63,7 @@ class Iteration:
     """None if it moved. Else "no_legal_neighbor", "zero_gradient", "no_ascent", "revisit" or,
     under S3, "below_threshold"."""
     cosine: float | None
-    """The highest between the gradient and a legal direction. None under S3."""
+    """Between the gradient and the best legal direction. None under S3."""
     confidence: float
     """The share of bootstrap draws that pick the same legal neighbour, or likewise pick none."""
     preferred: Direction | None
@@ -130,6 +130,7 @@ def explore(
     seed: int = 0,
     *,
     estimator: str = "default",
+    move: str = "cosine",
     survey: int = 300,
     threshold: float = THRESHOLD,
     rule_out: RuleOut | None = None,
@@ -140,7 +141,8 @@ def explore(
     `fit(space)` returns the score for that space's subnets, as a rule by training a supernet.
     `samples` and `estimator` go to `accuracy_gradient`. Each iteration also scores `survey` random
     subnets, and is passed to `on_iteration` when it ends. All arguments are checked before the
-    first `fit`.
+    first `fit`. `move="cosine"` is the paper's choice of a neighbour. "steepest" prefers any that
+    climbs the dimension with the largest gain, at whatever cost to the others.
 
     That is the method "s4". "s3" moves each dimension whose slope passes `threshold`, whatever the
     budget, and "s3-backtrack" then returns to the latest space in which something fits. "fixed"
@@ -152,6 +154,7 @@ def explore(
     scoring.check_callable("on_iteration", on_iteration, optional=True)
     scoring.check_callable("rule_out", rule_out, optional=True)
     scoring.check_option("method", method, METHODS)
+    scoring.check_option("move", move, MOVES)
     checked_integer("iterations", iterations, 0)
     checked_integer("survey", survey, 0, MAX_SAMPLES)
     if isinstance(threshold, bool) or not (isinstance(threshold, Real) and float(threshold) >= 0):
@@ -172,10 +175,11 @@ def explore(
         ruled_out = ruled_out_moves(space, rule_out)
         if method == "s4":
             gradient = accuracy_gradient(space, score, samples, gradient_seed, estimator)
-            move = choose_move(space, budget, gradient, [past.space for past in done], ruled_out)
+            visited = [past.space for past in done]
+            step = choose_move(space, budget, gradient, visited, ruled_out, move)
         else:
             gradient = s3_gradient(space, budget, score, samples, gradient_seed)
-            move = s3_move(gradient, threshold, space.neighbors().keys() - ruled_out.keys())
+            step = s3_move(gradient, threshold, space.neighbors().keys() - ruled_out.keys())
         surveyed = _survey(space.sample(survey, survey_seed), score, slice_seed) if survey else None
         # The score may hold a supernet, which must not stay in memory beside the next one.
         del score
@@ -187,14 +191,14 @@ def explore(
                 gradient.standard_error,
                 ruled_out=ruled_out,
                 survey=surveyed,
-                **vars(move),
+                **vars(step),
             )
         )
         if on_iteration is not None:
             on_iteration(done[-1])
-        if move.direction is None:
-            return _ended(method, done, space, budget, str(move.stop_reason))
-        space = space.shifted(move.direction)
+        if step.direction is None:
+            return _ended(method, done, space, budget, str(step.stop_reason))
+        space = space.shifted(step.direction)
     return _ended(method, done, space, budget, "iterations")
 
 

@@ -81,6 +81,12 @@ def test_warm_supernets_are_others_and_cost_less(found):
     assert warm["epochs"] == 2 + len(warm["spaces"]) - 1
 
 
+def test_front_loading_spends_the_epochs_of_a_cold_run(found):
+    (run,) = found["front-loaded"]["front-loaded"]
+    moves = len(run["spaces"]) - 1
+    assert moves > 0 and run["epochs"] == 3 * 2 - (2 - moves)
+
+
 def test_under_largest_every_space_fits_whole(job, found):
     setup, (run,) = setup_of(job), found["budget-rule"]["largest"]
     assert setup.space.share_within(setup.budget) < 1

@@ -103,3 +103,8 @@ def test_a_subnet_must_meet_all_three_limits(job, tmp_path):
     assert 0 < len(fitting) < len(between)
     assert_allclose(plot.marks("data")[:, 0], fitting, rtol=3e-3)
     assert_allclose(plot.limits(), [2000, 6000], rtol=3e-3)
+
+
+def test_the_steepest_move_is_explained(job, tmp_path):
+    tiny.run(job, tmp_path, "explore={iterations: 1, samples: 4, survey: 0, move: steepest}")
+    assert "the longest bar comes first" in text(part(report(tmp_path), "gradients"))
