@@ -1,8 +1,10 @@
 """Builds the native modules with CMake: with CUDA where nvcc exists, else for the CPU alone.
 
 S4EXT_CUDA=0 skips CUDA, and S4EXT_CUDA=1 insists on it. CUDAARCHS chooses the architectures.
+S4EXT_BUILD_DIR keeps the objects, so that a later build compiles only what has changed.
 """
 
+import hashlib
 import os
 import shutil
 import subprocess
@@ -37,6 +39,15 @@ def torch_folder() -> Path:
     return Path(spec.origin).parent
 
 
+def kept_folder(definitions: list[str]) -> Path | None:
+    """One for each set of settings, since CMake reads some only when a folder is new."""
+    if not (root := os.environ.get("S4EXT_BUILD_DIR")):
+        return None
+    variables = [os.environ.get(name) for name in ("CXX", "CXXFLAGS", "CUDAARCHS", "CUDAFLAGS")]
+    settings = repr([str(ROOT), definitions, variables])
+    return Path(root, hashlib.sha256(settings.encode()).hexdigest()[:12])
+
+
 class CMakeBuild(build_ext):
     def get_ext_filename(self, fullname: str) -> str:
         # The operators use no Python API, so their file needs no interpreter tag.
@@ -48,9 +59,7 @@ class CMakeBuild(build_ext):
         nvcc = find_nvcc()
         print(f"s4ext: building with CUDA ({nvcc})" if nvcc else "s4ext: building for the CPU only")
         output = Path(self.get_ext_fullpath("s4ext._kernels")).resolve().parent
-        folder = str(Path(self.build_temp).resolve())
         options = {
-            "S4EXT_OUTPUT_DIR": output,
             "S4EXT_TORCH_DIR": torch_folder(),
             "Python_EXECUTABLE": sys.executable,
             "pybind11_DIR": pybind11.get_cmake_dir(),
@@ -58,9 +67,12 @@ class CMakeBuild(build_ext):
             **({"CMAKE_CUDA_COMPILER": nvcc} if nvcc else {}),
         }
         definitions = [f"-D{name}={value}" for name, value in options.items()]
+        kept = kept_folder(definitions)
+        folder = str((kept or Path(self.build_temp)).resolve())
+        definitions += [f"-DS4EXT_OUTPUT_DIR={output}", *([] if kept else ["--fresh"])]
         environment = {**os.environ, "PATH": SEARCH_PATH}
         for arguments in (
-            ["--fresh", "-S", str(ROOT), "-B", folder, "-G", "Ninja", *definitions],
+            ["-S", str(ROOT), "-B", folder, "-G", "Ninja", *definitions],
             ["--build", folder],
         ):
             subprocess.run(["cmake", *arguments], check=True, env=environment)

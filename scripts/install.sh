@@ -8,5 +8,6 @@ cd "$(dirname "$0")/.."
 .venv/bin/pip install --quiet --requirement <(.venv/bin/python -c '
 import tomllib
 print(*tomllib.load(open("pyproject.toml", "rb"))["build-system"]["requires"], sep="\n")')
-echo "Compiling s4ext. This takes a few minutes." >&2
+echo "Compiling s4ext. The first time, this takes a few minutes." >&2
+export S4EXT_BUILD_DIR=${S4EXT_BUILD_DIR:-$PWD/.venv/s4ext-build}
 .venv/bin/pip install --quiet --no-build-isolation --editable ".${1:+[$1]}"

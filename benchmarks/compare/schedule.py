@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import lru_cache
+from functools import cache
 from pathlib import Path
 
 from filelock import Timeout
@@ -22,8 +22,8 @@ from s4ext.run.saved import load_for
 class Schedule:
     def __init__(self, root: Path, progress: Progress) -> None:
         self._root, self._progress = root, progress
-        # The seed picks the validation images.
-        self._load = lru_cache(maxsize=1)(load_for)
+        # Each seed holds out its own images. A large set is mapped from disk, so all can stay.
+        self._load = cache(load_for)
 
     def help_with(self, study: str, trials: Sequence[tuple[str, Trial]]) -> None:
         """Do the trials that no other process is at."""
