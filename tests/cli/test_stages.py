@@ -224,7 +224,7 @@ def test_a_supernet_trained_inside_a_runs_folder_keeps_its_own_held_out_images(j
     (row,) = result("evaluate", "run/more/a", "--random", 1, FP32)["subnets"]
     shutil.copytree("run/more/a", "apart")
     assert result("evaluate", "apart", "--random", 1, FP32)["subnets"] == [row]
-    assert open_supernet(Path("run/more/a"), None).settings["seed"] == 6
+    assert int(open_supernet(Path("run/more/a"), None).settings["seed"]) == 6
 
 
 def test_training_is_not_refused_for_settings_that_it_never_reads(job, result):

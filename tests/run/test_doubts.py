@@ -50,7 +50,7 @@ def test_chance_is_the_share_of_the_commonest_class():
 
 def doubt(score, seed=0, space=SPACE, **settings):
     config = ExploreConfig(iterations=1, samples=30, survey=0, **settings)
-    done = s4ext.explore(space, s4ext.Budget(), lambda _: score, seed=seed, **config.model_dump())
+    done = s4ext.explore(space, s4ext.Budget(), lambda _: score, seed=seed, **config.arguments())
     return done.iterations[0], noisy_direction(done.iterations[0], config)
 
 
