@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,7 +23,7 @@ TIMEOUT_SECONDS = 1800
 
 @dataclass(frozen=True)
 class Ranks:
-    """Every rank must call `gathered`, `together` and `from_first` in the same order."""
+    """Every rank must call `gathered`, `together`, `from_first` and `leave` in one order."""
 
     index: int = 0
     count: int = 1
@@ -99,6 +100,17 @@ class Ranks:
             _gpu_groups[self] = dist.new_group(backend="nccl", timeout=self.timeout)
         return _gpu_groups[self] if device.type == "cuda" else None
 
+    def leave(self) -> None:
+        """Wait for the others, and disconnect.
+
+        A thread of gloo's that frees a tensor while Python exits aborts the process. Those threads
+        end only with the last reference to their group, so nothing else may still hold one.
+        """
+        self.gathered(None)
+        _gpu_groups.clear()
+        gc.collect()
+        dist.destroy_process_group()
+
 
 ALONE = Ranks()
 
@@ -134,12 +146,16 @@ def joined(timeout_seconds: float = TIMEOUT_SECONDS) -> Iterator[Ranks]:
             f"WORLD_SIZE asks for {launched_ranks()} processes, but {missing[0]} is not set: start "
             "them with torchrun, or unset WORLD_SIZE"
         )
+    # Training imports it, and its default arguments would then hold the group for good.
+    import torch.distributed.nn  # noqa: F401
+
     timeout = timedelta(seconds=timeout_seconds)
     try:
         dist.init_process_group("gloo", timeout=timeout)
         local_index = int(os.environ["LOCAL_RANK"])
-        yield Ranks(dist.get_rank(), dist.get_world_size(), local_index, timeout)
-        dist.destroy_process_group()
+        ranks = Ranks(dist.get_rank(), dist.get_world_size(), local_index, timeout)
+        yield ranks
+        ranks.leave()
     except RuntimeError as error:
         is_gloo = any(sign in str(error) for sign in _GLOO_SIGNS)
         if not (is_gloo or isinstance(error, dist.DistError)):

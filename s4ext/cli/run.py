@@ -77,7 +77,7 @@ def _reported_once(ranks: Ranks) -> Iterator[None]:
         if ranks.local_index == 0:
             complain("error", str(error))
         # torchrun ends the other ranks as soon as one has failed, so all wait for the message.
-        ranks.gathered(None)
+        ranks.leave()
         raise typer.Exit(exit_status(error)) from None
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,7 +77,8 @@ def training(
     try:
         with torch.enable_grad():
             network.train().zero_grad()
-            yield Trainer(network, source, recipe, seed, ranks)
+            with closing(Trainer(network, source, recipe, seed, ranks)) as trainer:
+                yield trainer
     finally:
         network.zero_grad()
         for module, mode in modes.items():
@@ -143,6 +144,10 @@ class Trainer:
             t_in_epochs=False,
         )
         self._images_finite = torch.ones((), dtype=torch.bool, device=device)
+
+    def close(self) -> None:
+        """Let go of the ranks' group, which an error's traceback would otherwise keep."""
+        self._forward = self._network
 
     def state(self) -> dict[str, Tensor]:
         state = {f"network/{name}": value for name, value in self._network.state_dict().items()}

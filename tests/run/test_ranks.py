@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -95,18 +96,30 @@ def test_ranks_mark_every_image_as_one_process_does(job, finished, tmp_path, cou
     assert tiny.untimed(result_in(out.parent)) == tiny.untimed(finished[1])
 
 
-def test_torchrun_runs_the_whole_job_and_prints_it_once(job, tmp_path):
+def torchrun(folder, command):
+    """Also checks that the ranks' threads end first: one that outlives Python can abort it."""
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     loopback = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
-    (arguments,) = run_command(job, "--json").args
     done = subprocess.run(
-        [*launcher, *loopback, "-m", "s4ext", *arguments],
-        cwd=tmp_path,
+        [*launcher, *loopback, Path(__file__).with_name("listing_threads.py"), *command.args[0]],
+        cwd=folder,
         env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,
         timeout=PATIENCE_SECONDS,
     )
+    left = [line for line in done.stderr.splitlines() if "threads left:" in line]
+    assert left and not any("gloo" in line for line in left), done.stderr
+    return done
+
+
+def test_torchrun_reports_an_error_in_training_once(job, tmp_path):
+    done = torchrun(tmp_path, run_command(job, "--set", "train.lr=1e6"))
+    assert done.returncode and done.stderr.count("Training diverged") == 1, done.stderr
+
+
+def test_torchrun_runs_the_whole_job_and_prints_it_once(job, tmp_path):
+    done = torchrun(tmp_path, run_command(job, "--json"))
     assert done.returncode == 0 and done.stderr.count("Train supernet 1") == 1, done.stderr
     result, test = json.loads(done.stdout), s4ext.load_data(job / "data").test
     hits = s4ext.load_model(tmp_path / "out")(test.images).argmax(1) == test.labels
