@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -52,9 +53,11 @@ def main(
         raise S4Error("a config's name labels its rows, and two have the same one: rename one")
     setups = {}
     for name, config in starts.items():
-        first = options.load_config(config, overrides, data=data, device=device)
-        seeded = (first.model_copy(update={"seed": first.seed + more}) for more in range(seeds))
-        setups[name] = list(map(set_up, seeded))
+        first = set_up(options.load_config(config, overrides, data=data, device=device))
+        setups[name] = [
+            replace(first, config=first.config.model_copy(update={"seed": seed}))
+            for seed in range(first.config.seed, first.config.seed + seeds)
+        ]
     planned = {}
     for study in studies or ["methods"]:
         check_option("--study", study, list(STUDIES))
@@ -63,7 +66,7 @@ def main(
 
     out = out.expanduser()
     with Bars() as progress:
-        schedule = Schedule(out, progress)
+        schedule = Schedule(out, progress, seeds)
         for study, own_trials in planned.items():
             schedule.help_with(study, own_trials)
         results = {study: schedule.results(own_trials) for study, own_trials in planned.items()}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 
 from filelock import Timeout
@@ -20,17 +20,26 @@ from s4ext.run.saved import load_for
 
 
 class Schedule:
-    def __init__(self, root: Path, progress: Progress) -> None:
+    def __init__(self, root: Path, progress: Progress, seeds: int = 1) -> None:
         self._root, self._progress = root, progress
-        # Each seed holds out its own images. A large set is mapped from disk, so all can stay.
-        self._load = cache(load_for)
+        # Each seed holds out its own images, and trials take the seeds in turn.
+        self._load = lru_cache(seeds)(load_for)
 
     def help_with(self, study: str, trials: Sequence[tuple[str, Trial]]) -> None:
-        """Do the trials that no other process is at."""
-        for number, (start, trial) in enumerate(trials):
+        """Do the trials that no other process is at.
+
+        Arms share supernets, so one arm of every start goes first: then nobody waits for another.
+        """
+        arms = [trial.arm for _, trial in trials]
+        for number in sorted(range(len(trials)), key=lambda number: arms.index(arms[number])):
+            start, trial = trials[number]
+            if trial.only_reuses:
+                continue
             claim = Work(self._root, "claims", {"study": study, "start": start, "number": number})
             with suppress(Timeout), claim.held(wait=False):
-                self._progress.advance(f"{study}: {start}, {trial.arm}, {_seed(trial)}")
+                self._progress.advance(
+                    f"{study}: {start}, {trial.arm}, seed {trial.setup.config.seed}"
+                )
                 self._measure(trial)
 
     def results(self, trials: Sequence[tuple[str, Trial]]) -> Results:
@@ -45,7 +54,3 @@ class Schedule:
         data = self._load(setup.space.family, setup.data, setup.config.seed, self._progress)
         with keeping_features():
             return trial.measure(Stages(setup, data, self._root, self._progress))
-
-
-def _seed(trial: Trial) -> str:
-    return f"seed {trial.setup.config.seed}"

@@ -123,7 +123,6 @@ class Stages:
             as_exported = Evaluator(model, torch.float32, "torch")
             return {
                 **{what: int(count(family, subnet, what)) for what in ("params", "macs")},
-                "val_accuracy": float(as_exported.accuracy([subnet], self._data.val)[0]),
                 "test_accuracy": float(as_exported.accuracy([subnet], self._data.test)[0]),
                 "seconds": record["seconds"],
             }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from statistics import fmean
 
 import numpy as np
 
@@ -71,21 +72,27 @@ def outcomes(results: Results) -> list[str]:
 def warm_start(results: Results) -> list[str]:
     rows: list[Row] = []
     for start, arms in results.items():
-        # The first supernet is the same one, and once the paths part there is nothing to compare.
-        pairs = [
-            (cold, warm)
-            for colds, warms in zip(arms["cold"], arms["warm"], strict=True)
-            for cold, warm in zip(colds["iterations"][1:], warms["iterations"][1:], strict=False)
-            if cold["space"] == warm["space"]
-        ]
+        by_seed = list(filter(None, map(_in_same_space, arms["cold"], arms["warm"])))
+        pairs = [pair for own in by_seed for pair in own]
         same = sum(cold["direction"] == warm["direction"] for cold, warm in pairs)
+        # One seed's iterations share their first supernet, so only the seeds are independent.
         changes = {
-            name: paired([100 * (w["gradient"][name] - c["gradient"][name]) for c, w in pairs])
+            name: paired([_mean_change(own, name) for own in by_seed])
             for name in arms["cold"][0]["spaces"][0]
         }
         rows.append({"Start": start, "Same move": f"{same} of {len(pairs)}", **changes})
     title = "Warm against cold in the same space: the move, and the change in points a step."
     return [*outcomes(results), markdown(title, rows)]
+
+
+def _in_same_space(cold: Record, warm: Record) -> list[tuple[Record, Record]]:
+    """The first supernet is the same one, and once the paths part there is nothing to compare."""
+    later = zip(cold["iterations"][1:], warm["iterations"][1:], strict=False)
+    return [(one, other) for one, other in later if one["space"] == other["space"]]
+
+
+def _mean_change(pairs: Sequence[tuple[Record, Record]], name: str) -> float:
+    return 100 * fmean(warm["gradient"][name] - cold["gradient"][name] for cold, warm in pairs)
 
 
 def front_loaded(results: Results) -> list[str]:

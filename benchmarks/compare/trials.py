@@ -29,6 +29,8 @@ class Trial:
     """What is being compared: a row of a table."""
     setup: Setup
     measure: Callable[[Stages], Record]
+    only_reuses: bool = False
+    """Another trial does all of its work."""
 
 
 def methods(setups: list[Setup]) -> Iterator[Trial]:
@@ -37,7 +39,8 @@ def methods(setups: list[Setup]) -> Iterator[Trial]:
             changed = _with(setup, "explore", method=method)
             if method == "fixed":
                 changed = _with(changed, "train", epochs=_most_epochs(setup.config))
-            yield Trial(method, changed, partial(_run, each_space=method in ("s4", "s3")))
+            measure = partial(_run, each_space=method in ("s4", "s3"))
+            yield Trial(method, changed, measure, only_reuses=method == "s3-backtrack")
 
 
 def move(setups: list[Setup]) -> Iterator[Trial]:
@@ -79,6 +82,11 @@ def budget_rule(setups: list[Setup]) -> Iterator[Trial]:
 
 def ranking(setups: list[Setup]) -> Iterator[Trial]:
     """Every supernet ranks the same subnets. Each is retrained once, with the first seed."""
+    if setups[0].config.retrain.finetune:
+        raise S4Error(
+            "subnets that are fine-tuned from one supernet would favour its ranking: "
+            "pass --set retrain.finetune=false"
+        )
     subnets = list(setups[0].space.sample(RANKED_SUBNETS, seed=0))
 
     def inherited(stages: Stages) -> Record:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -154,6 +155,37 @@ def test_a_trial_that_another_process_holds_is_left_to_it(job, tmp_path):
     with Work(tmp_path, "claims", {"study": "s", "start": "a", "number": 0}).held():
         Schedule(tmp_path, Progress()).help_with("s", planned)
     assert done == ["y"]
+
+
+def test_trials_that_share_no_supernet_are_taken_first(job, tmp_path):
+    done = []
+    planned = [
+        (start, replace(trial, measure=lambda _, key=(trial.arm, start): done.append(key)))
+        for start in "ab"
+        for trial in trials.methods([setup_of(job)])
+    ]
+    Schedule(tmp_path, Progress()).help_with("s", planned)
+    assert done == [(arm, start) for arm in ("s4", "s3", "fixed") for start in "ab"]
+
+
+def test_ranking_refuses_a_truth_that_descends_from_one_of_its_supernets(job):
+    with pytest.raises(s4ext.S4Error, match="finetune=false"):
+        list(trials.ranking([setup_of(job, "retrain.finetune=true")]))
+
+
+def test_a_warm_start_has_one_change_in_gain_for_each_seed(found):
+    (run,) = found["warm-start"]["cold"]
+    first = run["iterations"][0]
+
+    def with_gains(*gains):
+        later = [first | {"gradient": dict.fromkeys(first["gradient"], gain)} for gain in gains]
+        return run | {"iterations": [first, *later]}
+
+    arms = {
+        "cold": [with_gains(0, 0), with_gains(0), with_gains()],
+        "warm": [with_gains(0.01, 0.03), with_gains(0.04), with_gains(0.5)],
+    }
+    assert f"| 3 of 3 | {statistics.paired([2, 4])} |" in tables.warm_start({"a": arms})[-1]
 
 
 @pytest.mark.parametrize(
