@@ -70,6 +70,9 @@ class CMakeBuild(build_ext):
         kept = kept_folder(definitions)
         folder = str((kept or Path(self.build_temp)).resolve())
         definitions += [f"-DS4EXT_OUTPUT_DIR={output}", *([] if kept else ["--fresh"])]
+        # A module that another folder linked would pass for up to date.
+        for extension in self.extensions:
+            Path(self.get_ext_fullpath(extension.name)).unlink(missing_ok=True)
         environment = {**os.environ, "PATH": SEARCH_PATH}
         for arguments in (
             ["-S", str(ROOT), "-B", folder, "-G", "Ninja", *definitions],
