@@ -12,8 +12,8 @@ from s4ext.evaluation.calibration import calibrate, kind_of
 from s4ext.evaluation.weights import PreparedWeights
 from s4ext.families.step import Step
 from s4ext.ops import library
+from s4ext.ops.blas import BLAS
 from s4ext.ops.kernels import Kernels
-from s4ext.ops.pytorch import PYTORCH
 from s4ext.supernet.network import Network
 
 BACKENDS = ("auto", "native", "torch")
@@ -75,7 +75,7 @@ class Session:
         self.backend = backend
         self._network = network
         self._native = PreparedWeights(network, backend.kernels, backend.dtype)
-        self._pytorch = PreparedWeights(network, PYTORCH, backend.dtype)
+        self._pytorch = PreparedWeights(network, BLAS, backend.dtype)
 
     def decide(self, steps: Sequence[Step], batch: int) -> None:
         backend = self.backend

@@ -23,6 +23,7 @@ from s4ext.evaluation.calibration import check_choices
 from s4ext.evaluation.features import FeatureSource
 from s4ext.evaluation.plan import Plan, StepTable
 from s4ext.evaluation.retry import BatchCeiling, explaining_lack_of_memory
+from s4ext.evaluation.scorer import Scorer
 from s4ext.evaluation.selection import Selection
 from s4ext.evaluation.walk import walk
 from s4ext.space import Subnet
@@ -108,17 +109,24 @@ class Evaluator:
         """Each subnet's share of images whose label is among its `top_k` classes."""
         top_k = min(checked_integer("top_k", top_k, 1), self.supernet.family.num_classes)
         images = Selection(self._resident(data))
-        return self._mean(subnets, images, metrics.hits(top_k, summed=True))
+        return self._measure(subnets, images, metrics.hits(top_k, summed=True))
 
     def loss(self, subnets: SubnetList, data: Any) -> NDArray[np.float64]:
         """Each subnet's mean cross-entropy."""
-        return self._mean(subnets, Selection(self._resident(data)), metrics.LOSS)
+        return self._measure(subnets, Selection(self._resident(data)), metrics.LOSS)
 
     def correct(
         self, subnets: SubnetList, data: Any, indices: ArrayLike | None = None
     ) -> NDArray[np.bool_]:
         """[subnets, images]: whether the top class is the label, on the chosen images or on all."""
-        return self._marks(subnets, Selection.of(self._source(data), indices))
+        images = Selection.of(self._source(data), indices)
+        return self._measure(subnets, images, metrics.hits(1, summed=False))
+
+    def losses(
+        self, subnets: SubnetList, data: Any, indices: ArrayLike | None = None
+    ) -> NDArray[np.float32]:
+        """[subnets, images]: the cross-entropy, on the chosen images or on all."""
+        return self._measure(subnets, Selection.of(self._source(data), indices), metrics.LOSSES)
 
     def scorer(self, data: Any) -> Scorer:
         """`accuracy` on this data as a function for `explore` and `evolve`.
@@ -126,7 +134,17 @@ class Evaluator:
         It keeps a frozen front end's features of each image from one call to the next.
         """
         # Those images are read only once, so they need not move to the device.
-        return Scorer(self, self._source(data) if self.supernet.front_end else self._resident(data))
+        source = self._source(data) if self.supernet.front_end else self._resident(data)
+        features: FeatureSource | None = None
+
+        def select(indices: ArrayLike | None) -> Selection:
+            nonlocal features
+            if features is None or not features.is_current(self.dtype):
+                features = None  # Frees their memory first.
+                features = self._features(source)
+            return Selection.of(source, indices, features)
+
+        return Scorer(self._measure, select, len(source))
 
     @contextmanager
     def frozen(self) -> Iterator[None]:
@@ -172,15 +190,12 @@ class Evaluator:
             return None
         return FeatureSource(self.supernet, source, self.dtype, self._memory().for_features)
 
-    def _marks(self, subnets: SubnetList, selection: Selection) -> NDArray[np.bool_]:
-        return self._evaluate(subnets, selection, metrics.hits(1, summed=False)).cpu().numpy()
-
-    def _mean(
-        self, subnets: SubnetList, selection: Selection, metric: metrics.Metric
-    ) -> NDArray[np.float64]:
-        if not selection.count:
+    def _measure(self, subnets: SubnetList, images: Selection, metric: metrics.Metric) -> NDArray:
+        """A value for each subnet and image or, if the metric is summed, each subnet's mean."""
+        if metric.summed and not images.count:
             raise S4Error("the data holds 0 images")
-        return self._evaluate(subnets, selection, metric).cpu().numpy() / selection.count
+        values = self._evaluate(subnets, images, metric).cpu().numpy()
+        return values / images.count if metric.summed else values
 
     @torch.no_grad()
     def _evaluate(self, subnets: SubnetList, images: Selection, metric: metrics.Metric) -> Tensor:
@@ -239,28 +254,3 @@ class Evaluator:
                 "weights or the images hold NaN or infinity, or the type's range is too small"
             )
         return results
-
-
-class Scorer:
-    """Top-1 accuracy on fixed data, which can also score chosen images one by one."""
-
-    def __init__(self, evaluator: Evaluator, source: ImageSource) -> None:
-        self._evaluator, self._source = evaluator, source
-        self._features: FeatureSource | None = None
-
-    @property
-    def num_images(self) -> int:
-        return len(self._source)
-
-    def __call__(self, subnets: Sequence[Subnet]) -> NDArray[np.float64]:
-        return self._evaluator._mean(subnets, self._selection(None), metrics.hits(1, summed=True))
-
-    def correct(self, subnets: Sequence[Subnet], indices: ArrayLike) -> NDArray[np.bool_]:
-        return self._evaluator._marks(subnets, self._selection(indices))
-
-    def _selection(self, indices: ArrayLike | None) -> Selection:
-        evaluator = self._evaluator
-        if self._features is None or not self._features.is_current(evaluator.dtype):
-            self._features = None  # Frees their memory first.
-            self._features = evaluator._features(self._source)
-        return Selection.of(self._source, indices, self._features)

@@ -56,8 +56,9 @@ def all_logits(classes: int) -> Metric:
     return Metric(lambda logits, _: logits, torch.float32, shape=(classes,))
 
 
-LOSS = Metric(
-    lambda logits, labels: logits.logsumexp(-1) - _label_logits(logits, labels)[..., 0],
-    torch.float64,
-    summed=True,
-)
+def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    return logits.logsumexp(-1) - _label_logits(logits, labels)[..., 0]
+
+
+LOSS = Metric(_cross_entropy, torch.float64, summed=True)
+LOSSES = Metric(_cross_entropy, torch.float32)

@@ -6,18 +6,16 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from s4ext.errors import S4Error
 from s4ext.ops import library  # noqa: F401  (registers the operators)
-from s4ext.ops.operands import Layer, Norm, RelativePositions, Stencil, Windows
+from s4ext.ops.operands import Layer, Norm, RelativePositions, Stencil, Windows, align_rows
 from s4ext.ops.pytorch import patches
 
 _NO_NORM = (None, None, 0.0)
 _NO_POSITIONS = (None, None, 0)
 _NO_WINDOWS = (None, 0)
-_ELEMENTS_IN_16_BYTES = 8
 
 
 def _call(operator: Callable[..., None], *arguments: Any) -> None:
@@ -25,12 +23,6 @@ def _call(operator: Callable[..., None], *arguments: Any) -> None:
         operator(*arguments)
     except ValueError as error:
         raise S4Error(str(error)) from None
-
-
-def align_rows(weight: Tensor) -> Tensor:
-    """The same matrix with each row on a 16-byte boundary, which GPU loads need to be fast."""
-    columns = weight.shape[1]
-    return F.pad(weight, (0, -columns % _ELEMENTS_IN_16_BYTES)).contiguous()[:, :columns]
 
 
 class Kernels:

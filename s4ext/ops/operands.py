@@ -4,11 +4,20 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch.nn.functional as F
 from torch import Tensor
 
 MAX_OFFSET = 14
 OFFSET_ENTRIES = 2 * MAX_OFFSET + 2
 MASKED = -100.0
+_ROW_MULTIPLE = 16
+
+
+def align_rows(weight: Tensor) -> Tensor:
+    """The same matrix with its rows a multiple of 16 apart, which GPU loads need to be fast."""
+    columns = weight.shape[1]
+    padding = -columns % _ROW_MULTIPLE
+    return (F.pad(weight, (0, padding)) if padding else weight).contiguous()[:, :columns]
 
 
 class Layer(NamedTuple):

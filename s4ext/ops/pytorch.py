@@ -1,4 +1,4 @@
-"""The operators in differentiable PyTorch: for training, and the `torch` back end."""
+"""The operators in differentiable PyTorch: for training and exports, and as the reference."""
 
 from __future__ import annotations
 
@@ -19,6 +19,9 @@ from s4ext.ops.operands import (
     Windows,
 )
 from s4ext.ops.windows import Partition
+
+# The most that the second and third dimensions of a CUDA grid hold.
+MAX_GRID_SIDE = 65535
 
 
 def leading(tensor: Tensor, *shape: int) -> Tensor:
@@ -47,7 +50,7 @@ def _project(x: Tensor, layer: Layer, out_features: int) -> Tensor:
     return F.linear(x, weight, bias)
 
 
-def _normalise(x: Tensor, norm: Norm | None) -> Tensor:
+def normalise(x: Tensor, norm: Norm | None) -> Tensor:
     if norm is None:
         return x
     width = x.shape[-1]
@@ -76,6 +79,37 @@ def _attend_relative(q: Tensor, k: Tensor, v: Tensor, relative: RelativePosition
     return weights @ v + per_entry @ relative.value_tables.flatten(0, 1)
 
 
+def fused_attention(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, scale: float | None = None
+) -> Tensor:
+    """On [batch, heads, tokens, head_dim]. PyTorch's GPU kernels put the batch on a grid's side."""
+    if not q.is_cuda or q.shape[0] <= MAX_GRID_SIDE:
+        return F.scaled_dot_product_attention(q, k, v, bias, scale=scale)
+    operands = [q, k, v] if bias is None else [q, k, v, bias.expand(len(q), -1, -1, -1)]
+    parts = zip(*(each.split(MAX_GRID_SIDE) for each in operands), strict=True)
+    return torch.cat([F.scaled_dot_product_attention(*part, scale=scale) for part in parts])
+
+
+def mix_heads(
+    packed: Tensor,
+    heads: int,
+    *,
+    queries: int | None = None,
+    bias: Tensor | None = None,
+    relative: RelativePositions | None = None,
+) -> Tensor:
+    """Self-attention on tokens of [head, q/k/v, channel], to [batch, queries, head * channel]."""
+    q, k, v = (
+        packed.unflatten(-1, (heads, 3, packed.shape[-1] // (3 * heads)))
+        .permute(3, 0, 2, 1, 4)
+        .unbind()
+    )
+    if queries is not None:
+        q = q[:, :, :queries]
+    mixed = _attend_relative(q, k, v, relative) if relative else fused_attention(q, k, v, bias)
+    return mixed.transpose(1, 2).flatten(2)
+
+
 class PyTorchOperators:
     """Implements `Operators` for any device and floating type."""
 
@@ -93,7 +127,7 @@ class PyTorchOperators:
         residual: Tensor | None = None,
         out_fp32: bool = False,
     ) -> Tensor:
-        y = _project(_normalise(x, norm), layer, out_features)
+        y = _project(normalise(x, norm), layer, out_features)
         if gelu:
             y = F.gelu(y)
         if residual is not None:
@@ -102,7 +136,7 @@ class PyTorchOperators:
         return y.to(torch.promote_types(y.dtype, torch.float32)) if out_fp32 else y
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return _normalise(x, norm).mean(1)
+        return normalise(x, norm).mean(1)
 
     def mlp(
         self,
@@ -114,7 +148,7 @@ class PyTorchOperators:
         norm: Norm | None = None,
         add_input: bool = False,
     ) -> list[Tensor]:
-        widest = F.gelu(_project(_normalise(x, norm), fc1, hidden[-1]))
+        widest = F.gelu(_project(normalise(x, norm), fc1, hidden[-1]))
         return self._outputs(x, widest, hidden, fc2, add_input)
 
     def attention(
@@ -131,26 +165,23 @@ class PyTorchOperators:
         queries: int | None = None,
         add_input: bool = False,
     ) -> list[Tensor]:
-        tokens, bias = _normalise(x, norm), None
-        if windows is not None:
-            partition = Partition.of(x, windows)
-            tokens, bias = partition.cut(tokens), leading(windows.bias, num_heads[-1])
-        packed = _project(tokens, qkv, 3 * num_heads[-1] * head_dim)
-        q, k, v = packed.unflatten(-1, (num_heads[-1], 3, head_dim)).permute(3, 0, 2, 1, 4).unbind()
-        if queries is not None:
-            q, x = q[:, :, :queries], x[:, :queries]
-        if bias is not None:
-            mixed = partition.join(partition.attend(q, k, v, bias).transpose(1, 2).flatten(2))
-        elif relative is not None:
-            mixed = _attend_relative(q, k, v, relative).transpose(1, 2).flatten(2)
+        tokens, heads = normalise(x, norm), num_heads[-1]
+        if windows is None:
+            packed = _project(tokens, qkv, 3 * heads * head_dim)
+            mixed = mix_heads(packed, heads, queries=queries, relative=relative)
         else:
-            mixed = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
-        sizes = [heads * head_dim for heads in num_heads]
+            partition = Partition.of(x, windows)
+            packed = _project(partition.cut(tokens), qkv, 3 * heads * head_dim)
+            bias = partition.bias(leading(windows.bias, heads).to(packed.dtype), packed.shape[0])
+            mixed = partition.join(mix_heads(packed, heads, bias=bias))
+        if queries is not None:
+            x = x[:, :queries]
+        sizes = [each * head_dim for each in num_heads]
         return self._outputs(x, mixed, sizes, proj, add_input)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, head_dim: int) -> Tensor:
         q, k, v = (each.unflatten(-1, (-1, head_dim)).transpose(1, 2) for each in (q, k, v))
-        return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        return fused_attention(q, k, v).transpose(1, 2).flatten(2)
 
     def depthwise(
         self, x: Tensor, filters: Layer, residual: Tensor, *, gelu: bool = False
@@ -177,9 +208,8 @@ class PyTorchOperators:
     def gelu(self, x: Tensor) -> Tensor:
         return F.gelu(x)
 
-    @staticmethod
     def _outputs(
-        x: Tensor, inner: Tensor, sizes: Sequence[int], layer: Layer, add_input: bool
+        self, x: Tensor, inner: Tensor, sizes: Sequence[int], layer: Layer, add_input: bool
     ) -> list[Tensor]:
         rows = inner.flatten(0, -2)
         outs = [

@@ -44,13 +44,12 @@ class Partition:
             maps = maps.roll((self.shift, self.shift), (1, 2))
         return maps.flatten(1, 2)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
-        """On [images * windows, heads, window tokens, head_dim]."""
-        added = bias.to(q.dtype)[None]
-        if self.shift:
-            added = added + self._apart(q.device)[:, None].to(q.dtype) * MASKED
-            added = added.expand(q.shape[0] // len(added), *added.shape).flatten(0, 1)
-        return F.scaled_dot_product_attention(q, k, v, added)
+    def bias(self, pairs: Tensor, batch: int) -> Tensor:
+        """What is added to the scores of `batch` windows: each head's `pairs`, and the mask."""
+        if not self.shift:
+            return pairs[None]
+        added = pairs[None] + self._apart(pairs.device)[:, None].to(pairs.dtype) * MASKED
+        return added.expand(batch // len(added), *added.shape).flatten(0, 1)
 
     def _tiles(self, maps: Tensor) -> Tensor:
         split = (self._across, self.size)

@@ -1,0 +1,149 @@
+"""The operators for scoring on PyTorch: BLAS calls on strided slices, with no weight copied.
+
+They write in place, so nothing here is differentiable.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from s4ext.ops.operands import Layer, Norm, RelativePositions, Windows, align_rows
+from s4ext.ops.pytorch import PyTorchOperators, fused_attention, mix_heads, normalise
+from s4ext.ops.windows import Partition
+
+
+class BlasOperators(PyTorchOperators):
+    """Implements `Operators`. `linear` and `partial_sums` do the matrix multiplications."""
+
+    def prepare(self, weight: Tensor) -> Tensor:
+        return weight if weight.is_cpu else align_rows(weight)
+
+    def linear(
+        self,
+        x: Tensor,
+        layer: Layer,
+        out_features: int,
+        *,
+        norm: Norm | None = None,
+        gelu: bool = False,
+        residual: Tensor | None = None,
+        out_fp32: bool = False,
+    ) -> Tensor:
+        rows = normalise(x, norm).flatten(0, -2)
+        count, width = rows.shape
+        if residual is not None and len(residual) == count and not gelu:
+            (y,) = self.partial_sums(rows, layer, [width], out_features, residual[:, :out_features])
+        else:
+            y = _affine(rows, layer, out_features)
+            if gelu:
+                torch.ops.aten.gelu_.default(y)
+            if residual is not None:
+                y.view(-1, len(residual), out_features).add_(residual[:, :out_features])
+        y = y.view(*x.shape[:-1], out_features)
+        return y.to(torch.promote_types(y.dtype, torch.float32)) if out_fp32 else y
+
+    def partial_sums(
+        self,
+        inner: Tensor,
+        layer: Layer,
+        sizes: Sequence[int],
+        width: int,
+        residual: Tensor | None,
+    ) -> list[Tensor]:
+        """For each ascending size, `layer` on so many columns of `inner`, plus `residual`.
+
+        Each is [rows, width]. The multiplication adds to what its output already holds.
+        """
+        start, weight = sizes[0], layer.weight[:width].T
+        if residual is None:
+            base = _affine(inner[:, :start], layer, width)
+        elif layer.bias is None:
+            base = torch.addmm(residual, inner[:, :start], weight[:start])
+        else:
+            base = (residual + layer.bias[:width]).addmm_(inner[:, :start], weight[:start])
+        sums = [base]
+        for size in sizes[1:]:
+            sums.append(torch.addmm(base, inner[:, start:size], weight[start:size]))
+            # In 16 bits a chain of rounded sums would drift, so each starts from the first.
+            if inner.dtype.itemsize > 2:
+                base, start = sums[-1], size
+        return sums
+
+    def mlp(
+        self,
+        x: Tensor,
+        fc1: Layer,
+        fc2: Layer,
+        hidden: Sequence[int],
+        *,
+        norm: Norm | None = None,
+        add_input: bool = False,
+    ) -> list[Tensor]:
+        widest = self.linear(x, fc1, hidden[-1], norm=norm, gelu=True)
+        return self._outputs(x, widest, hidden, fc2, add_input)
+
+    def attention(
+        self,
+        x: Tensor,
+        qkv: Layer,
+        proj: Layer,
+        num_heads: Sequence[int],
+        head_dim: int,
+        *,
+        norm: Norm | None = None,
+        relative: RelativePositions | None = None,
+        windows: Windows | None = None,
+        queries: int | None = None,
+        add_input: bool = False,
+    ) -> list[Tensor]:
+        heads, features = num_heads[-1], 3 * num_heads[-1] * head_dim
+        if windows is not None:
+            partition = Partition.of(x, windows)
+            packed = self.linear(partition.cut(normalise(x, norm)), qkv, features)
+            bias = partition.bias(windows.bias[:heads], len(packed))
+            mixed = partition.join(mix_heads(packed, heads, bias=bias))
+        elif queries == 1 and relative is None:
+            mixed = _mix_for_first_token(normalise(x, norm), qkv, heads, head_dim)
+        else:
+            packed = self.linear(x, qkv, features, norm=norm)
+            mixed = mix_heads(packed, heads, queries=queries, relative=relative)
+        sizes = [each * head_dim for each in num_heads]
+        return self._outputs(x[:, :queries], mixed, sizes, proj, add_input)
+
+    def _outputs(
+        self, x: Tensor, inner: Tensor, sizes: Sequence[int], layer: Layer, add_input: bool
+    ) -> list[Tensor]:
+        residual = x.flatten(0, -2) if add_input else None
+        sums = self.partial_sums(inner.flatten(0, -2), layer, sizes, x.shape[-1], residual)
+        return [each.view(x.shape) for each in sums]
+
+
+def _affine(rows: Tensor, layer: Layer, out_features: int) -> Tensor:
+    weight = layer.weight[:out_features, : rows.shape[1]].T
+    if layer.bias is None:
+        return rows @ weight
+    return torch.addmm(layer.bias[:out_features], rows, weight)
+
+
+def _mix_for_first_token(tokens: Tensor, qkv: Layer, heads: int, head_dim: int) -> Tensor:
+    """Attention for one query, with no token's key or value computed.
+
+    q . (W t) = (W^T q) . t, and a weighted mean of values is the value of the tokens' weighted
+    mean. The keys' bias moves all scores alike, so it drops out.
+    """
+    features, width = 3 * heads * head_dim, tokens.shape[2]
+    to_q, to_k, to_v = qkv.weight[:features, :width].unflatten(0, (heads, 3, head_dim)).unbind(1)
+    bias = tokens.new_zeros(features) if qkv.bias is None else qkv.bias[:features]
+    q_bias, _, v_bias = bias.view(heads, 3, 1, head_dim).unbind(1)
+    q = torch.baddbmm(q_bias, tokens[:, 0].expand(heads, -1, -1), to_q.mT)
+    # The heads now read the same keys and values, so they act as the queries of one head.
+    probes, shared = (q @ to_k).transpose(0, 1)[:, None], tokens[:, None]
+    means = fused_attention(probes, shared, shared, scale=head_dim**-0.5)[:, 0]
+    values = torch.baddbmm(v_bias, means.transpose(0, 1), to_v.mT)
+    return values.transpose(0, 1).flatten(1)[:, None]
+
+
+BLAS = BlasOperators()
