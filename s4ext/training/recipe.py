@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import difflib
-from dataclasses import dataclass, fields
+import math
+from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Self
 
 from s4ext.errors import S4Error
 
@@ -35,6 +36,8 @@ _CHOICES = {
 }
 _RANGES = {
     "epochs": (1, MAX_EPOCHS),
+    "min_epochs": (1, MAX_EPOCHS),
+    "min_steps": (1, 1_000_000_000),
     "batch_size": (1, 1_000_000),
     "lr": (1e-12, 1e6),
     "weight_decay": (0, 1000),
@@ -49,7 +52,11 @@ _RANGES = {
     "cutmix": (0, 100),
     "erasing": (0, 1),
 }
-_WHOLE = ("epochs", "batch_size", "rand_augment")
+_LENGTHS = ("epochs", "min_epochs", "min_steps")
+_WHOLE = (*_LENGTHS, "batch_size", "rand_augment")
+_MIN_EPOCHS, _MIN_STEPS = 10, 1000
+# So few images are soon learnt by heart, and a run writes a checkpoint after each epoch.
+_MOST_EPOCHS_FOR_STEPS = 300
 _DEIT_LR_BATCH = 512
 
 
@@ -57,7 +64,9 @@ _DEIT_LR_BATCH = 512
 class Recipe:
     """The defaults suit small models and short schedules. docs/training.md has each setting."""
 
-    epochs: int = 10
+    epochs: int | None = 10
+    min_epochs: int | None = None
+    min_steps: int | None = None
     batch_size: int = 128
     lr: float = 2e-3
     weight_decay: float = 0.05
@@ -81,6 +90,8 @@ class Recipe:
                 raise S4Error(f"{name} is {' or '.join(map(str, choices))}, not {value!r}")
         for name, (low, high) in _RANGES.items():
             value, is_whole = getattr(self, name), name in _WHOLE
+            if value is None and name in _LENGTHS:
+                continue
             is_number = (
                 isinstance(value, Integral if is_whole else Real) and type(value) is not bool
             )
@@ -88,8 +99,24 @@ class Recipe:
                 kind = "a whole number" if is_whole else "a number"
                 raise S4Error(f"{name} must be {kind} from {low:g} to {high:g}, not {value!r}")
             object.__setattr__(self, name, int(value) if is_whole else float(value))
+        for name, default in (("min_epochs", _MIN_EPOCHS), ("min_steps", _MIN_STEPS)):
+            object.__setattr__(self, name, None if self.epochs else getattr(self, name) or default)
         if self.mixes and self.batch_size % 2:
             raise S4Error(f"mixup and cutmix need an even batch_size, not {self.batch_size}")
+
+    def epochs_on(self, images: int) -> int:
+        """How many epochs a training on so many images takes."""
+        if self.epochs:
+            return self.epochs
+        assert self.min_epochs and self.min_steps
+        steps_an_epoch = max(images // self.batch_size, 1)
+        for_steps = math.ceil(self.min_steps / steps_an_epoch)
+        return max(self.min_epochs, min(for_steps, _MOST_EPOCHS_FOR_STEPS))
+
+    def halved(self) -> Self:
+        """With half of the schedule, rounded up."""
+        lengths = {name: getattr(self, name) for name in _LENGTHS}
+        return replace(self, **{name: (n + 1) // 2 for name, n in lengths.items() if n})
 
     @property
     def augments(self) -> bool:

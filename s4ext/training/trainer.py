@@ -61,7 +61,7 @@ def train(
         raise S4Error(f"train needs a Supernet or a Model, not {type(network).__name__}")
     chosen = make_recipe(recipe, settings)
     with training(network, data, chosen, checked_seed(seed)) as trainer:
-        return [trainer.run_epoch(epoch, on_step) for epoch in range(chosen.epochs)]
+        return [trainer.run_epoch(epoch, on_step) for epoch in range(trainer.epochs)]
 
 
 @contextmanager
@@ -107,6 +107,7 @@ class Trainer:
         from s4ext.training.batches import Batches, cached_features
 
         self._network, self._recipe, self._seed, self._ranks = network, recipe, seed, ranks
+        self.epochs = recipe.epochs_on(len(source))
         self._parameters = list(network.parameters())
         self._device = device = self._parameters[0].device
         self._augment = Augmentation(recipe, network.family.num_classes, device)
@@ -115,7 +116,7 @@ class Trainer:
         width = max(typical.embed_dim, front_end.shape[-1] if front_end else 0)
         self._bf16 = trains_in_bf16(recipe.precision, device, width)
         self._feature_dtype = torch.bfloat16 if self._bf16 else self._parameters[0].dtype
-        read_again = recipe.epochs > 1 or is_keeping_features()
+        read_again = self.epochs > 1 or is_keeping_features()
         self._cached = front_end is not None and read_again and not recipe.augments
         if self._cached:
             source = cached_features(network, source, self._feature_dtype)
@@ -132,7 +133,7 @@ class Trainer:
         self._optimizer = create_optimizer_v2(
             network, "adamw", lr=recipe.lr, weight_decay=recipe.weight_decay, fused=True
         )
-        self._total_steps = recipe.epochs * len(self._batches)
+        self._total_steps = self.epochs * len(self._batches)
         warmup_steps = int(recipe.warmup * self._total_steps)
         self._schedule = CosineLRScheduler(
             self._optimizer,
