@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import os
+import reprlib
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from s4ext.data.classes import match_classes
 from s4ext.errors import S4Error
 
 MAX_CLASSES = 1_000_000
@@ -39,11 +42,11 @@ class Shard:
     version: Callable[[], Iterable[str]] = tuple
 
     def __post_init__(self) -> None:
-        count = MAX_CLASSES if self.class_names is None else len(self.class_names)
+        count = math.inf if self.class_names is None else len(self.class_names)
         if len(rows := np.flatnonzero((self.labels < 0) | (self.labels >= count))):
             raise S4Error(
                 f"{self.name}, row {rows[0]}: label {self.labels[rows[0]]} is out of range, "
-                f"which is 0 to {count - 1}"
+                f"which is {'0 or more' if self.class_names is None else f'0 to {count - 1}'}"
             )
 
 
@@ -104,10 +107,33 @@ def labels_and_names(
     return values.astype(np.int64), declared
 
 
+def classes_and_labels(
+    splits: Mapping[str, Sequence[Shard]], given: Sequence[str] | None
+) -> tuple[Sequence[str], dict[str, NDArray[np.int64]]]:
+    """The classes, which are `given` or those of the first split, and each split's labels."""
+    shards = [shard for own in splits.values() for shard in own]
+    check_named_alike(shards)
+    leading = next(iter(splits.values()))
+    names = given or class_names_of(leading)
+    if len(names) > MAX_CLASSES:
+        raise S4Error(
+            f"{leading[0].name} has {len(names):,} classes, and {MAX_CLASSES:,} is the limit"
+        )
+    owner = f"the class list {reprlib.repr(list(given))}" if given else leading[0].name
+    if given and shards[0].class_names is None and _count_along(shards, given):
+        return names, {
+            s: np.concatenate([each.labels for each in own]) for s, own in splits.items()
+        }
+    return names, {
+        split: np.concatenate([aligned_labels(shard, names, owner, bool(given)) for shard in own])
+        for split, own in splits.items()
+    }
+
+
 def class_names_of(shards: Sequence[Shard]) -> tuple[str, ...]:
-    """The classes of these shards, in the first one's order."""
+    """The classes of these shards, in the first one's order. Bare numbers name their classes."""
     if shards[0].class_names is None:
-        return tuple(map(str, range(max(shard.labels.max() for shard in shards) + 1)))
+        return tuple(map(str, np.unique(np.concatenate([shard.labels for shard in shards]))))
     names = tuple(map(composed, shards[0].class_names))
     for shard in shards[1:]:
         known = set(names)
@@ -125,27 +151,50 @@ def check_named_alike(shards: Sequence[Shard]) -> None:
         )
 
 
-def aligned_labels(shard: Shard, names: Sequence[str], owner: str) -> NDArray[np.int64]:
-    """The shard's labels, counted along `names`, which are those of `owner`."""
-    names = tuple(map(composed, names))
+def positions_among(own: Sequence[str], names: Sequence[str]) -> list[int | None]:
+    """Where each of the data's classes is among a network's. Numbers are positions among words."""
+    if tuple(own) == tuple(names[: len(own)]):
+        return list(range(len(own)))
+    if _are_numbers(own) and not _are_numbers(names) and not set(own) <= set(names):
+        return [int(name) if int(name) < len(names) else None for name in own]
+    return match_classes(own, names)
+
+
+def aligned_labels(
+    shard: Shard, names: Sequence[str], owner: str, by_position: bool = True
+) -> NDArray[np.int64]:
+    """The shard's labels, counted along `names`, which are those of `owner`.
+
+    `by_position` lets numbers on one side stand for the names on the other.
+    """
     if shard.class_names is None:
-        # Bare numbers are positions already; one past the end has no name.
-        own = (*names, *map(str, range(len(names), shard.labels.max() + 1)))
-        lookup = np.where(np.arange(len(own)) < len(names), np.arange(len(own)), -1)
-    elif (own := tuple(map(composed, shard.class_names))) == names[: len(own)]:
-        return shard.labels
+        values, labels = np.unique(shard.labels, return_inverse=True)
+        shard = replace(shard, labels=labels, class_names=tuple(map(str, values)))
+    own, names = (tuple(map(composed, each or ())) for each in (shard.class_names, names))
+    if own != names[: len(own)] and len(set(own)) < len(own) and set(own) == set(names):
+        raise S4Error(
+            f"{shard.name} and {owner} list their classes differently, and a name repeats, "
+            "so their labels cannot be matched: give both the same list"
+        )
+    if by_position or not (_are_numbers(own) or _are_numbers(names)):
+        positions = positions_among(own, names)
     else:
-        positions = {name: position for position, name in enumerate(names)}
-        if len(positions) < len(names) or len(set(own)) < len(own):
-            raise S4Error(
-                f"{shard.name} and {owner} list their classes differently, and a name repeats, "
-                "so their labels cannot be matched: give both the same list"
-            )
-        lookup = np.array([positions.get(name, -1) for name in own], dtype=np.int64)
-    labels = lookup[shard.labels]
+        places = {name: position for position, name in enumerate(names)}
+        positions = [places.get(name) for name in own]
+    labels = np.array([-1 if each is None else each for each in positions], np.int64)[shard.labels]
     if len(unknown := shard.labels[labels < 0]):
         raise S4Error(
             f"{shard.name} has images of class {own[unknown[0]]!r}, which {owner} lacks: "
             "name the class alike in both, or remove those images"
         )
     return labels
+
+
+def _are_numbers(names: Sequence[str]) -> bool:
+    return all(name.isdecimal() for name in names)
+
+
+def _count_along(shards: Sequence[Shard], names: Sequence[str]) -> bool:
+    """Whether bare numbers are positions among `names`, and not those names themselves."""
+    values = class_names_of(shards)
+    return int(values[-1]) < len(names) and set(values).isdisjoint(names)

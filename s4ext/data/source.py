@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-import warnings
+import copy
+import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -13,28 +14,55 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import (
-    DataLoader,
-    IterableDataset,
-    RandomSampler,
-    SubsetRandomSampler,
-    default_collate,
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
+
+from s4ext.data.sampler import Sampling
+from s4ext.data.samples import (
+    PREPARED_KEY,
+    Batch,
+    ScaleCheck,
+    as_tensor,
+    check_not_empty,
+    checked_batch,
+    collate,
+    declared_names,
+    joined,
 )
-
-from s4ext.data.shard import IMAGE_KEYS, LABEL_KEYS
+from s4ext.data.shard import IMAGE_KEYS, positions_among
 from s4ext.errors import S4Error
+from s4ext.seeding import seeded
 
-Batch = tuple[Tensor, Tensor]
-"""Images of shape [images, channels, height, width], uint8 or float, and their int64 labels."""
+__all__ = [
+    "Batch",
+    "ImageSource",
+    "TensorSource",
+    "as_source",
+    "as_tensor",
+    "check_labels",
+    "to_device",
+]
 
 
 class ImageSource(ABC):
+    class_names: tuple[str, ...] | None = None
+    """What the labels count along, if that is known."""
+    batch_size: int | None = None
+    """That of the `DataLoader` that the images come from."""
+
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
     def read(self, indices: slice | Tensor) -> Batch:
         """The images at these positions. The tensors may be views: do not write to them."""
+
+    @property
+    def epoch_size(self) -> int:
+        return len(self)
+
+    def epoch_order(self, seed: int) -> Tensor:
+        """The `epoch_size` positions that an epoch trains on."""
+        return torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))
 
     def resident(self, device: torch.device | str, limit_bytes: float) -> ImageSource:
         """A source that reads onto `device`. Data in memory moves there whole if it fits."""
@@ -44,8 +72,11 @@ class ImageSource(ABC):
 class TensorSource(ImageSource):
     """Images in a mapped file, or in memory on any device. It also serves as a `Dataset`."""
 
-    def __init__(self, images: Tensor, labels: Tensor) -> None:
+    def __init__(
+        self, images: Tensor, labels: Tensor, class_names: Sequence[str] | None = None
+    ) -> None:
         self.images, self.labels = images, labels.to(images.device)
+        self.class_names = None if class_names is None else tuple(class_names)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -69,7 +100,9 @@ class TensorSource(ImageSource):
         if self.images.nbytes + self.labels.nbytes <= limit_bytes:
             # Memory that was free may be gone by now, or not in one piece.
             with suppress(torch.OutOfMemoryError):
-                return TensorSource(self.images.to(device), self.labels)
+                moved = copy.copy(self)
+                moved.images, moved.labels = self.images.to(device), self.labels.to(device)
+                return moved
         return super().resident(device, limit_bytes)
 
 
@@ -89,32 +122,92 @@ class _Streamed(ImageSource):
         return self.source.resident(device, limit_bytes)
 
 
+class _Reader:
+    """Checks a caller's batches, and counts their labels along a network's classes."""
+
+    def __init__(
+        self,
+        own: tuple[str, ...] | None,
+        num_classes: int | None,
+        class_names: Sequence[str] | None,
+        labelled: bool,
+    ) -> None:
+        self._own, self._labelled, self._check_scale = own or (), labelled, ScaleCheck()
+        self._num_classes = len(class_names) if class_names else num_classes
+        self.class_names = (tuple(class_names) if class_names else own) if labelled else None
+        positions: Sequence[int | None] = range(len(self._own))
+        if own and labelled and class_names:
+            positions = positions_among(own, class_names)
+        elif own and labelled and num_classes and _are_some_positions(own, num_classes):
+            positions, self.class_names = [int(name) for name in own], None
+        self.renumbers = list(positions) != list(range(len(positions)))
+        self._lookup = torch.tensor([-1 if each is None else each for each in positions])
+
+    def __call__(self, batch: Any) -> Batch:
+        images, labels = checked_batch(batch, self._labelled)
+        self._check_scale(images)
+        return images, self.labels(labels) if self._labelled else labels
+
+    def labels(self, labels: Tensor) -> Tensor:
+        if not self.renumbers:
+            if self._num_classes is not None:
+                check_labels(labels, self._num_classes)
+            return labels
+        check_labels(labels, len(self._own))
+        renumbered = self._lookup.to(labels.device)[labels]
+        if len(unknown := labels[renumbered < 0]):
+            raise S4Error(
+                f"the data has images of class {self._own[int(unknown[0])]!r}, and the network's "
+                f"classes are {reprlib.repr(list(self.class_names or ()))}: name the class alike "
+                "in both, or make the network with the data's class_names"
+            )
+        return renumbered
+
+
+def _are_some_positions(names: Sequence[str], count: int) -> bool:
+    """As when a split of bare numbers lacks some of a network's classes."""
+    return len(names) < count and all(name.isdecimal() and int(name) < count for name in names)
+
+
 class _DatasetSource(ImageSource):
-    """Reads a dataset's samples when they are asked for, in worker processes if it has any."""
+    """Reads a dataset's samples when they are asked for, in worker processes if it has any.
+
+    With `takes_lists`, the dataset is indexed by a whole batch's positions.
+    """
 
     def __init__(
         self,
         dataset: Any,
         positions: Tensor,
-        collate: Callable[[Any], Any],
-        num_classes: int | None,
+        collate_fn: Callable[[Any], Any],
+        reader: _Reader,
+        takes_lists: bool = False,
         **workers: Any,
     ) -> None:
-        _check_not_empty(len(positions))
-        self._positions, self._num_classes = positions, num_classes
+        check_not_empty(len(positions))
+        self._positions, self._reader, self.class_names = positions, reader, reader.class_names
+        self.sampling: Sampling | None = None
         # The loader reads this list anew for each request, so that its workers start only once.
         self._request: list[list[int]] = []
+        asking: dict[str, Any] = {"batch_sampler": self._request}
         self._loader = DataLoader(
             dataset,
-            batch_sampler=self._request,
-            collate_fn=collate,
+            collate_fn=collate_fn,
             persistent_workers=bool(workers.get("num_workers")),
             generator=torch.Generator().manual_seed(0),
+            **({"sampler": self._request, "batch_size": None} if takes_lists else asking),
             **workers,
         )
 
     def __len__(self) -> int:
         return len(self._positions)
+
+    @property
+    def epoch_size(self) -> int:
+        return self.sampling.size if self.sampling else len(self)
+
+    def epoch_order(self, seed: int) -> Tensor:
+        return self.sampling.draw(seed) if self.sampling else super().epoch_order(seed)
 
     def read(self, indices: slice | Tensor) -> Batch:
         if isinstance(indices, Tensor):
@@ -127,7 +220,7 @@ class _DatasetSource(ImageSource):
         self._request[:] = [
             part.tolist() for part in positions.chunk(self._loader.num_workers or 1)
         ]
-        return _joined([_checked(batch, self._num_classes) for batch in self._loader])
+        return joined([self._reader(batch) for batch in self._loader])
 
 
 def as_source(
@@ -136,41 +229,43 @@ def as_source(
     num_classes: int | None = None,
     channels: int | None = None,
     image_size: int | None = None,
+    class_names: Sequence[str] | None = None,
+    labelled: bool = True,
+    training: bool = False,
 ) -> ImageSource:
-    """Wrap `(images, labels)`, a `Dataset`, a `DataLoader` or a split of `load_data`.
+    """Wrap `(images, labels)`, a dict batch, a `Dataset`, a `DataLoader` or a split of `load_data`.
 
-    Labels are checked against `num_classes`: at once if they are in memory, and else as they are
-    read. `channels` and `image_size` say what PIL images become; tensors stay as they are.
+    Args:
+        num_classes: labels are checked against it: at once if they are in memory, and else as
+            they are read.
+        channels, image_size: what PIL images become. Tensors stay as they are.
+        class_names: a network's. If the data names its classes too, its labels are renumbered.
+        labelled: False also takes images alone, and leaves any labels unread.
+        training: epochs follow a loader's sampler, if that picks other images at each pass.
+
     An iterable dataset has no positions, so it is read once and kept.
     """
-    if isinstance(data, ImageSource):
-        if isinstance(data, TensorSource) and num_classes is not None:
-            check_labels(data.labels, num_classes)
+    if isinstance(data, ImageSource) and not isinstance(data, TensorSource):
         return data
-    collate = partial(_collate, channels=channels, image_size=image_size)
+    dataset = data.dataset if isinstance(data, DataLoader) else data
+    own = declared_names(dataset) if labelled else None
+    reader = _Reader(own, num_classes, class_names, labelled)
+    collate_fn = partial(collate, channels=channels, image_size=image_size, labelled=labelled)
+    if isinstance(data, TensorSource):
+        return _from_tensors(data, reader, labelled, training)
     if isinstance(data, DataLoader):
-        return _from_loader(data, collate, num_classes)
+        return _from_loader(data, collate_fn, reader, training)
     if isinstance(data, IterableDataset):
-        return _read_once((collate([sample]) for sample in data), num_classes)
-    if isinstance(data, tuple | list) and data and isinstance(data[0], Tensor | np.ndarray):
-        return TensorSource(*_checked(data, num_classes))
+        return _read_once((collate_fn([sample]) for sample in data), reader)
+    if _is_batch(data, labelled):
+        return TensorSource(*reader(data), reader.class_names)
     indexable = hasattr(data, "__getitem__") and hasattr(data, "__len__")
-    if indexable and not isinstance(data, str | bytes | dict | Tensor | np.ndarray):
-        return _DatasetSource(data, torch.arange(len(data)), collate, num_classes)
+    if indexable and not isinstance(data, str | bytes | Mapping | Tensor | np.ndarray):
+        return _DatasetSource(data, torch.arange(len(data)), collate_fn, reader)
     raise S4Error(
-        "data must be (images, labels), a Dataset, a DataLoader, or .train, .val or .test of "
-        f"load_data(path), not {type(data).__name__}"
+        f"data must be {'' if labelled else 'images, '}(images, labels), a Dataset, a DataLoader, "
+        f"or .train, .val or .test of load_data(path), not {type(data).__name__}"
     )
-
-
-def image_and_label(sample: Any) -> Sequence[Any]:
-    """From a pair, or from a dict as Hugging Face's datasets give."""
-    if not isinstance(sample, Mapping):
-        return _pair(sample, "each sample must be (image, label)")
-    found = [[sample[key] for key in keys if key in sample] for keys in (IMAGE_KEYS, LABEL_KEYS)]
-    if not all(found):
-        raise S4Error(f"each sample needs the keys image and label, and has {list(sample)}")
-    return found[0][0], found[1][0]
 
 
 def check_labels(labels: Tensor, num_classes: int) -> None:
@@ -190,106 +285,64 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
+def _is_batch(data: Any, labelled: bool) -> bool:
+    arrays = Tensor | np.ndarray
+    if isinstance(data, Mapping):
+        return any(key in data for key in (PREPARED_KEY, *IMAGE_KEYS))
+    if isinstance(data, tuple | list) and data and isinstance(data[0], arrays):
+        # Without labels, it may as well be a list of single images.
+        is_pair = len(data) == 2 and getattr(data[1], "ndim", 1) < 3
+        return labelled or (data[0].ndim == 4 and (is_pair or len(data) == 1))
+    return not labelled and isinstance(data, arrays)
+
+
+def _from_tensors(
+    source: TensorSource, reader: _Reader, labelled: bool, training: bool
+) -> TensorSource:
+    """The same object if its labels stay, since kept features are looked up by it."""
+    if not labelled:
+        return TensorSource(source.images, torch.zeros_like(source.labels))
+    # The evaluator checks labels on a GPU itself, without waiting for it.
+    if not (reader.renumbers or training or source.labels.is_cpu):
+        return source
+    if (labels := reader.labels(source.labels)) is not source.labels:
+        source = copy.copy(source)
+        source.labels, source.class_names = labels, reader.class_names
+    return source
+
+
 def _from_loader(
-    loader: DataLoader[Any], collate: Callable[[Any], Any], num_classes: int | None
+    loader: DataLoader[Any], collate_fn: Callable[[Any], Any], reader: _Reader, training: bool
 ) -> ImageSource:
-    """The images that the loader's sampler picks, none dropped, with any shuffle undone."""
-    with torch.random.fork_rng(devices=[]):
-        if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
-            return _read_once(loader, num_classes)
-        sampler: Any = getattr(loader.batch_sampler, "sampler", None)
-        if sampler is None or loader.batch_size is None:
-            positions = [int(i) for batch in loader.batch_sampler for i in batch]
-        else:
-            positions = [int(i) for i in sampler]
-    if isinstance(sampler, RandomSampler | SubsetRandomSampler):
-        positions.sort()
-    return _DatasetSource(
+    takes_lists = loader.batch_sampler is None
+    if isinstance(loader.dataset, IterableDataset) or (
+        takes_lists and not isinstance(loader.sampler, BatchSampler)
+    ):
+        with seeded(0):
+            whole = _read_once(loader, reader)
+        whole.batch_size = loader.batch_size
+        return whole
+    sampling = Sampling(loader)
+    check_not_empty(sampling.size)
+    redraws = training and sampling.varies()
+    source = _DatasetSource(
         loader.dataset,
-        torch.tensor(positions, dtype=torch.int64),
-        collate if loader.collate_fn is default_collate else loader.collate_fn,
-        num_classes,
+        torch.arange(len(loader.dataset)) if redraws else sampling.images(),  # type: ignore[arg-type]
+        collate_fn if loader.collate_fn is default_collate else loader.collate_fn,
+        reader,
+        takes_lists,
         num_workers=loader.num_workers,
         worker_init_fn=loader.worker_init_fn,
         multiprocessing_context=loader.multiprocessing_context,
     )
+    source.batch_size, source.sampling = sampling.batch_size, sampling if redraws else None
+    return source
 
 
-def _read_once(batches: Iterable[Any], num_classes: int | None) -> TensorSource:
-    checked = [_checked(batch, num_classes) for batch in batches]
-    _check_not_empty(len(checked))
-    return TensorSource(*_joined(checked))
-
-
-def _collate(samples: Sequence[Any], channels: int | None, image_size: int | None) -> Batch:
-    images, labels = [], []
-    for sample in samples:
-        image, label = image_and_label(sample)
-        if hasattr(image, "getbands"):
-            from s4ext.data.pixels import to_pixels
-
-            image = to_pixels(image, channels, image_size)
-        images.append(as_tensor(image, "an image")[None])
-        labels.append(as_tensor(label, "a label")[None])
-    return _joined(list(zip(images, labels, strict=True)))
-
-
-def _joined(batches: Sequence[Batch]) -> Batch:
-    if len(batches) == 1:
-        return batches[0]
-    images, labels = zip(*batches, strict=True)
-    kinds = dict.fromkeys(f"{part.dtype} {list(part.shape[1:])}" for part in images)
-    if len(kinds) > 1:
-        raise S4Error(f"images must share one type and shape, not {' and '.join(list(kinds)[:2])}")
-    return torch.cat(images), torch.cat(labels)
-
-
-def _checked(batch: Any, num_classes: int | None) -> Batch:
-    images, labels = _pair(batch, "a batch must be (images, labels)")
-    images, labels = as_tensor(images, "images"), as_tensor(labels, "labels")
-    if images.dim() != 4:
-        raise S4Error(
-            f"images must have the shape [images, channels, height, width], not {[*images.shape]}"
-        )
-    if images.dtype != torch.uint8 and not images.is_floating_point():
-        raise S4Error(f"images must be uint8, or floats once normalised, not {images.dtype}")
-    if labels.dim() != 1:
-        raise S4Error(f"labels must be one number an image, not of shape {list(labels.shape)}")
-    if len(images) != len(labels):
-        raise S4Error(f"there are {len(images)} images but {len(labels)} labels")
-    _check_not_empty(len(labels))
-    if labels.is_floating_point() or labels.is_complex():
-        raise S4Error(f"labels must be integers, not {labels.dtype} such as {labels[0].item()}")
-    labels = labels.long()
-    if num_classes is not None:
-        check_labels(labels, num_classes)
-    return images, labels
-
-
-def _pair(value: Any, rule: str) -> Sequence[Any]:
-    if not isinstance(value, tuple | list):
-        raise S4Error(f"{rule}, not {type(value).__name__}")
-    if len(value) != 2:
-        raise S4Error(f"{rule}, not {len(value)} values")
-    return value
-
-
-def as_tensor(value: Any, name: str) -> Tensor:
-    if isinstance(value, Tensor):
-        return value.detach()
-    try:
-        with warnings.catch_warnings():
-            # Nothing here writes to it, and a copy of a mapped file might not fit in memory.
-            warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-            array = np.asarray(value)
-            return torch.from_numpy(np.asarray(array, array.dtype.newbyteorder("="), "C"))
-    except (TypeError, ValueError):
-        raise S4Error(f"{name} must be numeric, not {value!r:.60}") from None
-
-
-def _check_not_empty(count: int) -> None:
-    if not count:
-        raise S4Error("the data holds 0 images")
+def _read_once(batches: Iterable[Any], reader: _Reader) -> TensorSource:
+    checked = [reader(batch) for batch in batches]
+    check_not_empty(len(checked))
+    return TensorSource(*joined(checked), reader.class_names)
 
 
 def _check_positions(indices: Tensor, count: int) -> None:

@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, Subset
+from torch.utils.data import DataLoader, IterableDataset
 
 from s4ext.data.cache import Pixels
 from s4ext.data.layouts.listing import split_called
 from s4ext.data.pixels import DAMAGE, as_picture, channels_first, to_bytes, to_pixels, white_of
-from s4ext.data.shard import LABEL_KEYS, Shard, StoredImage, labels_and_names
-from s4ext.data.source import image_and_label
+from s4ext.data.samples import declared_names, image_and_label
+from s4ext.data.shard import Shard, StoredImage, labels_and_names
 from s4ext.errors import S4Error
 
 _MAX_BYTES_IN_MEMORY = 2**28
@@ -64,7 +64,7 @@ def _shard(name: str, dataset: Any, channels: int | None, side: int | None) -> S
     spool, values, whites = _Spool(name), list[Any](), set[int]()
     try:
         for sample in samples:
-            image, label = image_and_label(sample)
+            image, label = image_and_label(sample, prepared=False)
             if not isinstance(image, Image.Image):
                 array = channels_first(_array(image), "its image")
                 whites.add(white := white_of(array.dtype, array, "its pixels"))
@@ -77,7 +77,7 @@ def _shard(name: str, dataset: Any, channels: int | None, side: int | None) -> S
         raise S4Error(f"{name}, sample {len(values)}: {error}") from error
     if len({value.shape for value in values}) != 1:
         raise S4Error(f"{name} must hold at least one image, and one label for each")
-    labels, names = labels_and_names(np.stack(values), _declared_names(dataset), name)
+    labels, names = labels_and_names(np.stack(values), declared_names(dataset), name)
     return Shard(name, labels, names, spool.images, spool.version)
 
 
@@ -106,18 +106,3 @@ def _array(value: Any) -> np.ndarray:
     if isinstance(value, Tensor):
         return (value.float() if value.is_floating_point() else value).numpy(force=True)
     return np.asarray(value)
-
-
-def _declared_names(dataset: Any) -> tuple[str, ...] | None:
-    """Where torchvision and Hugging Face keep them."""
-    if isinstance(dataset, Subset):
-        return _declared_names(dataset.dataset)
-    if getattr(dataset, "target_transform", None) is not None:
-        return None
-    features = getattr(dataset, "features", None)
-    if isinstance(features, Mapping):
-        column = next((features[key] for key in LABEL_KEYS if key in features), None)
-        names = getattr(column, "names", None)
-    else:
-        names = getattr(dataset, "classes", None)
-    return tuple(map(str, names)) if isinstance(names, list | tuple | np.ndarray) else None
