@@ -8,17 +8,29 @@ from typing import Any
 from s4ext.run import files
 from s4ext.run.journal import read_header
 
+Sections = dict[str, dict[str, Any]]
+
 _CHANGED = ("epochs", "warmup", "flip")
 
 
-def with_former_defaults(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """The settings, and for those that they leave out, what an older run in `folder` used."""
+def former_defaults(folder: Path) -> Sections:
+    """What an older run in this folder used for the settings whose defaults have changed."""
     path = folder / files.JOURNAL
     if not (path.is_file() and (header := read_header(path))):
-        return settings
-    for name in ("train", "retrain"):
-        stored, section = header["config"][name], settings.get(name) or {}
-        # Runs record `min_steps` since the defaults changed.
-        if "min_steps" not in stored and isinstance(section, dict):
-            settings = settings | {name: {key: stored[key] for key in _CHANGED} | section}
-    return settings
+        return {}
+    stored = {name: header["config"][name] for name in ("train", "retrain")}
+    return {
+        name: {key: section[key] for key in _CHANGED}
+        for name, section in stored.items()
+        # Runs have recorded this setting since the change.
+        if "min_steps" not in section
+    }
+
+
+def on_top_of(defaults: Sections, settings: dict[str, Any]) -> dict[str, Any]:
+    """A section that holds no settings is left for the schema to refuse."""
+    return settings | {
+        name: section | (settings.get(name) or {})
+        for name, section in defaults.items()
+        if isinstance(settings.get(name), dict | None)
+    }
