@@ -7,6 +7,7 @@ from s4ext.evaluation import Evaluator
 from s4ext.export import export_model
 from s4ext.families import LadderDecoder, Shunted, Swin, ViT
 from s4ext.formats.pretrained import Pretrained
+from s4ext.geometry import Geometry
 from s4ext.run.final_model import load_model
 from s4ext.search import (
     Candidate,
@@ -33,6 +34,7 @@ __all__ = [
     "Evaluator",
     "Exploration",
     "Generation",
+    "Geometry",
     "Iteration",
     "LadderDecoder",
     "Model",

@@ -18,7 +18,7 @@ from s4ext.export.program import CONFIG, Classifier, trace, write_program
 from s4ext.supernet import Model
 from s4ext.writing import flush
 
-FORMAT = 1
+FORMAT = 2
 FILES = {"safetensors": "model.safetensors", "pt2": "model.pt2", "onnx": "model.onnx"}
 
 _GRAPH_WRITERS = {"pt2": write_program, "onnx": write_onnx}

@@ -22,14 +22,6 @@ INPUT, OUTPUT = "images", "logits"
 _TOLERANCE = 1e-3
 
 
-def _central_square(images: Tensor) -> Tensor:
-    """A copy: a view's strides would tie the trace to wide images, or to tall ones."""
-    side = torch.sym_min(*images.shape[2:])
-    for axis in (2, 3):
-        images = images.narrow_copy(axis, (images.shape[axis] - side) // 2, side)
-    return images
-
-
 class Classifier(nn.Module):
     """A float32 copy of a model on the CPU, with all of its preprocessing in the graph."""
 
@@ -39,7 +31,7 @@ class Classifier(nn.Module):
         self.resize = resize
         self.requires_grad_(False).eval()
         # Before any tracing, whose fake tensors would otherwise stay in the model's caches.
-        self.samples = [(images, self.model(images)) for images in self._sample_images()]
+        self.samples = [(images, self._expected(images)) for images in self._sample_images()]
         if not all(logits.isfinite().all() for _, logits in self.samples):
             raise S4Error("the model's logits are not finite: did its training diverge?")
 
@@ -50,19 +42,30 @@ class Classifier(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         preprocessing = self.model.preprocessing
         # Either cast to float also puts a check of the input's type into the program.
-        pixels = preprocessing._resize(_central_square(images)) if self.resize else images.float()
-        return self.model(preprocessing(pixels))
+        pixels = preprocessing.resampled(images) if self.resize else images.float()
+        return self.model(preprocessing.normalised(pixels))
 
     def check(self, path: Path, run: Callable[[Tensor], Tensor]) -> None:
         """Raise unless `run`, which executes that file, gives the model's own logits."""
         for images, logits in self.samples:
             error, largest = (run(images) - logits).abs().max(), logits.abs().max()
-            if not error <= _TOLERANCE * largest:
+            if not error <= _TOLERANCE * largest + self._rounding(images, logits):
                 raise S4Error(
                     f"{path.name} would be off by {error:.2g} in logits of up to {largest:.2g}, on "
                     f"images of shape {list(images.shape)}: upgrade torch and the ONNX packages, "
                     "or export without resizing or without this format"
                 )
+
+    def _expected(self, images: Tensor) -> Tensor:
+        return self.model(images if self.resize else self.model.preprocessing.normalised(images))
+
+    def _rounding(self, images: Tensor, logits: Tensor) -> float:
+        """What whole levels change. Another runtime may round a near tie the other way."""
+        preprocessing = self.model.preprocessing
+        if not (self.resize and preprocessing.geometry.is_exact):
+            return 0
+        unrounded = preprocessing.normalised(preprocessing.resampled(images, rounded=False))
+        return float((self.model(unrounded) - logits).abs().max())
 
     def _sample_images(self) -> Iterator[Tensor]:
         """The first is traced, so its free sizes differ from each other and from 1."""

@@ -19,8 +19,8 @@ from s4ext.families.slices import Parameters, Slice
 from s4ext.families.step import Branch, SideOutputs, Step, is_norm, widest_sides
 from s4ext.ops.operands import Layer
 from s4ext.ops.pytorch import PYTORCH, leading
+from s4ext.preprocessing import Preprocessing
 from s4ext.space import Subnet
-from s4ext.supernet.preprocessing import Preprocessing
 
 
 class LiveWeights:

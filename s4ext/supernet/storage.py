@@ -14,11 +14,12 @@ from torch import Tensor
 
 from s4ext.errors import S4Error, check_format
 from s4ext.families import Family
+from s4ext.geometry import CENTRAL_SQUARE
+from s4ext.preprocessing import Preprocessing
 from s4ext.supernet.network import Network
-from s4ext.supernet.preprocessing import Preprocessing
 from s4ext.writing import replacing
 
-FORMAT = 1
+FORMAT = 2
 DAMAGE = (SafetensorError, json.JSONDecodeError, KeyError, TypeError)
 _HEADER_KEY = "s4ext"
 
@@ -58,7 +59,8 @@ def load_network(path: Path, build: Callable[..., NetworkT]) -> NetworkT:
     try:
         tensors, header = load_tensors(path, FORMAT)
         family = Family.from_dict(header["family"], path.parent.absolute())
-        preprocessing = Preprocessing(**header["preprocessing"])
+        implied = {"geometry": CENTRAL_SQUARE} if header["format"] == 1 else {}
+        preprocessing = Preprocessing(**implied | header["preprocessing"])
         with torch.device("meta"):
             network = build(header, family, preprocessing, header["class_names"])
         network.load_state_dict(tensors, assign=True)

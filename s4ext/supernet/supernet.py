@@ -14,10 +14,10 @@ from s4ext.errors import S4Error
 from s4ext.families import Family
 from s4ext.families.step import Step
 from s4ext.ops.pytorch import leading
+from s4ext.preprocessing import Preprocessing
 from s4ext.space import SearchSpace, Subnet
 from s4ext.supernet.model import Model
 from s4ext.supernet.network import Network
-from s4ext.supernet.preprocessing import Preprocessing
 from s4ext.supernet.storage import load_network, save_network
 
 _FILE = "supernet.safetensors"

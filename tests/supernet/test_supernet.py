@@ -61,10 +61,10 @@ def test_uint8_images_get_the_preprocessing():
     torch.testing.assert_close(supernet(pixels, SUBNET), supernet(normalised, SUBNET))
 
 
-def test_other_sizes_are_cropped_to_the_centre_and_resized():
+def test_the_central_square_leaves_out_the_sides():
     pixels = torch.zeros(1, 1, 20, 40, dtype=torch.uint8)
     pixels[..., 10:30] = 255
-    resized = s4ext.Preprocessing(12, [0], [1])(pixels)
+    resized = s4ext.Preprocessing(12, [0], [1], s4ext.Geometry("square"))(pixels)
     torch.testing.assert_close(resized, torch.ones(1, 1, 12, 12))
 
 
