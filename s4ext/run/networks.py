@@ -122,10 +122,11 @@ class Networks:
         earlier, checkpoint_path = self._clock.spent(), path.with_name(files.CHECKPOINT)
         checkpoint = ranks.from_first(partial(load_checkpoint, checkpoint_path, architecture))
         epochs = checkpoint.epochs if checkpoint else []
+        total = recipe.epochs_on(len(self._data.train))
         if epochs:
             self._clock.add(sum(epoch.seconds for epoch in epochs))
             self._progress.resumed(task, len(epochs))
-            self._record_epoch(key, epochs, recipe)
+            self._record_epoch(key, epochs, total)
         on_step = partial(self._progress.advance, task)
         on_step()
         with new_training(
@@ -134,12 +135,12 @@ class Networks:
             if checkpoint:
                 trainer.restore(checkpoint.state)
             del checkpoint
-            while len(epochs) < recipe.epochs:
+            while len(epochs) < total:
                 epochs.append(trainer.run_epoch(len(epochs), on_step))
-                if len(epochs) < recipe.epochs:
+                if len(epochs) < total:
                     reached = Checkpoint(architecture, epochs, trainer.state())
                     ranks.from_first(partial(reached.save, checkpoint_path))
-                self._record_epoch(key, epochs, recipe)
+                self._record_epoch(key, epochs, total)
         fields = {"architecture": architecture, "epochs": [asdict(epoch) for epoch in epochs]}
         self._store(network, key, fields | {"seconds": self._clock.spent() - earlier})
         ranks.from_first(partial(checkpoint_path.unlink, missing_ok=True))
@@ -160,9 +161,9 @@ class Networks:
             self.records[key] = self._journal.append("training", key, fields)
             self._ranks.from_first(placing.close)
 
-    def _record_epoch(self, key: str, epochs: list[Epoch], recipe: Recipe) -> None:
+    def _record_epoch(self, key: str, epochs: list[Epoch], total: int) -> None:
         """The latest of these epochs, for the report of an unfinished run."""
-        fields = {"weights": key, "number": len(epochs), "total": recipe.epochs}
+        fields = {"weights": key, "number": len(epochs), "total": total}
         self._journal.append("epoch", f"{key}, epoch {len(epochs)}", fields | asdict(epochs[-1]))
 
 

@@ -97,7 +97,7 @@ def _train(
     on_step = partial(progress.advance, f"Train the {kind}")
     on_step()
     with new_training(build, data.train, recipe, config.seed, number, device) as (network, trainer):
-        epochs = [trainer.run_epoch(epoch, on_step) for epoch in range(recipe.epochs)]
+        epochs = [trainer.run_epoch(epoch, on_step) for epoch in range(trainer.epochs)]
     network.save(out)
     files.write_whole(out / files.CONFIG, as_yaml(resolved))
     record_data(out, data)

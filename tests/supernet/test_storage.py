@@ -72,7 +72,7 @@ def rewrite(path, header_change, drop=None):
         (lambda path: path.unlink(), "there is no supernet.safetensors"),
         (lambda path: path.write_bytes(path.read_bytes()[:-9]), "damaged"),
         (lambda path: save_file({"x": torch.ones(1)}, path), "not saved by s4ext"),
-        (lambda path: rewrite(path, {"format": 2}), "format 2.*upgrade"),
+        (lambda path: rewrite(path, {"format": 99}), "format 99.*upgrade"),
         (lambda path: rewrite(path, {"family": {"name": "mixer"}}), "mixer"),
         (lambda path: rewrite(path, {}, drop="head.bias"), "head.bias"),
     ],
