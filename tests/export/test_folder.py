@@ -33,7 +33,7 @@ def test_the_folder_holds_each_format_and_a_config(exported):
     assert set(folder.parent.parent.rglob("*")) == {folder.parent, folder, *exported.values()}
     assert len({path.stat().st_mode for path in exported.values()}) == 1
     config = json.loads(exported["config"].read_text())
-    assert config["format"] == 1
+    assert config["format"] == 2
     assert config["input"] == {"dtype": "uint8", "shape": ["batch", 3, "height", "width"]}
     assert config["params"] == sum(parameter.numel() for parameter in model.parameters())
     assert s4ext.Subnet.from_dict(config["subnet"]) == model.subnet
