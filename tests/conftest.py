@@ -5,7 +5,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from s4ext.cli import main
-from tests import targets
+from tests import pretend_gpu, targets
+from tests.pretend_gpu import left_out
 
 settings.register_profile(
     "seeded",
@@ -20,8 +21,18 @@ settings.load_profile("seeded")
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if targets.needs_gpu.mark in item.iter_markers("skipif"):
+        if any(mark.kwargs.get("reason") == "needs a GPU" for mark in item.iter_markers("skipif")):
             item.add_marker("gpu")
+        if pretend_gpu.IS_ON and (reason := left_out.reason(item)):
+            item.add_marker(pytest.mark.skip(reason=f"on the pretend GPU it {reason}"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """No test reads or fills the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("S4EXT_DATA_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
 
 
 @pytest.fixture(params=targets.ALL)

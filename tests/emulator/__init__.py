@@ -6,6 +6,7 @@ import json
 import os
 import re
 import subprocess
+from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,6 +17,8 @@ from tests import building
 
 NAMESPACE = "s4ext_emulated"
 SANITIZE_VARIABLE = "S4EXT_EMULATOR_SANITIZE"
+BUILT_VARIABLE = "S4EXT_EMULATOR_LIBRARY"  # spares a child process the build
+BUGS = ("illegal address", "wrong sums")
 TYPE_NAMES = {torch.bfloat16: "Bf16", torch.float16: "Fp16"}  # as in the names of kernels
 
 _ORDERS = ("forward", "reversed", "shuffled")
@@ -75,8 +78,16 @@ def build(sanitize=False):
 
 
 @functools.cache
+def built():
+    """The library that this process uses."""
+    if os.environ.get(SANITIZE_VARIABLE) == "1":
+        return build(sanitize=True)
+    return Path(os.environ.get(BUILT_VARIABLE) or build())
+
+
+@functools.cache
 def _library():
-    path = build(sanitize=os.environ.get(SANITIZE_VARIABLE) == "1")
+    path = built()
     torch.ops.load_library(path)
     library = ctypes.CDLL(path)
     library.simt_take_records.restype = library.simt_run_broken.restype = ctypes.c_char_p
@@ -161,6 +172,26 @@ def kernel_names():
     table = subprocess.check_output(["nm", "-C", "--defined-only", _library()._name], text=True)
     symbols = (line.split(maxsplit=2) for line in table.splitlines())
     return {int(at, 16): name for at, _, symbol in symbols if (name := short_name(symbol))}
+
+
+def launch_counts():
+    """How often this process has launched each kernel."""
+    count = _library().simt_count_launches
+    return +Counter({name: count(ctypes.c_int64(at)) for at, name in kernel_names().items()})
+
+
+def plant(kernel, bug):
+    """Give one of BUGS to the kernels whose names start so, for the rest of the process."""
+    places = [at for at, name in kernel_names().items() if name.startswith(kernel)]
+    if not places:
+        raise ValueError(f"no kernel's name starts with {kernel!r}")
+    for at in places:
+        _library().simt_plant(ctypes.c_int64(at), 1 + BUGS.index(bug))
+
+
+def is_poisoned():
+    """Whether a kernel has used an illegal address, after which no other is launched."""
+    return bool(_library().simt_is_poisoned())
 
 
 def run_broken(name, *, blocks=1, threads=64, shared_bytes=4096, opt_in=0):

@@ -24,6 +24,12 @@ void simt_configure(int order, int late_copies, int device, int capability, int 
       recording != 0,     faulty_site};
 }
 
+void simt_plant(int64_t kernel, int bug) { simt::context.bugs[kernel] = simt::Bug(bug); }
+
+int simt_is_poisoned() { return simt::context.poisoned; }
+
+int simt_count_launches(int64_t kernel) { return simt::context.launches[kernel]; }
+
 // The launches recorded since the last call, one JSON object a line.
 const char* simt_take_records() {
   std::ostringstream json;

@@ -68,6 +68,7 @@ void execute_mma(void* const* operands, Site) {
     for (int i = 0; i < 8; ++i) a[mma_a(lane, i).row][mma_a(lane, i).column] = Widen(own.a[i]);
     for (int i = 0; i < 4; ++i) b[mma_b(lane, i).row][mma_b(lane, i).column] = Widen(own.b[i]);
   }
+  if (context.running == Bug::wrong_sums) std::memset(b, 0, sizeof(b) / 2);
   for (int row = 0; row < 16; ++row) {
     for (int k = 0; k < 16; ++k) products[row] += a[row][k] * b[k];
   }

@@ -20,6 +20,8 @@ int64_t offset_in_library(const void* function) {
 
 }  // namespace
 
+Context context;
+
 cudaStream_t stream() { return reinterpret_cast<cudaStream_t>(&opt_ins); }
 
 cudaError_t opt_in(const void* kernel, int shared_bytes) {
@@ -30,6 +32,7 @@ cudaError_t opt_in(const void* kernel, int shared_bytes) {
 
 cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
                    const std::function<void()>& call) {
+  if (context.poisoned) return cudaErrorIllegalAddress;
   const unsigned blocks = config.gridDim.x, threads = config.blockDim.x;
   if (blocks == 0 || blocks > kMaxBlocks || threads == 0 || threads > kMaxThreads) {
     return cudaErrorInvalidConfiguration;
@@ -37,14 +40,21 @@ cudaError_t launch(const cudaLaunchConfig_t& config, const void* kernel,
   const auto opted = opt_ins.find({settings.device, kernel});
   const size_t limit = opted == opt_ins.end() ? kSharedWithoutOptIn : opted->second;
   if (config.dynamicSmemBytes > limit || config.stream != stream()) return cudaErrorInvalidValue;
+  const int64_t offset = offset_in_library(kernel);
+  ++context.launches[offset];
+  context.running = context.bugs[offset];
+  // A launch only queues the kernel, so it is a later call that reports the address.
+  context.poisoned = context.running == Bug::illegal_address;
+  if (context.poisoned) return cudaSuccess;
   run_grid(blocks, threads, config.dynamicSmemBytes, call);
-  if (settings.recording) record().kernel = offset_in_library(kernel);
+  if (settings.recording) record().kernel = offset;
   return cudaSuccess;
 }
 
 }  // namespace simt
 
 const char* cudaGetErrorString(cudaError_t status) {
+  if (status == cudaErrorIllegalAddress) return "an illegal memory access was encountered";
   return status == cudaErrorInvalidValue ? "invalid argument" : "invalid configuration argument";
 }
 

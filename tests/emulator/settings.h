@@ -32,8 +32,19 @@ struct LaunchRecord {
   std::set<std::string> barriers, waits, conflicts;  // sites
 };
 
+enum class Bug { none, illegal_address, wrong_sums };
+
+// What lasts as long as the process, as a CUDA context does.
+struct Context {
+  std::map<int64_t, int64_t> launches;  // by the kernel's offset in the library
+  std::map<int64_t, Bug> bugs;          // planted ones, by the same
+  Bug running = Bug::none;
+  bool poisoned = false;  // by an illegal address: every later call fails
+};
+
 extern Settings settings;
 extern std::vector<LaunchRecord> records;
+extern Context context;
 
 // The record of the running launch; only while `settings.recording`.
 inline LaunchRecord& record() { return records.back(); }
