@@ -3,7 +3,7 @@
 from s4ext import ops
 from s4ext.data import Data, load_data
 from s4ext.errors import BackendError, BudgetError, S4Error, S4Warning
-from s4ext.evaluation import Evaluator
+from s4ext.evaluation import ClassAccuracy, Evaluator
 from s4ext.export import export_model
 from s4ext.families import LadderDecoder, Shunted, Swin, ViT
 from s4ext.formats.pretrained import Pretrained
@@ -29,6 +29,7 @@ __all__ = [
     "Budget",
     "BudgetError",
     "Candidate",
+    "ClassAccuracy",
     "Data",
     "Epoch",
     "Evaluator",

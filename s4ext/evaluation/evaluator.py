@@ -19,6 +19,7 @@ from s4ext.errors import S4Error
 from s4ext.evaluation import metrics
 from s4ext.evaluation.backend import Backend, Session
 from s4ext.evaluation.batching import LEAVES_AT_ONCE, Memory, even_batch, preferred_batch
+from s4ext.evaluation.by_class import ClassAccuracy
 from s4ext.evaluation.calibration import check_choices
 from s4ext.evaluation.features import FeatureSource
 from s4ext.evaluation.plan import Plan, StepTable
@@ -128,9 +129,15 @@ class Evaluator:
         """[subnets, images]: the cross-entropy, on the chosen images or on all."""
         return self._measure(subnets, Selection.of(self._source(data), indices), metrics.LOSSES)
 
-    def scorer(self, data: Any) -> Scorer:
-        """`accuracy` on this data as a function for `explore` and `evolve`.
+    def accuracy_by_class(self, subnets: SubnetList, data: Any) -> ClassAccuracy:
+        """Each class's recall, with balanced accuracy and the score of guessing the commonest."""
+        listed = list(subnets) if isinstance(subnets, Iterable) else [subnets]
+        return self.scorer(data).by_class(listed)
 
+    def scorer(self, data: Any, metric: str = "accuracy") -> Scorer:
+        """The score on this data, as a function for `explore` and `evolve`.
+
+        `metric` is "accuracy", "balanced_accuracy" or "loss", whose score is minus the loss.
         It keeps a frozen front end's features of each image from one call to the next.
         """
         # Those images are read only once, so they need not move to the device.
@@ -144,7 +151,7 @@ class Evaluator:
                 features = self._features(source)
             return Selection.of(source, indices, features)
 
-        return Scorer(self._measure, select, len(source))
+        return Scorer(self._measure, select, metric, len(source), self.supernet.family.num_classes)
 
     @contextmanager
     def frozen(self) -> Iterator[None]:

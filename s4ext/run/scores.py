@@ -17,7 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from s4ext.devices import dtype_name
-from s4ext.evaluation.evaluator import Evaluator, Scorer
+from s4ext.evaluation.evaluator import Evaluator
+from s4ext.evaluation.scorer import Scorer
 from s4ext.ranks import Ranks
 from s4ext.run.clock import Clock
 from s4ext.run.journal import Journal, Record

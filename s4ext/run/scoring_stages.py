@@ -9,7 +9,7 @@ from typing import Any
 from s4ext.data.splits import SPLITS
 from s4ext.devices import dtype_name, named_device
 from s4ext.evaluation import Evaluator
-from s4ext.evaluation.evaluator import Scorer
+from s4ext.evaluation.scorer import Scorer
 from s4ext.run.config import ScoringConfig
 from s4ext.run.preparation import backend_and_dtype, data_source
 from s4ext.run.progress import Progress

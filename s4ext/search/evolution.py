@@ -126,9 +126,9 @@ def evolve(
     with `method="random"` all are random. If no more than `generations * population` subnets fit,
     each is scored in full instead. No subnet is scored twice.
 
-    `racing` stops scoring candidates that trail, which leaves them out of `history` and `pareto`;
-    it needs an `ImageScorer`. `accept(subnet)` adds a limit of the caller's own, and is asked once
-    about a subnet, before that is scored.
+    `racing` stops scoring candidates that trail both the parents and the Pareto front, which
+    leaves them out of `history`; it needs an `ImageScorer`. `accept(subnet)` adds a limit of the
+    caller's own, and is asked once about a subnet, before that is scored.
     """
     scoring.check_space(space)
     scoring.check_callable("score", score)
@@ -142,7 +142,8 @@ def evolve(
         raise S4Error(f"racing must be True or False, not {shown(racing)}")
     breeding_rng, racing_rng = np.random.default_rng(checked_seed(seed)).spawn(2)
 
-    breeder = Breeder(space, checked_budget(budget), accept, breeding_rng)
+    budget = checked_budget(budget)
+    breeder = Breeder(space, budget, accept, breeding_rng)
     everything = breeder.everything(generations * population)
     race = None
     if racing and everything is None and isinstance(score, ImageScorer):
@@ -161,7 +162,7 @@ def evolve(
             break
 
         subnets = Subnets(space._encoding, genes)
-        scores, work = _run(subnets, score, race)
+        scores, work = _run(subnets, score, race, budget)
         finished = ~np.isnan(scores)
         scored = _candidates(space, subnets[finished], scores[finished].tolist(), index)
         leaders += zip(scored, genes[finished], strict=True)
@@ -175,10 +176,14 @@ def evolve(
     return SearchResult(tuple(done), everything is not None)
 
 
-def _run(subnets: Subnets, score: Score, race: Race | None) -> tuple[np.ndarray, int | None]:
+def _run(
+    subnets: Subnets, score: Score, race: Race | None, budget: Budget
+) -> tuple[np.ndarray, int | None]:
     """Full scores, with NaN for a dropped subnet, and the subnet-images that they took."""
     if race is not None:
-        outcome = race.run(subnets)
+        measures = ("params", "macs") if budget.macs else ("params",)
+        sizes = [count(subnets._encoding.family, subnets, what) for what in measures]
+        outcome = race.run(subnets, np.stack(sizes, axis=1))
         return outcome.scores, int(outcome.images.sum())
     work = len(subnets) * scoring.num_images(score) if isinstance(score, ImageScorer) else None
     return scoring.scores(score, subnets), work

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from s4ext.errors import S4Error
+from s4ext.evaluation.by_class import weighted_sums
 from s4ext.search import scoring
 from s4ext.search.direction import MOVES, RuleOut, choose_move, ruled_out_moves
 from s4ext.search.gradient import MAX_SAMPLES, accuracy_gradient, check_gradient_arguments
@@ -220,9 +221,19 @@ def _survey(subnets: Subnets, score: Score, slice_seed: int) -> Survey:
         return Survey(subnets, tuple(scoring.scores(score, subnets).tolist()), None)
     images = scoring.num_images(score)
     size = max(round(images * _SURVEY_SHARE), _MIN_SURVEY_IMAGES)
-    indices = np.sort(np.random.default_rng(slice_seed).permutation(images)[:size])
-    accuracies = scoring.correct(score, subnets, indices).mean(axis=1)
-    return Survey(subnets, tuple(accuracies.tolist()), len(indices))
+    # Images are drawn by weight, so that a balanced score's slice does not miss a rare class.
+    weights = scoring.image_weights(score)
+    ranks = np.argsort(np.random.default_rng(slice_seed).permutation(images)) + 1
+    priorities = weights / ranks
+    order = np.argsort(-priorities, kind="stable")
+    indices = np.sort(order[:size])
+    # An image stands for those like it that were not drawn (priority sampling).
+    cutoff = priorities[order[size]] * images if size < images else 0.0
+    counts = np.maximum(weights[indices], cutoff)
+    counts /= counts.max()
+    totals = weighted_sums(scoring.image_scores(score, subnets, indices), counts)
+    scores = totals / weighted_sums(np.ones((1, len(indices))), counts)
+    return Survey(subnets, tuple(scores.tolist()), len(indices))
 
 
 def _next_seed(seeds: np.random.Generator) -> int:

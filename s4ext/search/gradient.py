@@ -137,10 +137,12 @@ def _slopes(
     distinct, places = np.unique(np.concatenate(variants), axis=0, return_inverse=True)
 
     results: NDArray[Any] = np.zeros((0, 1))
+    image_weights = np.ones(1)
     if len(distinct) and indices is None:
         results = scoring.scores(score, Subnets(encoding, distinct))[:, None]
     elif len(distinct) and indices is not None:
-        results = scoring.correct(score, Subnets(encoding, distinct), indices)
+        results = scoring.image_scores(score, Subnets(encoding, distinct), indices)
+        image_weights = scoring.image_weights(score)[indices]
 
     margins = Margins(
         np.zeros((len(drawn), len(weights))),
@@ -155,7 +157,7 @@ def _slopes(
         starts = np.searchsorted(subnet, np.arange(len(drawn)))
         # The weights add up to 0. Taking off one variant's score keeps a flat score exactly flat.
         gains = np.subtract(results[rows[k]], results[rows[k][starts][subnet]], dtype=np.float64)
-        slopes = np.add.reduceat(gains * own[subnet, choice][:, None], starts)
+        slopes = np.add.reduceat(gains * own[subnet, choice][:, None], starts) * image_weights
         margins.by_subnet[:, k] = slopes.mean(axis=1)
         margins.by_image[:, k] = slopes.mean(axis=0)
         margins.mean_square[k] = np.square(slopes).mean()

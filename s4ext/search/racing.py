@@ -1,20 +1,23 @@
 """Scores a generation on growing slices of the images, and stops early for those that trail.
 
-Only candidates that may become parents need a full score. Two things find them cheaply:
+Only candidates that may become parents, or lie on the Pareto front, need a full score. Two things
+find them cheaply:
 
 - Good subnets agree on most images, and those images tell them apart least. So the images on which
   the best finishers so far disagree come first.
-- After each slice a paired test drops the candidates that should finish outside the places.
+- After each slice a paired test stops the candidates that should finish outside the places, and
+  behind one that is no larger.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from s4ext.evaluation.by_class import weighted_sums
 from s4ext.search import scoring
 from s4ext.search.scoring import ImageScorer
 from s4ext.search.uncertainty import Floats
@@ -22,94 +25,139 @@ from s4ext.space import Subnets
 
 _MAX_HALVINGS = 4
 _MIN_IMAGES = 64
-_STANDARD_ERRORS = 2
 _PANEL_SIZE = 24
+_ERRORS_FROM_A_PLACE = 2
+# Losing one parent of many costs little, but a gap in the front is a wrong result.
+_ERRORS_FROM_THE_FRONT = 3
+
+Sizes = NDArray[np.int64]
+"""[candidates, measures]. Each measure has a front of its own."""
 
 
 @dataclass(frozen=True)
 class Outcome:
     scores: Floats
-    """The accuracy on all images, or NaN for a candidate that was dropped."""
+    """The score on all images, or NaN for a candidate that was dropped."""
     images: NDArray[np.int64]
     """How many images each candidate ran on."""
 
 
 class Race:
-    """Looks for the candidates that belong among the best `places` of all that it has seen."""
+    """Looks for the best `places` of all candidates that it has seen, and for their front.
+
+    Inside, a score is a weighted total over the images.
+    """
 
     def __init__(self, scorer: ImageScorer, places: int, rng: np.random.Generator) -> None:
-        self._scorer = scorer
-        self._places = places
+        self._scorer, self._places = scorer, places
         images = scoring.num_images(scorer)
-        self._shuffled = rng.permutation(images)
+        self._weights, self._shuffled = scoring.image_weights(scorer), rng.permutation(images)
         shorter = (images >> halvings for halvings in range(_MAX_HALVINGS, 0, -1))
         self._stops = [*(stop for stop in shorter if stop >= _MIN_IMAGES), images]
-        # The best finishers' marks, best first.
-        self._panel = np.zeros((0, images), dtype=np.bool_)
+        # The best finishers' scores on each image, best first.
+        self._panel: NDArray[Any] = np.zeros((0, images), dtype=np.bool_)
+        self._totals: list[Floats] = []
+        self._sizes: list[Sizes] = []
 
-    def run(self, subnets: Subnets) -> Outcome:
+    def run(self, subnets: Subnets, sizes: Sizes) -> Outcome:
         # A test needs a score to beat, so the places are filled first.
         unopposed = max(self._places - len(self._panel), 0)
-        images = len(self._shuffled)
-        heats = (
-            self._heat(subnets[:unopposed], [images]),
-            self._heat(subnets[unopposed:], self._stops),
-        )
+        totals, images = np.zeros(len(subnets)), np.full(len(subnets), len(self._weights))
+        if first := subnets[:unopposed]:
+            values = scoring.image_scores(self._scorer, first, np.arange(len(self._weights)))
+            totals[:unopposed] = self._finish(values, sizes[:unopposed])
+        if rest := subnets[unopposed:]:
+            totals[unopposed:], images[unopposed:] = self._heat(rest, sizes[unopposed:])
         return Outcome(
-            np.concatenate([heat.scores for heat in heats]),
-            np.concatenate([heat.images for heat in heats]),
+            totals / weighted_sums(np.ones((1, len(self._weights))), self._weights), images
         )
 
-    def _heat(self, subnets: Subnets, stops: list[int]) -> Outcome:
-        order = self._contested_first()
-        marks = np.zeros((len(subnets), len(order)), dtype=np.bool_)
+    def _heat(self, subnets: Subnets, sizes: Sizes) -> tuple[Floats, NDArray[np.int64]]:
+        """A stopped candidate runs on if the rivals that stopped it fall short of forecast."""
+        forecast = _Forecast(self._panel, self._weights, self._shuffled)
+        values = np.zeros((len(subnets), len(self._weights)), dtype=self._panel.dtype)
         images = np.zeros(len(subnets), dtype=np.int64)
-        running = np.arange(len(subnets))
-        for start, stop in pairwise([0, *stops]):
-            if start and len(running):
-                running = running[self._may_place(marks[running], order[:start])]
-            if not len(running):
-                break
-            indices = np.sort(order[start:stop])
-            marks[np.ix_(running, indices)] = scoring.correct(
-                self._scorer, subnets[running], indices
+        totals, errors = np.zeros(len(subnets)), np.zeros(len(subnets))
+        running = np.ones(len(subnets), dtype=np.bool_)
+        while running.any():
+            start = int(images[running].min())
+            stop = next(stop for stop in self._stops if stop > start)
+            rows = np.flatnonzero(running & (images == start))
+            indices = np.sort(forecast.order[start:stop])
+            values[np.ix_(rows, indices)] = scoring.image_scores(
+                self._scorer, subnets[rows], indices
             )
-            images[running] = stop
+            images[rows] = stop
+            totals[rows], errors[rows] = forecast.after(values[rows], stop)
+            finished = images == len(self._weights)
+            running = ~finished & (
+                self._may_place(totals, errors) | self._may_reach_front(totals, errors, sizes)
+            )
+        self._finish(values[finished], sizes[finished])
+        return np.where(finished, totals, np.nan), images
 
-        panel = np.concatenate([self._panel, marks[running]])
-        ranking = np.argsort(-panel.sum(axis=1), kind="stable")
+    def _finish(self, values: NDArray[Any], sizes: Sizes) -> Floats:
+        self._totals.append(weighted_sums(values, self._weights))
+        self._sizes.append(sizes)
+        panel = np.concatenate([self._panel, values])
+        ranking = np.argsort(-weighted_sums(panel, self._weights), kind="stable")
         self._panel = panel[ranking[: max(_PANEL_SIZE, self._places)]]
-        return Outcome(np.where(images == len(order), marks.mean(axis=1), np.nan), images)
+        return self._totals[-1]
 
-    def _contested_first(self) -> NDArray[np.int64]:
-        right = self._panel.sum(axis=0)[self._shuffled]
-        return self._shuffled[np.argsort(-right * (len(self._panel) - right), kind="stable")]
-
-    def _may_place(self, marks: NDArray[np.bool_], seen: NDArray[np.int64]) -> NDArray[np.bool_]:
+    def _may_place(self, totals: Floats, errors: Floats) -> NDArray[np.bool_]:
         """Whether each candidate's best case reaches the last place, given its rivals' worst."""
-        total, error = self._forecast(marks, seen)
-        margin = _STANDARD_ERRORS * error
-        assured = np.concatenate([self._panel.sum(axis=1), total - margin])
-        return total + margin >= np.sort(assured)[-self._places]
+        margins = _ERRORS_FROM_A_PLACE * errors
+        assured = np.concatenate([*self._totals, totals - margins])
+        return totals + margins >= np.partition(assured, -self._places)[-self._places]
 
-    def _forecast(self, marks: NDArray[np.bool_], seen: NDArray[np.int64]) -> tuple[Floats, Floats]:
-        """How many images each candidate should get right in all, and the standard error of that.
-        Candidates are paired, image by image, with the panel's average."""
-        average = self._panel.mean(axis=0)
-        differences = marks[:, seen] - average[seen]
-        # The slice is measured by its share of the disagreement, not of the images.
-        disagreement = self._disagreement()
-        share = disagreement[seen].sum() / disagreement.sum()
+    def _may_reach_front(self, totals: Floats, errors: Floats, sizes: Sizes) -> NDArray[np.bool_]:
+        """Whether its best case reaches the worst case of every rival that is no larger."""
+        margins = _ERRORS_FROM_THE_FRONT * errors
+        assured = np.concatenate([*self._totals, totals - margins])
+        reaches = np.zeros(len(totals), dtype=np.bool_)
+        for own, everyones in zip(sizes.T, np.concatenate([*self._sizes, sizes]).T, strict=True):
+            by_size = np.argsort(everyones)
+            no_larger = np.searchsorted(everyones[by_size], own, side="right") - 1
+            reaches |= totals + margins >= np.maximum.accumulate(assured[by_size])[no_larger]
+        return reaches
+
+
+class _Forecast:
+    """Pairs a candidate, image by image, with the panel's average."""
+
+    def __init__(self, panel: NDArray[Any], weights: Floats, shuffled: NDArray[np.int64]) -> None:
+        self._average, self._weights = panel.mean(axis=0, dtype=np.float64), weights
+        if panel.dtype == np.bool_:
+            right = panel.sum(axis=0)
+            contested, self._spread = right * (len(panel) - right), _disagreement(panel)
+        else:
+            # A less confident subnet gains where losses are high and pays elsewhere, so only a
+            # random slice speaks for the rest.
+            contested = self._spread = np.ones(len(weights))
+        self.order = shuffled[np.argsort(-(weights * contested)[shuffled], kind="stable")]
+
+    def after(self, values: NDArray[Any], images: int) -> tuple[Floats, Floats]:
+        """Each total and its standard error, from the first `images` of the order."""
+        seen, unseen, weights = self.order[:images], self.order[images:], self._weights
+        if not len(unseen):
+            return weighted_sums(values, weights), np.zeros(len(values))
+        differences = (values[:, seen] - self._average[seen]) * weights[seen]
+        # The rest is measured against the slice by its disagreement, not by its images.
+        lead, noise = (
+            own[unseen].sum() / own[seen].sum()
+            for own in (weights * self._spread, weights**2 * self._spread)
+        )
         # One more difference than was seen: agreeing so far does not prove agreeing everywhere.
-        variance = (np.square(differences).sum(axis=1) + 1) * (1 - share) / share**2
-        return average.sum() + differences.sum(axis=1) / share, np.sqrt(variance)
+        squares = np.square(differences).sum(axis=1) + weights[unseen].max() ** 2
+        totals = (self._average * weights).sum() + differences.sum(axis=1) * (1 + lead)
+        return totals, np.sqrt(squares * (lead**2 + noise))
 
-    def _disagreement(self) -> Floats:
-        """For each image, the variance of a new candidate's mark."""
-        size = len(self._panel)
-        right = self._panel.sum(axis=0)
-        minority = np.minimum(right, size - right)
-        # A newcomer breaks as many unanimous votes as each member does alone (Good-Turing).
-        unanimous = minority == 0
-        broken = ((minority == 1).sum() / size + 1) / (unanimous.sum() + 1)
-        return np.where(unanimous, broken, right * (size - right) / size**2)
+
+def _disagreement(panel: NDArray[np.bool_]) -> Floats:
+    """For each image, the variance of whether a new candidate gets it right."""
+    size, right = len(panel), panel.sum(axis=0)
+    minority = np.minimum(right, size - right)
+    # A newcomer breaks as many unanimous votes as each member does alone (Good-Turing).
+    unanimous = minority == 0
+    broken = ((minority == 1).sum() / size + 1) / (unanimous.sum() + 1)
+    return np.where(unanimous, broken, right * (size - right) / size**2)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Protocol, runtime_checkable
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from s4ext.errors import S4Error
+from s4ext.evaluation.scorer import MetricScorer
 from s4ext.space import SearchSpace, Subnet
 from s4ext.space.values import checked_integer, shown
 
@@ -18,7 +19,10 @@ Score = Callable[[Sequence[Subnet]], ArrayLike]
 
 @runtime_checkable
 class ImageScorer(Protocol):
-    """A `Score` that is the share of images classified correctly, and can tell which."""
+    """A `Score` that can tell which images were classified correctly.
+
+    It is their share, unless it is a `MetricScorer` with another metric.
+    """
 
     @property
     def num_images(self) -> int: ...
@@ -67,9 +71,17 @@ def scores(score: Score, subnets: Sequence[Subnet]) -> NDArray[np.float64]:
     return values
 
 
-def correct(
+def image_weights(scorer: ImageScorer) -> NDArray[np.float64]:
+    """What each image counts for in the score. Their mean is 1."""
+    return scorer.image_weights if isinstance(scorer, MetricScorer) else np.ones(num_images(scorer))
+
+
+def image_scores(
     scorer: ImageScorer, subnets: Sequence[Subnet], indices: NDArray[np.int64]
-) -> NDArray[np.bool_]:
+) -> NDArray[Any]:
+    """[subnets, indices]: bool for an accuracy, and floats for a loss."""
+    if isinstance(scorer, MetricScorer):
+        return scorer.image_scores(subnets, indices)
     marks = np.asarray(scorer.correct(subnets, indices))
     if marks.shape != (len(subnets), len(indices)) or marks.dtype != np.bool_:
         raise S4Error(

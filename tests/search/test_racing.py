@@ -11,7 +11,7 @@ SPACE = plain_space()
 BUDGET = Budget(params=size(SPACE.family, SPACE.center) * 1.1)
 
 
-@pytest.mark.parametrize(("churn", "most_work"), [(0.12, 0.2), (0.25, 0.3), (0.4, 0.4)])
+@pytest.mark.parametrize(("churn", "most_work"), [(0.12, 0.2), (0.25, 0.35), (0.4, 0.45)])
 def test_an_equal_winner_for_a_fraction_of_the_work(churn, most_work):
     """The last generation's subnets disagree on about 5%, 10% and 15% of the images."""
     losses, wrongly_dropped = [], 0
@@ -50,13 +50,17 @@ def test_switched_off_or_in_a_small_space_all_get_every_image():
         assert scorer.work == 1000 * len(result.history) == 1000 * len(scorer.images_by_subnet())
 
 
+def one_size(subnets):
+    return np.ones((len(subnets), 1), dtype=np.int64)
+
+
 def race_after_a_level_field(accuracies):
     """Ten places are held at an accuracy near 0.6 when these candidates arrive."""
     subnets = SPACE.all_subnets(BUDGET)[: 10 + len(accuracies)]
     truth = dict(zip(subnets, [0.6] * 10 + accuracies, strict=True))
     race = Race(Thresholds(truth.get, 4096, seed=0), 10, np.random.default_rng(0))
-    race.run(subnets[:10])
-    return race.run(subnets[10:])
+    race.run(subnets[:10], one_size(subnets[:10]))
+    return race.run(subnets[10:], one_size(accuracies))
 
 
 def test_those_clearly_behind_stop_after_the_first_slice():
@@ -74,7 +78,7 @@ def test_a_crowd_of_equals_loses_none_of_its_best():
     """No quota cuts the field: only evidence does."""
     subnets = SPACE.all_subnets(BUDGET)[:60]
     scorer = Thresholds(lambda subnet: 0.6, 4096, seed=0)
-    outcome = Race(scorer, 10, np.random.default_rng(0)).run(subnets)
+    outcome = Race(scorer, 10, np.random.default_rng(0)).run(subnets, one_size(subnets))
     best = np.argsort(-scorer(subnets))[:5]
     assert outcome.scores[best].tolist() == scorer(subnets[best]).tolist()
     assert np.isnan(outcome.scores).any()
