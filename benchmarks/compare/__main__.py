@@ -53,7 +53,8 @@ def main(
         raise S4Error("a config's name labels its rows, and two have the same one: rename one")
     setups = {}
     for name, config in starts.items():
-        first = set_up(options.load_config(config, overrides, data=data, device=device))
+        loaded = options.load_config(config, overrides, data=data, device=device)
+        first = trials.with_fixed_epochs(set_up(loaded))
         setups[name] = [
             replace(first, config=first.config.model_copy(update={"seed": seed}))
             for seed in range(first.config.seed, first.config.seed + seeds)

@@ -14,9 +14,12 @@ from s4ext import S4Error, SearchSpace, Subnet
 from s4ext.run.config import Config
 from s4ext.run.journal import Record
 from s4ext.run.preparation import Setup
+from s4ext.run.progress import Progress
+from s4ext.run.saved import load_for
 from s4ext.search.direction import MOVES
 from s4ext.search.exploration import METHODS
 from s4ext.space.refusals import nearest_legal
+from s4ext.training.recipe import Recipe
 
 RANKED_SUBNETS = 20
 RETRAINED = "retrained"
@@ -31,6 +34,15 @@ class Trial:
     measure: Callable[[Stages], Record]
     only_reuses: bool = False
     """Another trial does all of its work."""
+
+
+def with_fixed_epochs(setup: Setup) -> Setup:
+    """Arms are given equal work in epochs, so a schedule that follows the data is worked out."""
+    config = setup.config
+    if config.train.epochs:
+        return setup
+    data = load_for(setup.space.family, setup.data, config.seed, Progress())
+    return _with(setup, "train", epochs=config.train.epochs_on(len(data.train)))
 
 
 def methods(setups: list[Setup]) -> Iterator[Trial]:
@@ -60,7 +72,7 @@ def front_loaded(setups: list[Setup]) -> Iterator[Trial]:
     colds = [_with(setup, "explore", method="s4", warm_start=False) for setup in setups]
     yield from (Trial("cold", cold, _run) for cold in colds)
     for cold in colds:
-        config, later = cold.config, cold.config.warm_train.epochs
+        config, later = cold.config, _epochs(cold.config.warm_train)
         first = _most_epochs(config) - config.explore.iterations * later
         if first < 1:
             raise S4Error(f"warm_epochs of {later} leave none for the first supernet: lower them")
@@ -99,7 +111,7 @@ def ranking(setups: list[Setup]) -> Iterator[Trial]:
 
 
 def _by_sampling(setups: list[Setup], measure: Callable[[Stages], Record]) -> Iterator[Trial]:
-    epochs = setups[0].config.train.epochs
+    epochs = _epochs(setups[0].config.train)
     arms: dict[str, Record] = {
         "single": {"sampling": "single"},
         "single, longer": {"sampling": "single", "epochs": _SANDWICH_SUBNETS * epochs},
@@ -159,7 +171,12 @@ def _path(start: SearchSpace, exploration: Record) -> list[SearchSpace]:
 def _most_epochs(config: Config) -> int:
     """Of the supernets of a run that moves in every iteration."""
     later = config.warm_train if config.explore.warm_start else config.train
-    return config.train.epochs + config.explore.iterations * later.epochs
+    return _epochs(config.train) + config.explore.iterations * _epochs(later)
+
+
+def _epochs(recipe: Recipe) -> int:
+    assert recipe.epochs, "with_fixed_epochs comes first"
+    return recipe.epochs
 
 
 def _with(setup: Setup, section: str, **changes: Any) -> Setup:

@@ -49,12 +49,18 @@ def run(
 
     With no CONFIG it runs a Fashion-MNIST demo. The same command on the same DIR resumes.
     """
+    from s4ext.run.config import Config
+    from s4ext.run.former_defaults import former_defaults, on_top_of
     from s4ext.run.job import run_job
+    from s4ext.run.validation import validated
 
     folder = out.expanduser() if out else Path("runs", Path(config).stem)
     with joined(rank_timeout) as ranks, _reported_once(ranks), _interruptible(folder, ranks):
+        former = ranks.from_first(lambda: former_defaults(folder))
         with ranks.together():
-            loaded = options.load_config(config, overrides, data=data, seed=seed, device=device)
+            flags = {"data": data, "seed": seed, "device": device}
+            settings = options.load_settings(config, overrides, flags, {})
+            loaded = validated(Config, on_top_of(former, settings))
         with Bars() if ranks.is_first else nullcontext(Progress()) as progress:
             result = run_job(loaded, folder, progress, ranks)
     if not ranks.is_first:

@@ -180,9 +180,10 @@ class TrainingConfig(CommonConfig):
         if not isinstance(section, dict | None):
             return section
         overrides = dict(section or {})
-        if "batch_size" in overrides:
-            # A recipe's learning rate may follow it, so it is needed as a number already.
-            overrides["batch_size"] = _typed(int, "batch_size", overrides["batch_size"])
+        # A recipe's learning rate and warm-up may follow these, so they are needed as numbers.
+        for name in ("batch_size", "epochs"):
+            if isinstance(overrides.get(name), str | float):
+                overrides[name] = _typed(int, name, overrides[name])
         return recipe_settings(overrides.pop("recipe", "default"), overrides)
 
 
@@ -208,7 +209,8 @@ class Config(ScoringConfig, TrainingConfig):
     @property
     def warm_train(self) -> Recipe:
         """For a supernet that starts from another's weights."""
-        return replace(self.train, epochs=self.explore.warm_epochs or (self.train.epochs + 1) // 2)
+        epochs = self.explore.warm_epochs
+        return replace(self.train, epochs=epochs) if epochs else self.train.halved()
 
     def build_family(self, **defaults: Any) -> Family:
         """The family with its options typed. It gets those of `defaults` that it takes."""

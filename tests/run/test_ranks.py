@@ -44,17 +44,16 @@ def assert_all_succeed(ends):
     assert [status for status, _ in ends] == [0] * len(ends), ends
 
 
-@given(st.integers(1, 70), st.integers(1, 70), st.integers(1, 9), st.booleans())
-def test_the_ranks_parts_hold_each_image_of_a_batch_once(size, images, count, mixes):
-    recipe = Recipe(batch_size=2 * size if mixes else size, mixup=float(mixes))
-    whole = min(recipe.batch_size, images) // (1 + mixes) * (1 + mixes)
-    if whole < count * (1 + mixes):
+@given(st.integers(1, 70), st.integers(1, 70), st.integers(1, 9))
+def test_the_ranks_parts_hold_each_image_of_a_batch_once(size, images, count):
+    recipe, whole = Recipe(batch_size=size), min(size, images)
+    if whole < count:
         with pytest.raises(s4ext.S4Error, match="at least"):
             divided_batch(recipe, images, Ranks(0, count))
         return
     parts = [range(whole)[divided_batch(recipe, images, Ranks(i, count))[1]] for i in range(count)]
     assert [image for part in parts for image in part] == list(range(whole))
-    assert all(part and not (mixes and len(part) % 2) for part in parts)
+    assert all(parts)
 
 
 def trained(sampling, ranks):

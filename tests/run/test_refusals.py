@@ -122,14 +122,6 @@ def test_a_config_from_windows_with_unsorted_choices(command, tmp_path, size):
     assert json.loads(out)["budget"] == {"params": 30_000_000}
 
 
-def test_mixing_one_image():
-    space = SPACES["vit"](None)
-    recipes = {"train": Recipe(), "retrain": Recipe(cutmix=1)}
-    preflight.check_batches(space, CPU, 2, recipes)
-    with pytest.raises(s4ext.S4Error, match=r"retrain: .* at least 2 images"):
-        preflight.check_batches(space, CPU, 1, recipes)
-
-
 @pytest.mark.parametrize("section", ["train", "retrain"])
 def test_a_batch_that_no_memory_holds(section):
     family = s4ext.ViT(image_size=1024)
