@@ -77,6 +77,8 @@ class TritonOperators(BlasOperators):
         else:
             residual = _matrix(residual, "the residual", x, 1, out_features)
             residual_rows = residual.shape[0]
+            if rows % residual_rows:
+                raise S4Error(f"the residual's {residual_rows} rows do not repeat over {rows}")
         # The kernel takes every pointer. One that it will not read is any aligned tensor.
         terms = out
         if norm is not None:
@@ -101,7 +103,7 @@ class TritonOperators(BlasOperators):
         width: int,
         residual: Tensor | None,
     ) -> list[Tensor]:
-        if list(sizes) != sorted(sizes) or sizes[0] < 1:
+        if not sizes or sizes[0] < 1 or list(sizes) != sorted(sizes):
             raise S4Error(f"sizes must be positive and ascend, not {list(sizes)}")
         rows = inner.shape[0]
         x = _matrix(inner, "the input", inner, rows, sizes[-1])

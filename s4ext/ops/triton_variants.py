@@ -22,7 +22,9 @@ class Tile(NamedTuple):
 LARGE_WGMMA = Tile(rows=128, columns=128, depth=64, warps=4, stages=3)
 LARGE_MMA = Tile(rows=128, columns=128, depth=32, warps=4, stages=5)
 SMALL = Tile(rows=64, columns=64, depth=64, warps=4, stages=4)
-UNALIGNED = Tile(rows=64, columns=64, depth=32, warps=4, stages=4)
+# Narrower loads take more addresses, and so more registers.
+BY_PAIRS = Tile(rows=64, columns=64, depth=32, warps=4, stages=4)
+BY_ELEMENTS = Tile(rows=64, columns=32, depth=32, warps=4, stages=1)
 FOLD = Tile(rows=16, columns=8, depth=128, warps=4, stages=1)
 
 _FULL_VECTOR = 8
@@ -68,9 +70,11 @@ def tile_count(tile: Tile, rows: int, columns: int) -> int:
 def product_variant(
     kernel: str, x: Tensor, columns: int, vector: int, out_dtype: torch.dtype
 ) -> Variant:
+    if vector == 1:
+        return Variant(kernel, x.dtype, out_dtype, BY_ELEMENTS, 1)
     # Only a head widens its output, and it is too small to earn variants of its own.
     if vector < _FULL_VECTOR or out_dtype != x.dtype:
-        return Variant(kernel, x.dtype, out_dtype, UNALIGNED, min(vector, 2))
+        return Variant(kernel, x.dtype, out_dtype, BY_PAIRS, 2)
     card = card_of(x.device)
     tile = LARGE_WGMMA if card.has_wgmma else LARGE_MMA
     if columns <= SMALL.columns or tile_count(tile, x.shape[0], columns) < card.multiprocessors:

@@ -1,3 +1,4 @@
+import math
 import os
 from importlib.util import find_spec
 
@@ -10,6 +11,10 @@ from tests.targets import Target, needs_gpu
 
 needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="needs Triton")
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+needs_compiler = pytest.mark.skipif(
+    find_spec("triton") is None or INTERPRETED, reason="needs Triton's compiler"
+)
+MARGIN = 1024
 
 
 def assert_as_promised(variant, arguments):
@@ -32,7 +37,7 @@ class WatchedOperators(TritonOperators):
 
     def __init__(self, run=True):
         super().__init__()
-        self.variants, launch = [], self.launch
+        self.variants, self.margins, launch = [], [], self.launch
 
         def watched(variant, programs, *arguments):
             assert_as_promised(variant, arguments)
@@ -40,6 +45,7 @@ class WatchedOperators(TritonOperators):
             self.variants.append(variant)
             if run:
                 launch(variant, programs, *arguments)
+                assert all(margin.isnan().all() for margin in self.margins), "a stray write"
 
         self.launch = watched
 
@@ -47,8 +53,12 @@ class WatchedOperators(TritonOperators):
         return align_rows(weight)
 
     def new_output(self, x, shape, dtype):
-        out = super().new_output(x, shape, dtype)
-        return out if out.is_meta else out.fill_(torch.nan)
+        if x.is_meta:
+            return super().new_output(x, shape, dtype)
+        size = math.prod(shape)
+        memory = x.new_full((size + MARGIN,), torch.nan, dtype=dtype)
+        self.margins.append(memory[size:])
+        return memory[:size].view(shape)
 
 
 def _targets():

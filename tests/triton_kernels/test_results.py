@@ -171,6 +171,8 @@ def test_inputs_may_be_any_view(target, view):
 
 
 def test_rows_may_lie_past_what_32_bits_count(target):
+    if target.dtype == torch.float32:
+        pytest.skip("would ask for 8 GiB")
     case = LinearCase(target, 260, 8, 8, fused=True, residual_rows=260)
     # Only the pages that are touched take up memory.
     wide = torch.empty(260, 2**23, dtype=target.dtype, device=target.device)
