@@ -1,7 +1,11 @@
 """Writes image files, and reads a split back in a form that is easy to compare."""
 
+import os
+from pathlib import Path
+
 import numpy as np
 
+from s4ext.data.layouts.detect import read_path
 from tests.data.parquet_files import encoded, noise
 
 
@@ -35,3 +39,21 @@ def classes_by_image(data, *splits):
 
 def expected_classes(images, class_of):
     return {np.asarray(image).tobytes(): class_of(name) for name, image in images.items()}
+
+
+def touch(root, names):
+    """Empty files, for tests of layouts that decode nothing."""
+    for name in names:
+        write(root / name, b"")
+
+
+def read_labels(path, **options):
+    """For each split, from each image's path below `path` to the name of its class."""
+    return {
+        split: {
+            Path(os.path.relpath(name, path)).as_posix(): shard.class_names[label]
+            for shard in shards
+            for (name, _), label in zip(shard.images(), shard.labels, strict=True)
+        }
+        for split, shards in read_path(path, **options).items()
+    }

@@ -2,6 +2,7 @@
 
 import hashlib
 import pickle
+import shutil
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -143,7 +144,8 @@ def cifar(request, tmp_path, monkeypatch):
 
 def test_cifar_is_read_from_its_folder_with_no_download(cifar, tmp_path):
     kind, images, downloads = cifar
-    for data in map(s4ext.load_data, (tmp_path, tmp_path / kind.base_folder)):
+    zipped = shutil.make_archive(tmp_path / "cifar", "zip", tmp_path, kind.base_folder)
+    for data in map(s4ext.load_data, (tmp_path, tmp_path / kind.base_folder, zipped)):
         assert np.array_equal(pixels(data.test), images)
         assert data.test.labels.tolist() == [2, 0, 1] * 4 and data.class_names == ("z", "y", "x")
         assert len(data.train) + len(data.val) == 12 * len(kind.train_list)

@@ -15,7 +15,15 @@ from torchvision.datasets import ImageFolder
 import s4ext
 from s4ext.data.load import classes_and_channels
 from s4ext.data.statistics import data_digest
-from tests.data.image_files import classes_by_image, expected_classes, pixels, write, write_images
+from tests.data.image_files import (
+    classes_by_image,
+    expected_classes,
+    pixels,
+    read_labels,
+    touch,
+    write,
+    write_images,
+)
 from tests.data.parquet_files import encoded, noise
 from tests.run import tiny
 
@@ -47,6 +55,9 @@ def test_a_tree_reads_as_torchvision_reads_it(tmp_path):
         ("Training", "Validation", "TEST"),
         ("pets/train", "pets/valid", "pets/test"),
         ("seg_train/seg_train", "seg_val/seg_val", "seg_test/seg_test"),
+        ("trainset", "valset", "testset"),
+        ("TrainImages", "eval", "TestImages"),
+        ("train2017", "dev", "holdout"),
     ],
 )
 def test_split_folders_keep_their_roles(tmp_path, folders):
@@ -197,6 +208,15 @@ def test_what_is_left_out_is_named(tmp_path, extra):
         (["train/steam", "bus/city"], "could be a split, or a class like bus"),
         (["val/a", "valid/a"], "both val and valid"),
         (["cat/train", "cat/test", "dog/train", "dog/test"], "cat holds the splits test and train"),
+        (
+            ["x/cat", "x/dog", "y/cat", "y/dog"],
+            "x and y .* could be splits, .* cat and dog, or classes",
+        ),
+        (["train/a", "train/b", "augmented/a"], "a split of its own or part of that one"),
+        (["pets/cat", "pets/dog", "samples"], "could be the data, .* or a class like samples"),
+        (["train_photos", "test_photos"], "named as splits"),
+        (["cat", "dog", "test"], "test could hold images without labels, or be a class"),
+        (["images", "masks"], "images could hold images without labels"),
     ],
 )
 def test_unclear_trees_are_refused(tmp_path, folders, message):
@@ -218,3 +238,55 @@ def test_real_photos_give_the_same_pixels_as_files_and_as_parquet(reference_data
     assert np.array_equal(pixels(from_tree)[order], expected)
     assert torch.equal(from_tree.images[order], from_table.test.images)
     assert len(from_table.class_names) == 1000
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [("train", "eval"), ("train", "essai"), ("learn", "test"), ("trainval", "test")],
+)
+def test_a_folder_with_the_same_classes_as_a_split_is_the_other_one(tmp_path, train, test):
+    files = {"train": tree([f"{train}/a", f"{train}/b"], 3), "test": tree([f"{test}/b"])}
+    touch(tmp_path, files["train"] + files["test"])
+    assert read_labels(tmp_path) == {s: {f: parent(f) for f in own} for s, own in files.items()}
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ["valid", "invalid"],
+        ["test tube", "bullet train", "cat"],
+        ["cat/images", "dog/images"],
+        ["cat/siamese", "cat/manx", "dog/pug", "dog/collie"],
+        ["train/ill/men", "train/ill/women", "train/well/men", "train/well/women"],
+        ["test_data/cat", "test_data/dog"],
+    ],
+)
+def test_classes_that_resemble_splits_stay_classes(tmp_path, folders):
+    touch(tmp_path, files := tree(folders))
+    level = folders[0].startswith(("train/", "test_data/"))
+    assert read_labels(tmp_path) == {"train": {name: name.split("/")[level] for name in files}}
+
+
+def test_an_image_is_known_by_its_contents_where_its_name_says_nothing(tmp_path):
+    names = {"1": "JPEG", "2.3.4": "PNG", "a.jpg_large": "WEBP", "b.php": "GIF", "c": "TIFF"}
+    for name, format in (names | {"d": "BMP", "e": "PPM", "1.jpg.part": "JPEG"}).items():
+        write(tmp_path / "test/cow" / name, encoded(noise(1)[0], format))
+    write(tmp_path / "test/cow/LICENSE", "BMW owns these")
+    with pytest.warns(s4ext.S4Warning, match="part and 1 more are left out"):
+        assert len(s4ext.load_data(tmp_path).test) == 7
+
+
+def test_a_class_in_a_format_that_is_not_read_does_not_vanish(tmp_path):
+    touch(tmp_path, [*tree("ab"), "c/scan.dcm"])
+    with (
+        pytest.warns(s4ext.S4Warning),
+        pytest.raises(s4ext.S4Error, match=r"c has only .*scan\.dcm"),
+    ):
+        read_labels(tmp_path)
+
+
+def test_a_run_of_format_1_finds_the_images_and_classes_that_it_had(tmp_path):
+    touch(tmp_path, files := tree(["trainset/a", "trainset/b", "testset/a"]))
+    write(tmp_path / "trainset/a/no ending", noise(1)[0])
+    write(tmp_path / "labels.csv", "\n".join(f"{name},{name[-5]}" for name in files))
+    assert read_labels(tmp_path, format_1=True) == {"train": {f: f.split("/")[0] for f in files}}

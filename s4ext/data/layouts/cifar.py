@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -16,21 +18,36 @@ from s4ext.errors import S4Error
 DOWNLOAD_PREFIX = "torchvision:"
 _DOWNLOADS = {f"{DOWNLOAD_PREFIX}cifar10": "CIFAR10", f"{DOWNLOAD_PREFIX}cifar100": "CIFAR100"}
 _DATASET_IN = {"cifar-10-batches-py": "CIFAR10", "cifar-100-python": "CIFAR100"}
+_BATCH = re.compile(r"data_batch_[1-5]|test_batch|batches\.meta|train|test|meta")
 
 
 def read_cifar(listing: Listing) -> dict[str, list[Shard]] | None:
     parents = {parts[:-1] for parts in listing.files if parts[-1] in ("batches.meta", "meta")}
-    folders = sorted(listing.folder.absolute().joinpath(*parts) for parts in parents)
-    if not (folders := [folder for folder in folders if folder.name in _DATASET_IN]):
+    named = {listing.folder.absolute().joinpath(*parts): parts for parts in parents}
+    if not (folders := sorted(folder for folder in named if _name(folder) in _DATASET_IN)):
         return None
     if len(folders) > 1:
         raise S4Error(f"both {folders[0]} and {folders[1]} hold a data set: name one of them")
+    kind = _DATASET_IN[name := _name(folders[0])]
     try:
-        return _splits(_DATASET_IN[folders[0].name], folders[0].parent, download=False)
+        if not listing.zipped:
+            return _splits(kind, folders[0].parent, download=False)
+        # torchvision reads only from disk, and keeps all that it needs in memory.
+        own = listing.below(*named[folders[0]])
+        with TemporaryDirectory() as root:
+            Path(root, name).mkdir()
+            for parts in own.files:
+                if _BATCH.fullmatch("/".join(parts)):
+                    Path(root, name, *parts).write_bytes(own.file(parts).read())
+            return _splits(kind, Path(root), download=False)
     except (RuntimeError, OSError):
         raise S4Error(
             f"{folders[0]} lacks a file, or one differs from the official: unpack it again"
         ) from None
+
+
+def _name(folder: Path) -> str:
+    return folder.name.removesuffix(".zip")
 
 
 def download_cifar(name: str) -> dict[str, list[Shard]]:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from s4ext.data.cache import Pixels
-from s4ext.data.layouts.listing import split_called
+from s4ext.data.layouts.split_names import split_called
 from s4ext.data.pixels import DAMAGE, as_picture, channels_first, to_bytes, to_pixels, white_of
 from s4ext.data.samples import declared_names, image_and_label
 from s4ext.data.shard import Shard, StoredImage, labels_and_names

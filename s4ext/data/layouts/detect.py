@@ -4,36 +4,69 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from s4ext.data.layouts import format_1 as old_rules
+from s4ext.data.layouts import split_names
 from s4ext.data.layouts.cifar import read_cifar
-from s4ext.data.layouts.listing import Listing, split_in
+from s4ext.data.layouts.listing import Listing
 from s4ext.data.layouts.npz import read_npz
 from s4ext.data.layouts.parquet import read_parquet
 from s4ext.data.layouts.published import read_sun397, read_tiny_imagenet
+from s4ext.data.layouts.table_files import is_label_table
+from s4ext.data.layouts.tables import read_tables
 from s4ext.data.layouts.tree import read_tree
 from s4ext.data.shard import Shard
 from s4ext.errors import S4Error
 
-_EXPECTED = "the data must be a folder with a folder for each class, Parquet files or .npz files"
-_ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz")
+_EXPECTED = (
+    "the data must be a folder or a zip with a folder for each class, images and a table of "
+    "labels, Parquet files or .npz files"
+)
+_ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".7z", ".rar")
 
 
-def read_path(path: Path) -> dict[str, list[Shard]]:
+def read_path(path: Path, format_1: bool = False) -> dict[str, list[Shard]]:
+    """`format_1` finds the images that a run stored in that format found."""
     if not path.exists():
         raise S4Error(f"{path} does not exist: {_EXPECTED}")
-    listing = Listing.of(path) if path.is_dir() else Listing(path.parent, [(path.name,)])
-    for reader in (read_cifar, read_tiny_imagenet, read_sun397) if path.is_dir() else ():
+    if path.is_file() and is_label_table(path.name):
+        listing = _opened(Listing.of(path.parent))
+        if splits := read_tables(listing, (path.name,)):
+            return splits
+        raise S4Error(f"{path} labels none of the images in its folder, or below it")
+    if path.is_file() and path.suffix.lower() != ".zip":
+        return _read(Listing(path.parent, [(path.name,)]), path, format_1)
+    listing = Listing.of(path) if path.is_dir() else Listing.of_zip(path)
+    return _read(listing if format_1 else _opened(listing), path, format_1)
+
+
+def _opened(listing: Listing) -> Listing:
+    """A zip beside other data is most likely the one that this data came in."""
+    listing = listing.with_recognised_images()
+    arrays = [p for p in listing.ending(".parquet", ".npz") if not is_label_table(p[-1])]
+    is_unpacked = listing.images or arrays or listing.named("batches.meta") or listing.named("meta")
+    return listing if is_unpacked else listing.unzipped().with_recognised_images()
+
+
+def _read(listing: Listing, path: Path, format_1: bool) -> dict[str, list[Shard]]:
+    is_folder = listing.folder == path
+    for reader in (read_cifar, read_tiny_imagenet, read_sun397) if is_folder else ():
         if splits := reader(listing):
             return splits
-    in_folders = any(len(parts) > 1 for parts in listing.images())
-    if tables := listing.ending(".parquet"):
-        # A folder of images may have a metadata.parquet, and Parquet files a folder of pictures.
-        names = (str(table.relative_to(listing.folder)) for table in tables)
-        if not in_folders or any(split_in(name) for name in names if "metadata" not in name):
-            return read_parquet(listing.folder, tables)
+    in_folders = any(len(parts) > 1 for parts in listing.images)
+    names = old_rules if format_1 else split_names
+    unnamed = names.split_alone(listing.name) or "train"
+    parquet = listing.ending(".parquet")
+    # A folder of images may have a metadata.parquet, and Parquet files a folder of pictures.
+    if any(names.split_in(name) for name in map("/".join, parquet) if "metadata" not in name):
+        return read_parquet(listing, parquet, names.split_in, unnamed)
+    if not format_1 and (splits := read_tables(listing)):
+        return splits
+    if parquet and not in_folders:
+        return read_parquet(listing, parquet, names.split_in, unnamed)
     if not in_folders and (arrays := listing.ending(".npz")):
-        return read_npz(arrays)
-    if path.is_dir() and listing.images():
-        return read_tree(listing)
-    archives = [archive for suffix in _ARCHIVES for archive in listing.ending(suffix)]
-    fix = f"unpack {archives[0].name} first" if archives else _EXPECTED
+        return read_npz(list(map(listing.file, arrays)), names.split_in)
+    if is_folder and listing.images:
+        return old_rules.read_tree(listing) if format_1 else read_tree(listing)
+    archives = listing.ending(*_ARCHIVES)
+    fix = f"unpack {archives[0][-1]} first" if archives else _EXPECTED
     raise S4Error(f"{path} has no labelled images: {fix}")

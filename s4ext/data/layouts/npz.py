@@ -10,17 +10,17 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from s4ext.data.layouts.listing import split_in
+from s4ext.data.layouts.archive import File
+from s4ext.data.layouts.split_names import SplitIn
 from s4ext.data.pixels import MAX_PIXELS, channels_first, to_bytes, too_large, white_of
-from s4ext.data.shard import Shard, StoredImage, file_versions, labels_and_names
+from s4ext.data.shard import Shard, StoredImage, labels_and_names
 from s4ext.errors import S4Error, S4Warning
 
 _ROLE_OF_WORD = {
@@ -34,7 +34,7 @@ _BYTES_AT_ONCE = 2**24
 
 @dataclass(frozen=True)
 class _Array:
-    path: Path
+    path: File
     key: str
 
     def __str__(self) -> str:
@@ -66,9 +66,9 @@ class _Array:
             yield file
 
 
-def read_npz(paths: Sequence[Path]) -> dict[str, list[Shard]]:
+def read_npz(paths: Sequence[File], split_in: SplitIn) -> dict[str, list[Shard]]:
     """Keys such as x_train name the split, and else the file's name does."""
-    pairs = [(split, pair) for path in paths for split, pair in _pairs(path).items()]
+    pairs = [(split, pair) for path in paths for split, pair in _pairs(path, split_in).items()]
     if len(paths) > 1 and (unnamed := [pair[0].path for split, pair in pairs if split is None]):
         raise S4Error(
             f"{unnamed[0]} is one of {len(paths)} .npz files, and does not say train, val or "
@@ -84,13 +84,13 @@ def read_npz(paths: Sequence[Path]) -> dict[str, list[Shard]]:
     return splits
 
 
-def _pairs(path: Path) -> dict[str | None, tuple[_Array, _Array]]:
+def _pairs(path: File, split_in: SplitIn) -> dict[str | None, tuple[_Array, _Array]]:
     keys = _keys(path)
     found: dict[str | None, dict[str, _Array]] = {}
     for key in keys:
         words = [word for word in re.findall("[a-z]+", key.lower()) if not split_in(word)]
         if role := _UNNAMED.get(key) or _ROLE_OF_WORD.get("".join(words)):
-            roles = found.setdefault(split_in(key) or split_in(path.stem), {})
+            roles = found.setdefault(split_in(key) or split_in(PurePath(path.name).stem), {})
             if roles.setdefault(role, _Array(path, key)).key != key:
                 raise S4Error(f"{path}: both {roles[role].key} and {key} could be the {role}")
     pairs = {split: (own["images"], own["labels"]) for split, own in found.items() if len(own) == 2}
@@ -131,17 +131,17 @@ def _shard(images: _Array, labels: _Array, names: tuple[str, ...] | None, white:
         for chunk in images.chunks():
             yield from ((name, channels_first(image, name)) for image in to_bytes(chunk, white))
 
-    return Shard(str(labels), numbers, names, stored, partial(file_versions, images.path))
+    return Shard(str(labels), numbers, names, stored, images.path.version)
 
 
-def _declared_names(path: Path) -> tuple[str, ...] | None:
+def _declared_names(path: File) -> tuple[str, ...] | None:
     for key in _NAME_KEYS:
         if key in _keys(path):
             return tuple(_Array(path, key).whole().ravel().astype(str).tolist())
     return None
 
 
-def _keys(path: Path) -> list[str]:
+def _keys(path: File) -> list[str]:
     with _archive(path) as archive:
         return [name[:-4] for name in archive.namelist() if name.endswith(".npy")]
 
@@ -152,10 +152,15 @@ def _header(file: Any) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
 
 
 @contextmanager
-def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
+def _archive(path: File) -> Iterator[zipfile.ZipFile]:
+    with path.open() as file, _explained(path), zipfile.ZipFile(file) as archive:
+        yield archive
+
+
+@contextmanager
+def _explained(path: File) -> Iterator[None]:
     try:
-        with zipfile.ZipFile(path) as archive:
-            yield archive
+        yield
     except S4Error:
         raise
     except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:

@@ -4,75 +4,83 @@ from __future__ import annotations
 
 import json
 import re
-import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from s4ext.data.layouts.listing import split_called, split_in
-from s4ext.data.shard import IMAGE_KEYS, LABEL_KEYS, Shard, StoredImage, file_versions, numbered
-from s4ext.errors import S4Error, S4Warning
+from s4ext.data.layouts.archive import File
+from s4ext.data.layouts.listing import Listing, Parts
+from s4ext.data.layouts.split_names import SplitIn
+from s4ext.data.shard import IMAGE_KEYS, LABEL_KEYS, Shard, StoredImage, numbered
+from s4ext.errors import S4Error
 
 _SHARD_NUMBER = re.compile(r"-\d+-of-(\d+)")
 _ROWS_AT_ONCE = 256
 _BUFFER_BYTES = 2**20
 
 
-def read_parquet(folder: Path, files: Sequence[Path]) -> dict[str, list[Shard]]:
-    """The shards of each split that has labelled images."""
+def read_parquet(
+    listing: Listing, files: Sequence[Parts], split_in: SplitIn, unnamed: str
+) -> dict[str, list[Shard]]:
+    """The shards of each split that has labelled images. If no file names one, it is `unnamed`."""
     splits = {}
-    for split, paths in _files_by_split(folder, files).items():
-        _check_complete(split, paths)
-        if shards := [shard for path in paths if (shard := _shard(path)) is not None]:
+    for split, own in _files_by_split(listing, files, split_in, unnamed).items():
+        _check_complete(listing, split, own)
+        if shards := [shard for parts in own if (shard := _shard(listing.file(parts))) is not None]:
             splits[split] = shards
     if not splits:
-        raise S4Error(f"{folder} has no labelled images: its Parquet files' labels are withheld")
+        raise S4Error(
+            f"{listing.folder} has no labelled images: its Parquet files' labels are withheld"
+        )
     return splits
 
 
-def _files_by_split(folder: Path, paths: Sequence[Path]) -> dict[str, list[Path]]:
-    splits = {path: split_in(str(path.relative_to(folder))) for path in paths}
+def _files_by_split(
+    listing: Listing, files: Sequence[Parts], split_in: SplitIn, unnamed: str
+) -> dict[str, list[Parts]]:
+    splits = {parts: split_in("/".join(parts)) for parts in files}
     if not any(splits.values()):
-        if len({path.parent for path in paths}) > 1:
-            raise S4Error(f"{folder} has Parquet files in several folders: name one of them")
-        return {split_called(folder.name) or "train": list(paths)}
-    files: dict[str, list[Path]] = {}
-    for path, split in splits.items():
-        if split:
-            files.setdefault(split, []).append(path)
-        else:
-            message = f"{path} is left out: its name does not say train, val or test"
-            warnings.warn(message, S4Warning, stacklevel=2)
-    return files
-
-
-def _check_complete(split: str, paths: Sequence[Path]) -> None:
-    if len(folders := sorted({path.parent for path in paths})) > 1:
-        raise S4Error(f"both {folders[0]} and {folders[1]} hold a {split} split: name one of them")
-    for path in paths:
-        if (match := _SHARD_NUMBER.search(path.name)) and int(match[1]) != len(paths):
+        if len({parts[:-1] for parts in files}) > 1:
             raise S4Error(
-                f"{path} is one of {int(match[1])} shards, but the {split} split has "
-                f"{len(paths)} files: download it again"
+                f"{listing.folder} has Parquet files in several folders: name one of them"
+            )
+        return {unnamed: list(files)}
+    by_split: dict[str, list[Parts]] = {}
+    for parts, split in splits.items():
+        if split:
+            by_split.setdefault(split, []).append(parts)
+        else:
+            listing.leave_out([parts], "its name does not say train, val or test")
+    return by_split
+
+
+def _check_complete(listing: Listing, split: str, files: Sequence[Parts]) -> None:
+    if len(folders := sorted({listing.folder.joinpath(*parts[:-1]) for parts in files})) > 1:
+        raise S4Error(f"both {folders[0]} and {folders[1]} hold a {split} split: name one of them")
+    for parts in files:
+        if (match := _SHARD_NUMBER.search(parts[-1])) and int(match[1]) != len(files):
+            raise S4Error(
+                f"{listing.file(parts)} is one of {int(match[1])} shards, but the {split} split "
+                f"has {len(files)} files: download it again"
             )
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[pq.ParquetFile]:
-    try:
-        # Without these, a row group is read whole, and one can hold the entire split.
-        with pq.ParquetFile(path, pre_buffer=False, buffer_size=_BUFFER_BYTES) as file:
-            yield file
-    except (pa.ArrowException, OSError) as error:
-        raise S4Error(f"{path} cannot be read as Parquet: {error}") from None
+def _opened(path: File) -> Iterator[pq.ParquetFile]:
+    with path.open() if path.member else nullcontext(path.path) as source:
+        try:
+            # Without these, a row group is read whole, and one can hold the entire split.
+            with pq.ParquetFile(source, pre_buffer=False, buffer_size=_BUFFER_BYTES) as file:
+                yield file
+        except (pa.ArrowException, OSError) as error:
+            raise S4Error(f"{path} cannot be read as Parquet: {error}") from None
 
 
-def _shard(path: Path) -> Shard | None:
+def _shard(path: File) -> Shard | None:
     """None for a file without labelled rows. Hugging Face marks withheld labels with -1."""
     with _opened(path) as file:
         schema = file.schema_arrow
@@ -91,10 +99,10 @@ def _shard(path: Path) -> Shard | None:
     else:
         raise S4Error(f"{path}: labels must be integers or names, not {values[0]!r:.60}")
     images = partial(_images, path, image_column)
-    return Shard(str(path), labels.astype(np.int64), names, images, partial(file_versions, path))
+    return Shard(str(path), labels.astype(np.int64), names, images, path.version)
 
 
-def _column(path: Path, schema: pa.Schema, candidates: Sequence[str]) -> str:
+def _column(path: File, schema: pa.Schema, candidates: Sequence[str]) -> str:
     for name in candidates:
         if name in schema.names:
             return name
@@ -103,7 +111,7 @@ def _column(path: Path, schema: pa.Schema, candidates: Sequence[str]) -> str:
     )
 
 
-def _declared_names(path: Path, schema: pa.Schema, column: str) -> tuple[str, ...] | None:
+def _declared_names(path: File, schema: pa.Schema, column: str) -> tuple[str, ...] | None:
     try:
         metadata = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
         names = metadata.get("info", {}).get("features", {}).get(column, {}).get("names")
@@ -112,7 +120,7 @@ def _declared_names(path: Path, schema: pa.Schema, column: str) -> tuple[str, ..
         raise S4Error(f"{path} has damaged Hugging Face metadata: {error}") from None
 
 
-def _images(path: Path, column: str) -> Iterator[StoredImage]:
+def _images(path: File, column: str) -> Iterator[StoredImage]:
     with _opened(path) as file:
         batches = file.iter_batches(_ROWS_AT_ONCE, columns=[column])
         for row, cell in enumerate(cell for batch in batches for cell in batch[0].to_pylist()):

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 import numpy as np
 
+from s4ext.data.layouts.archive import File
 from s4ext.data.layouts.listing import Listing, Parts
 from s4ext.data.layouts.tree import class_folders
-from s4ext.data.shard import Shard, composed, numbered, shard_of_files
+from s4ext.data.shard import Shard, composed, numbered
 from s4ext.errors import S4Error
 
 _ANNOTATIONS = "val_annotations.txt"
@@ -21,7 +20,7 @@ def read_tiny_imagenet(listing: Listing) -> dict[str, list[Shard]] | None:
     roots += [parts[:-2] for parts in listing.named(_ANNOTATIONS) if parts[-2:-1] == ("val",)]
     for root in (listing.below(*parts) for parts in roots):
         train, val = root.below("train"), root.below("val")
-        if train.images() and val.images():
+        if train.images and val.images:
             splits = {"train": [class_folders(train)], "test": [_tiny_val(val)]}
             if _is_sorted(test := root.below("test")):
                 splits |= {"val": splits["test"], "test": [class_folders(test)]}
@@ -33,13 +32,13 @@ def read_tiny_imagenet(listing: Listing) -> dict[str, list[Shard]] | None:
 
 def _is_sorted(split: Listing) -> bool:
     """Whether its images were moved into class folders, as many do for torchvision's sake."""
-    return any(len(parts) > 1 and parts[0] != "images" for parts in split.images())
+    return any(len(parts) > 1 and parts[0] != "images" for parts in split.images)
 
 
 def _tiny_val(val: Listing) -> Shard:
     if _is_sorted(val):
         return class_folders(val)
-    path = val.folder / _ANNOTATIONS
+    path = val.file((_ANNOTATIONS,))
     classes: dict[str, str] = {}
     for number, line in _lines(path):
         if len(fields := line.split()) < 2:
@@ -47,12 +46,12 @@ def _tiny_val(val: Listing) -> Shard:
         name, wnid = map(composed, fields[:2])
         if classes.setdefault(name, wnid) != wnid:
             raise S4Error(f"{path}, line {number}: {name} already has the class {classes[name]}")
-    files = {composed(parts[-1]): val.path(parts) for parts in val.images()}
+    files = {composed(parts[-1]): parts for parts in val.images}
     if unlisted := sorted(files.keys() - classes.keys()):
         raise S4Error(f"{path} has no line for {unlisted[0]}: add one, or remove the image")
     if missing := sorted(classes.keys() - files.keys()):
         raise S4Error(f"{path} lists {missing[0]}, which is missing: unpack the archive again")
-    return shard_of_files(str(path), [*files.values()], *numbered([classes[f] for f in files]))
+    return val.shard(str(path), [*files.values()], *numbered([classes[f] for f in files]))
 
 
 def read_sun397(listing: Listing) -> dict[str, list[Shard]] | None:
@@ -60,25 +59,25 @@ def read_sun397(listing: Listing) -> dict[str, list[Shard]] | None:
     # The archive of partitions has a copy of the list, with no images beside it.
     for parts in listing.named("ClassName.txt"):
         root = listing.below(*parts[:-1])
-        images = root.images()
+        images = root.images
         if any(len(image) > 2 and len(image[0]) == 1 for image in images):
             break
     else:
         return None
-    class_list = root.folder / "ClassName.txt"
+    class_list = root.file(("ClassName.txt",))
     folders = list(dict.fromkeys(_parts(line) for _, line in _lines(class_list)))
     positions = {folder: position for position, folder in enumerate(folders)}
     names = tuple("/".join(folder[1:]) for folder in folders)
-    paths = {tuple(map(composed, image)): root.path(image) for image in images}
+    paths = {tuple(map(composed, image)): image for image in images}
 
     def shard(name: str, chosen: list[Parts]) -> list[Shard]:
         if not chosen:
             raise S4Error(f"{name} lists no images")
         for image in chosen:
             if image[:-1] not in positions:
-                raise S4Error(f"{paths[image]} is in no class that {class_list} lists")
+                raise S4Error(f"{root.file(paths[image])} is in no class that {class_list} lists")
         labels = np.array([positions[image[:-1]] for image in chosen], dtype=np.int64)
-        return [shard_of_files(name, [paths[image] for image in chosen], labels, names)]
+        return [root.shard(name, [paths[image] for image in chosen], labels, names)]
 
     lists = {split: listing.named(name) for split, name in _SUN_PARTITION.items()}
     if not any(lists.values()):
@@ -87,11 +86,11 @@ def read_sun397(listing: Listing) -> dict[str, list[Shard]] | None:
         raise S4Error(
             f"{listing.folder} needs both {' and '.join(_SUN_PARTITION.values())}, or neither"
         )
-    files = {split: Path(listing.path(found[0])) for split, found in lists.items()}
+    files = {split: listing.file(found[0]) for split, found in lists.items()}
     return {split: shard(str(file), _listed(file, paths)) for split, file in files.items()}
 
 
-def _listed(partition: Path, paths: dict[Parts, str]) -> list[Parts]:
+def _listed(partition: File, paths: dict[Parts, Parts]) -> list[Parts]:
     lines = _lines(partition)
     for number, line in lines:
         if _parts(line) not in paths:
@@ -103,12 +102,10 @@ def _parts(line: str) -> Parts:
     return tuple(composed(line).replace("\\", "/").strip("/").split("/"))
 
 
-def _lines(path: Path) -> list[tuple[int, str]]:
+def _lines(path: File) -> list[tuple[int, str]]:
     """Those that are not blank, with their numbers."""
     try:
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise S4Error(f"{path} cannot be read: {error.strerror}") from None
+        text = path.read().decode("utf-8-sig")
     except UnicodeDecodeError:
         raise S4Error(f"{path} is not UTF-8 text: save it as UTF-8") from None
     return [(n, line.strip()) for n, line in enumerate(text.splitlines(), 1) if line.strip()]

@@ -1,0 +1,285 @@
+"""Reads images whose labels are in tables, as Kaggle, Roboflow and Hugging Face lay them out."""
+
+from __future__ import annotations
+
+import os
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import dropwhile
+
+from s4ext.data.layouts.image_index import ImageIndex, folder_split, shared_depth
+from s4ext.data.layouts.listing import Listing, Parts
+from s4ext.data.layouts.split_folders import named_split_folders
+from s4ext.data.layouts.split_names import (
+    held_out_split,
+    is_held_out,
+    split_alone,
+    split_called,
+    splits_in,
+    words_of,
+)
+from s4ext.data.layouts.table_columns import Table, agree
+from s4ext.data.layouts.table_files import Row, is_label_table, read_rows
+from s4ext.data.layouts.tree import class_folders, split_listings
+from s4ext.data.shard import Shard, numbered
+from s4ext.errors import S4Error, S4Warning
+
+_GUESSES = re.compile(r"submi|predict|(?<![a-z])preds?(?![a-z])", re.IGNORECASE)
+_STORAGE = re.compile(
+    r"(.*[\W_])?(images?|imgs?|photos?|pictures?|pics|data|files|jpe?g|jpegimages|png)"
+    r"|.*(images?|imgs?|part|batch|shard|chunk|fold|folder|archive)[\W_]*\d+",
+    re.IGNORECASE,
+)
+_TABLE = re.compile("labels?|metadata|data|train|val|test", re.IGNORECASE)
+_LIST = re.compile("label|annot|train|val|test|list|truth", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class _Matched:
+    """A table, with the images that could be each row's, and the split that it gives the row."""
+
+    table: Table
+    folder: Parts
+    images: list[list[Parts]]
+    splits: list[str | None]
+
+
+@dataclass(frozen=True, slots=True)
+class _Entry:
+    label: str
+    split: str | None
+    table: Table
+    row: Row
+
+    def __str__(self) -> str:
+        return self.table.place(self.row)
+
+
+def read_tables(listing: Listing, only: Parts | None = None) -> dict[str, list[Shard]] | None:
+    """None if no table says more about the images than their folders do.
+
+    `only` is the table that the user named, which the folders have no say against.
+    """
+    if not (paths := [only] if only else _candidates(listing)):
+        return None
+    index = ImageIndex(listing.images)
+    tables = [found for parts in paths if (found := _matched(listing, parts, index, bool(only)))]
+    if not tables or not (only or _outweigh_folders(listing, tables)):
+        return None
+    entries = _entries(listing, tables)
+    splits = _by_split(listing, entries)
+    shards = {
+        split: listing.shard(
+            str(entries[images[0]].table.file),
+            images,
+            *numbered([entries[image].label for image in images]),
+        )
+        for split, images in splits.items()
+    }
+    if not shards:
+        return None
+    sorted_splits = {} if only else _sorted_splits(listing, entries, taken=list(shards))
+    shards |= {split: class_folders(own) for split, own in sorted_splits.items()}
+    covered = tuple(os.path.join(own.folder, "") for own in sorted_splits.values())
+    unlisted = [p for p in listing.images if p not in entries]
+    listing.leave_out(
+        [parts for parts in unlisted if not listing.path(parts).startswith(covered)],
+        "no table gives it a label",
+    )
+    if "train" in shards and len(names := shards["train"].class_names or ()) < 2:
+        raise S4Error(f"{shards['train'].name} gives every training image one class, {names[0]}")
+    return {split: [shard] for split, shard in shards.items()}
+
+
+def _candidates(listing: Listing) -> list[Parts]:
+    """Not a competition's sample submission, nor the notes that go with single images."""
+    tables = [
+        parts
+        for parts in (listing.files if listing.images else ())
+        if is_label_table(parts[-1]) and not _GUESSES.search(parts[-1])
+        if not parts[-1].lower().endswith(".txt") or _LIST.search(parts[-1])
+    ]
+    stems = {os.path.splitext(parts[-1])[0] for parts in (listing.images if tables else ())}
+    names = {parts: os.path.splitext(parts[-1])[0] for parts in tables}
+    return [parts for parts, name in names.items() if name not in stems or _TABLE.fullmatch(name)]
+
+
+def _matched(listing: Listing, parts: Parts, index: ImageIndex, is_named: bool) -> _Matched | None:
+    file = listing.file(parts)
+    table = Table.of(file, read_rows(file, index.has), index)
+    if not table or not table.rows or not table.readings:
+        return None
+    stem = os.path.splitext(parts[-1])[0]
+    roles = set(splits_in(stem)) or {"eval" for word in words_of(stem) if is_held_out(word)}
+    named = roles.pop() if len(roles) == 1 else None
+    values = next(iter(table.readings.values()))
+    if not (is_named or named or folder_split(parts[:-1])) and _lists_classes(values, listing):
+        return None
+    given = table.splits()
+    images = [
+        index.find(row.cell(table.image_column), parts[:-1], split or named, value)
+        for row, split, value in zip(table.rows, given, values, strict=True)
+    ]
+    folders = {found[0][:-1] for found in images if found}
+    is_in_test = {folder_split(folder) for folder in folders} == {"test"}
+    # So a sample submission is known under any name.
+    if is_in_test and not (is_named or named or parts[:-1]) and len(set(values)) == 1:
+        return None
+    # Kaggle's train.csv is all that has labels, so a folder may still hold some of it out.
+    default = None if named == "train" else named
+    return _Matched(table, parts[:-1], images, [s or default for s in given]) if folders else None
+
+
+def _lists_classes(values: Sequence[str], listing: Listing) -> bool:
+    """As a key to class numbers does, whose 1 is not the image 1.jpg."""
+    return len(set(values)) == len(values) and 2 * len(values) <= len(listing.images)
+
+
+def _outweigh_folders(listing: Listing, tables: Sequence[_Matched]) -> bool:
+    """Whether to go by the tables. Raises if they and the folders are two readings."""
+    adds_something = False
+    for each in tables:
+        rows = [row for row, found in enumerate(each.images) if found]
+        images = [each.images[row][0] for row in rows]
+        readings = [[values[row] for row in rows] for values in each.table.readings.values()]
+        folders, names = _class_folders(listing, images)
+        if len(names) > 1 and any(_same(folders, values) for values in readings):
+            given = zip((each.splits[row] for row in rows), _folder_splits(images), strict=True)
+            adds_something |= any(own and own != (split or "train") for own, split in given)
+        elif len(names) > 1 and _could_be_classes(names, each.table):
+            first, second = sorted(names)[:2]
+            raise S4Error(
+                f"the classes could be folders such as {first} and {second}, or be given by "
+                f"{' or '.join(each.table.readings)} in {each.table.file}, which sorts the "
+                "images differently: name the table as the data, or move it away"
+            )
+        else:
+            adds_something = True
+    return adds_something
+
+
+def _same(folders: Sequence[str], values: Sequence[str]) -> bool:
+    """A table may number the folders, but not call one by another's name."""
+    pairs = {(folder, value) for folder, value in zip(folders, values, strict=True) if value}
+    names = {folder for folder, _ in pairs}
+    is_swapped = any(value != name and value in names for name, value in pairs)
+    return bool(pairs) and agree(*zip(*pairs, strict=True)) and not is_swapped
+
+
+def _could_be_classes(folders: set[str], table: Table) -> bool:
+    """Folders such as images_1 only store, and so may p01 and 3fa9, beside a column of labels."""
+    if any(folders <= set(values) for values in table.readings.values()):
+        return True
+    is_serial = len({re.sub(r"\d+", "", name) for name in folders}) == 1
+    is_hashed = all(re.fullmatch("[0-9a-f-]+", name) for name in folders)
+    is_coded = is_serial or (is_hashed and not "".join(folders).isalpha())
+    return not (all(map(_STORAGE.fullmatch, folders)) or (is_coded and table.heads_a_label))
+
+
+def _class_folders(listing: Listing, images: Sequence[Parts]) -> tuple[list[str], set[str]]:
+    """Each image's class if there were no table, or "" for none, and all such classes."""
+    inside = {folder: folder for folder in {image[:-1] for image in images}}
+    if all(map(folder_split, inside)):
+        inside = {folder: _below_split(folder) for folder in inside}
+    if len(set(inside.values())) > 1:
+        shared = shared_depth(*inside.values())
+        classes = ["".join(inside[image[:-1]][shared:][:1]) for image in images]
+        return classes, set(classes) - {""}
+    folder = images[0][:-1]
+    if not inside[folder] or _STORAGE.fullmatch(folder[-1]):
+        return [""] * len(images), set()
+    # The table may be about one class.
+    beside = {parts[0] for parts in listing.below(*folder[:-1]).images if len(parts) > 1}
+    return [folder[-1]] * len(images), {name for name in beside if not folder_split((name,))}
+
+
+def _below_split(folder: Parts) -> Parts:
+    name, *below = dropwhile(lambda name: not folder_split((name,)), folder)
+    return tuple(below[1:] if below[:1] == [name] else below)
+
+
+def _folder_splits(images: Sequence[Parts]) -> list[str | None]:
+    """Among folders that are not all splits, one called "test tube" is none."""
+    splits = {folder: folder_split(folder) for folder in {image[:-1] for image in images}}
+    if not all(splits.values()):
+        splits = {f: folder_split(tuple(filter(split_called, f))) for f in splits}
+    return [splits[image[:-1]] for image in images]
+
+
+def _entries(listing: Listing, tables: Sequence[_Matched]) -> dict[Parts, _Entry]:
+    entries: dict[Parts, _Entry] = {}
+    for image, entry in (pair for each in tables for pair in _labelled(listing, each)):
+        first = entries.setdefault(image, entry)
+        if first.label != entry.label:
+            raise S4Error(
+                f"{listing.file(image)} has the label {first.label!r} in {first}, and "
+                f"{entry.label!r} in {entry}: keep one, or name one table as the data"
+            )
+        if first.split and entry.split and first.split != entry.split:
+            raise S4Error(
+                f"{listing.file(image)} is a {first.split} image in {first}, and a {entry.split} "
+                f"image in {entry}: keep one, or name one table as the data"
+            )
+        if entry.split:
+            entries[image] = entry
+    spellings: dict[str, _Entry] = {}
+    for entry in entries.values():
+        first = spellings.setdefault(entry.label.casefold(), entry)
+        # Single letters do differ by case, as in handwriting.
+        if first.label != entry.label and len(entry.label) > 1:
+            raise S4Error(
+                f"{first.label!r} in {first} and {entry.label!r} in {entry} could be one class or "
+                "two: spell them alike, or further apart"
+            )
+    return entries
+
+
+def _labelled(listing: Listing, matched: _Matched) -> Iterator[tuple[Parts, _Entry]]:
+    table = matched.table
+    columns = table.rows, matched.images, table.labels(), matched.splits
+    for row, found, label, split in zip(*columns, strict=True):
+        if not label:
+            continue
+        cell = row.cell(table.image_column)
+        if not found:
+            fix = "save the table as CSV UTF-8" if "\ufffd" in cell else "add it, or remove the row"
+            raise S4Error(f"{table.place(row)}: there is no image {cell!r:.100}: {fix}")
+        if len(found) > 1:
+            raise S4Error(
+                f"{table.place(row)}: {cell!r:.100} could be {listing.file(found[0])} or "
+                f"{listing.file(found[1])}: give its path in the table, or move one away"
+            )
+        yield found[0], _Entry(label, split or folder_split(matched.folder), table, row)
+
+
+def _by_split(listing: Listing, entries: dict[Parts, _Entry]) -> dict[str, list[Parts]]:
+    """In the listing's order, so that sorting a table changes nothing."""
+    images = [parts for parts in listing.images if parts in entries]
+    splits = defaultdict[str, list[Parts]](list)
+    for image, by_folder in zip(images, _folder_splits(images), strict=True):
+        split = entries[image].split or by_folder or split_alone(listing.name) or "train"
+        splits[split].append(image)
+    if "eval" in splits:
+        splits[held_out_split(splits) or "test"] += splits.pop("eval")
+    return splits
+
+
+def _sorted_splits(
+    listing: Listing, entries: dict[Parts, _Entry], taken: Sequence[str]
+) -> dict[str, Listing]:
+    """Those that no table lists, and that have class folders."""
+    with warnings.catch_warnings(), suppress(S4Error):
+        warnings.simplefilter("ignore", S4Warning)
+        found = split_listings(listing, named_split_folders)
+        listed = {os.path.dirname(listing.path(image)) for image in entries}
+        return {
+            split: own
+            for split, own in found.items()
+            if split not in taken and len({p[0] for p in own.images if len(p) > 1}) > 1
+            if not any(os.path.dirname(own.path(parts)) in listed for parts in own.images)
+        }
+    return {}
