@@ -17,8 +17,9 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 # A library that registers the operators as torch.ops.<namespace>. The caller adds the kernels and
 # a source file that implements bindings/devices.h.
 function(s4ext_add_operators target namespace)
-  add_library(${target} MODULE "${S4EXT_CSRC}/bindings/operators.cpp"
-                               "${S4EXT_CSRC}/bindings/arguments.cpp")
+  set(sources arguments.cpp operators.cpp program.cpp registry.cpp)
+  list(TRANSFORM sources PREPEND "${S4EXT_CSRC}/bindings/")
+  add_library(${target} MODULE ${sources})
   set_target_properties(${target} PROPERTIES PREFIX "" SUFFIX ".so" SKIP_BUILD_RPATH ON)
   target_include_directories(${target} SYSTEM PRIVATE "${S4EXT_TORCH_DIR}/include")
   target_compile_definitions(${target} PRIVATE S4EXT_NAMESPACE=${namespace}

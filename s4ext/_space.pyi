@@ -27,6 +27,8 @@ def size_table(
 def legal_spaces(
     tables: Sequence[SizeTable], rule: int, limits: tuple[int, int, int]
 ) -> list[int]: ...
-def prefix_plan(
+def plan_calls(
     steps: NDArray[np.int32], sibling_group: NDArray[np.int32], first_token_only: NDArray[np.bool_]
-) -> tuple[list[tuple[int, list[int], list[int], bool, list[int], bool]], int]: ...
+) -> tuple[
+    list[tuple[list[int], bool, bool]], NDArray[np.int64], NDArray[np.int64], NDArray[np.int64], int
+]: ...

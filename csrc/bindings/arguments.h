@@ -2,7 +2,6 @@
 #pragma once
 
 #include <torch/csrc/stable/accelerator.h>
-#include <torch/csrc/stable/tensor.h>
 
 #include <optional>
 #include <string_view>
@@ -10,13 +9,10 @@
 
 #include "bindings/devices.h"
 #include "bindings/require.h"
+#include "bindings/view.h"
 #include "kernels.h"
 
 namespace s4ext::bindings {
-
-using torch::headeronly::ScalarType;
-using torch::stable::Tensor;
-using OptionalTensor = std::optional<Tensor>;
 
 // The element type of a packed weight whose words hold `pair` inputs.
 inline ScalarType panel_type(int pair) {
@@ -26,26 +22,30 @@ inline ScalarType panel_type(int pair) {
 // Requires 1 <= value <= 2^24: far above real use, and no product of two such sizes overflows.
 int64_t checked_size(std::string_view name, int64_t value);
 
-// One operator call, on the device and in the type of its first tensor.
+// Operator calls, one after another, on the device and in the type of `x`.
 class Call final : public Context {
  public:
   explicit Call(const Tensor& x);
 
   DType dtype() const { return dtype_; }
+  ScalarType scalar_type() const { return scalar_type_; }
   const Target& target() const { return target_; }
 
+  // Forgets the call that has ended. The next one reuses its scratch.
+  void next();
+
   // A tensor of `dims` dimensions whose last one is contiguous.
-  const void* input(std::string_view name, const Tensor& tensor, int64_t dims);
-  Rows matrix(std::string_view name, const Tensor& tensor, int64_t rows, int64_t columns);
-  Tokens tokens(std::string_view name, const Tensor& tensor, const std::vector<int64_t>& shape);
-  const void* vector(std::string_view name, const OptionalTensor& tensor, int64_t size);
-  Norm norm(const OptionalTensor& weight, const OptionalTensor& bias, double eps, int64_t width);
-  Layer layer(std::string_view name, const Tensor& weight, const OptionalTensor& bias,
+  const void* input(std::string_view name, const View& tensor, int64_t dims);
+  Rows matrix(std::string_view name, const View& tensor, int64_t rows, int64_t columns);
+  Tokens tokens(std::string_view name, const View& tensor, const std::vector<int64_t>& shape);
+  const void* vector(std::string_view name, const OptionalView& tensor, int64_t size);
+  Norm norm(const OptionalView& weight, const OptionalView& bias, double eps, int64_t width);
+  Layer layer(std::string_view name, const View& weight, const OptionalView& bias,
               int64_t out_features, int64_t in_features);
 
   // Outputs come last: each is checked against all tensors before it.
-  void* output(const Tensor& tensor, const std::vector<int64_t>& shape, ScalarType type);
-  std::vector<Cut> cuts(const std::vector<int64_t>& sizes, const std::vector<Tensor>& outputs,
+  void* output(const Output& tensor, const std::vector<int64_t>& shape, ScalarType type);
+  std::vector<Cut> cuts(const std::vector<int64_t>& sizes, const std::vector<Output>& outputs,
                         const std::vector<int64_t>& shape);
 
   void* allocate(size_t bytes) override;
@@ -58,14 +58,19 @@ class Call final : public Context {
     uintptr_t begin, end;
   };
 
-  Extent extent(std::string_view name, const Tensor& tensor, ScalarType type) const;
+  Extent extent(std::string_view name, const View& tensor, ScalarType type) const;
 
   Tensor x_;
+  Device device_;
+  ScalarType scalar_type_;
   DType dtype_;
   std::optional<torch::stable::accelerator::DeviceGuard> device_guard_;
   Target target_;
   std::vector<Extent> extents_;
-  std::vector<Tensor> scratch_;
+  // Scratch comes from one block that is as large as any earlier call needed, and else from torch.
+  std::optional<Tensor> block_;
+  size_t block_bytes_ = 0, requested_bytes_ = 0;
+  std::vector<Tensor> overflow_;
 };
 
 }  // namespace s4ext::bindings

@@ -11,7 +11,7 @@ namespace {
 
 Tensor pack(Tensor weight) {
   Call call(weight);
-  const Rows rows = call.matrix("weight", weight, 0, 0);
+  const Rows rows = call.matrix("weight", view_of(weight), 0, 0);
   const int64_t outputs = checked_size("the rows of weight", weight.size(0));
   const int64_t inputs = checked_size("the columns of weight", weight.size(1));
   const cpu::TypedKernels& typed = cpu::active_instruction_set().for_type(call.dtype());

@@ -1,82 +1,18 @@
-// The kernels as torch operators. Each writes to outputs that the caller allocates.
-#include <torch/csrc/stable/library.h>
+#include "bindings/operators.h"
 
 #include <cmath>
-
-#include "bindings/arguments.h"
 
 namespace s4ext::bindings {
 namespace {
 
-void linear_out(Tensor x, OptionalTensor norm_weight, OptionalTensor norm_bias, double eps,
-                Tensor weight, OptionalTensor bias, bool gelu, OptionalTensor residual,
-                Tensor out) {
-  Call call(x);
-  LinearArgs args{};
-  args.dtype = call.dtype();
-  args.x = call.matrix("x", x, 0, 0);
-  args.rows = x.size(0);
-  args.in_features = checked_size("the width of x", x.size(1));
-  require(out.defined() && out.dim() == 2, "the output must be a matrix");
-  args.out_features = checked_size("out_features", out.size(1));
-  args.norm = call.norm(norm_weight, norm_bias, eps, args.in_features);
-  args.layer = call.layer("weight", weight, bias, args.out_features, args.in_features);
-  args.gelu = gelu;
-  args.residual_rows = 1;
-  if (residual && args.rows > 0) {
-    args.residual = call.matrix("residual", *residual, 1, args.out_features);
-    args.residual_rows = residual->size(0);
-    require(args.rows % args.residual_rows == 0, "the ", args.residual_rows,
-            " rows of residual do not divide the ", args.rows, " rows of x");
-  }
-  args.out_fp32 = out.scalar_type() == ScalarType::Float;
-  args.out = call.output(out, {args.rows, args.out_features},
-                         args.out_fp32 ? ScalarType::Float : x.scalar_type());
-  if (args.rows > 0) call.target().kernels.linear(args, call);
-}
-
-void norm_out(Tensor x, Tensor weight, Tensor bias, double eps, Tensor out) {
-  Call call(x);
-  NormArgs args{};
-  args.dtype = call.dtype();
-  args.x.data = call.input("x", x, 3);
-  args.x.ld = x.stride(1);
-  args.group_ld = x.stride(0);
-  args.groups = x.size(0);
-  args.group_rows = checked_size("the rows of a group", x.size(1));
-  args.width = checked_size("the width of x", x.size(2));
-  args.norm = call.norm(weight, bias, eps, args.width);
-  args.out = call.output(out, {args.groups, args.width}, x.scalar_type());
-  if (args.groups > 0) call.target().kernels.norm(args, call);
-}
-
-void mlp_out(Tensor x, OptionalTensor norm_weight, OptionalTensor norm_bias, double eps, Tensor w1,
-             OptionalTensor b1, Tensor w2, OptionalTensor b2, std::vector<int64_t> hidden,
-             bool add_input, std::vector<Tensor> outs) {
-  Call call(x);
-  MlpArgs args{};
-  args.dtype = call.dtype();
-  args.x = call.matrix("x", x, 0, 0);
-  args.rows = x.size(0);
-  args.width = checked_size("the width of x", x.size(1));
-  require(!hidden.empty(), "hidden is empty");
-  const int64_t widest = checked_size("hidden", hidden.back());
-  args.norm = call.norm(norm_weight, norm_bias, eps, args.width);
-  args.fc1 = call.layer("w1", w1, b1, widest, args.width);
-  args.fc2 = call.layer("w2", w2, b2, args.width, widest);
-  args.add_input = add_input;
-  args.cuts = call.cuts(hidden, outs, {args.rows, args.width});
-  if (args.rows > 0) call.target().kernels.mlp(args, call);
-}
-
-RelativePositions relative_positions(Call& call, const OptionalTensor& key_tables,
-                                     const OptionalTensor& value_tables, int64_t grid_rows,
+RelativePositions relative_positions(Call& call, const OptionalView& key_tables,
+                                     const OptionalView& value_tables, int64_t grid_rows,
                                      const AttentionArgs& args) {
   require(key_tables.has_value() == value_tables.has_value(),
           "relative positions need both key_tables and value_tables");
   require(key_tables || grid_rows == 0, "grid_rows needs key_tables");
   if (!key_tables) return {};
-  const auto tables = [&](std::string_view name, const Tensor& tensor) {
+  const auto tables = [&](std::string_view name, const View& tensor) {
     const void* data = call.input(name, tensor, 3);
     require(tensor.is_contiguous() && tensor.size(0) == 2 && tensor.size(1) == kOffsetEntries &&
                 tensor.size(2) == args.head_dim,
@@ -102,7 +38,7 @@ int64_t square_side(const char* what, int64_t tokens) {
   return side;
 }
 
-Windows windows(Call& call, const OptionalTensor& bias, int64_t shift, int64_t heads,
+Windows windows(Call& call, const OptionalView& bias, int64_t shift, int64_t heads,
                 const AttentionArgs& args) {
   require(bias || shift == 0, "a shift needs window_bias");
   if (!bias) return {};
@@ -118,12 +54,74 @@ Windows windows(Call& call, const OptionalTensor& bias, int64_t shift, int64_t h
   return {data, side, size, shift};
 }
 
-void attention_out(Tensor x, OptionalTensor norm_weight, OptionalTensor norm_bias, double eps,
-                   Tensor w_qkv, OptionalTensor b_qkv, Tensor w_out, OptionalTensor b_out,
-                   std::vector<int64_t> num_heads, int64_t head_dim, OptionalTensor key_tables,
-                   OptionalTensor value_tables, int64_t grid_rows, OptionalTensor window_bias,
-                   int64_t shift, int64_t queries, bool add_input, std::vector<Tensor> outs) {
-  Call call(x);
+}  // namespace
+
+void linear(Call& call, const View& x, const OptionalView& norm_weight,
+            const OptionalView& norm_bias, double eps, const View& weight, const OptionalView& bias,
+            bool gelu, const OptionalView& residual, const Output& out) {
+  LinearArgs args{};
+  args.dtype = call.dtype();
+  args.x = call.matrix("x", x, 0, 0);
+  args.rows = x.size(0);
+  args.in_features = checked_size("the width of x", x.size(1));
+  require(out.defined && out.dim() == 2, "the output must be a matrix");
+  args.out_features = checked_size("out_features", out.size(1));
+  args.norm = call.norm(norm_weight, norm_bias, eps, args.in_features);
+  args.layer = call.layer("weight", weight, bias, args.out_features, args.in_features);
+  args.gelu = gelu;
+  args.residual_rows = 1;
+  if (residual && args.rows > 0) {
+    args.residual = call.matrix("residual", *residual, 1, args.out_features);
+    args.residual_rows = residual->size(0);
+    require(args.rows % args.residual_rows == 0, "the ", args.residual_rows,
+            " rows of residual do not divide the ", args.rows, " rows of x");
+  }
+  args.out_fp32 = out.type == ScalarType::Float;
+  args.out = call.output(out, {args.rows, args.out_features},
+                         args.out_fp32 ? ScalarType::Float : call.scalar_type());
+  if (args.rows > 0) call.target().kernels.linear(args, call);
+}
+
+void norm(Call& call, const View& x, const View& weight, const View& bias, double eps,
+          const Output& out) {
+  NormArgs args{};
+  args.dtype = call.dtype();
+  args.x.data = call.input("x", x, 3);
+  args.x.ld = x.stride(1);
+  args.group_ld = x.stride(0);
+  args.groups = x.size(0);
+  args.group_rows = checked_size("the rows of a group", x.size(1));
+  args.width = checked_size("the width of x", x.size(2));
+  args.norm = call.norm(weight, bias, eps, args.width);
+  args.out = call.output(out, {args.groups, args.width}, call.scalar_type());
+  if (args.groups > 0) call.target().kernels.norm(args, call);
+}
+
+void mlp(Call& call, const View& x, const OptionalView& norm_weight, const OptionalView& norm_bias,
+         double eps, const View& w1, const OptionalView& b1, const View& w2, const OptionalView& b2,
+         const std::vector<int64_t>& hidden, bool add_input, const std::vector<Output>& outs) {
+  MlpArgs args{};
+  args.dtype = call.dtype();
+  args.x = call.matrix("x", x, 0, 0);
+  args.rows = x.size(0);
+  args.width = checked_size("the width of x", x.size(1));
+  require(!hidden.empty(), "hidden is empty");
+  const int64_t widest = checked_size("hidden", hidden.back());
+  args.norm = call.norm(norm_weight, norm_bias, eps, args.width);
+  args.fc1 = call.layer("w1", w1, b1, widest, args.width);
+  args.fc2 = call.layer("w2", w2, b2, args.width, widest);
+  args.add_input = add_input;
+  args.cuts = call.cuts(hidden, outs, {args.rows, args.width});
+  if (args.rows > 0) call.target().kernels.mlp(args, call);
+}
+
+void attention(Call& call, const View& x, const OptionalView& norm_weight,
+               const OptionalView& norm_bias, double eps, const View& w_qkv,
+               const OptionalView& b_qkv, const View& w_out, const OptionalView& b_out,
+               const std::vector<int64_t>& num_heads, int64_t head_dim,
+               const OptionalView& key_tables, const OptionalView& value_tables, int64_t grid_rows,
+               const OptionalView& window_bias, int64_t shift, int64_t queries, bool add_input,
+               const std::vector<Output>& outs) {
   AttentionArgs args{};
   args.dtype = call.dtype();
   args.x.data = call.input("x", x, 3);
@@ -150,11 +148,11 @@ void attention_out(Tensor x, OptionalTensor norm_weight, OptionalTensor norm_bia
   if (args.images > 0) call.target().kernels.attention(args, call);
 }
 
-void attend_out(Tensor q, Tensor k, Tensor v, int64_t head_dim, Tensor out) {
-  Call call(q);
+void attend(Call& call, const View& q, const View& k, const View& v, int64_t head_dim,
+            const Output& out) {
   AttendArgs args{};
   args.dtype = call.dtype();
-  require(q.dim() == 3 && k.defined() && k.dim() == 3, "q and k must have 3 dimensions");
+  require(q.dim() == 3 && k.defined && k.dim() == 3, "q and k must have 3 dimensions");
   args.images = q.size(0);
   args.queries = checked_size("the number of queries", q.size(1));
   args.keys = checked_size("the number of keys", k.size(1));
@@ -165,12 +163,12 @@ void attend_out(Tensor q, Tensor k, Tensor v, int64_t head_dim, Tensor out) {
   args.q = call.tokens("q", q, {args.images, args.queries, inner});
   args.k = call.tokens("k", k, {args.images, args.keys, inner});
   args.v = call.tokens("v", v, {args.images, args.keys, inner});
-  args.out = call.output(out, {args.images, args.queries, inner}, q.scalar_type());
+  args.out = call.output(out, {args.images, args.queries, inner}, call.scalar_type());
   if (args.images > 0) call.target().kernels.attend(args, call);
 }
 
-void depthwise_out(Tensor x, Tensor filter, Tensor bias, Tensor residual, bool gelu, Tensor out) {
-  Call call(x);
+void depthwise(Call& call, const View& x, const View& filter, const View& bias,
+               const View& residual, bool gelu, const Output& out) {
   DepthwiseArgs args{};
   args.dtype = call.dtype();
   require(x.dim() == 3, "x must have 3 dimensions, not ", x.dim());
@@ -183,45 +181,8 @@ void depthwise_out(Tensor x, Tensor filter, Tensor bias, Tensor residual, bool g
   args.filter = call.matrix("filter", filter, 9, args.channels);
   args.bias = call.vector("bias", bias, args.channels);
   args.gelu = gelu;
-  args.out = call.output(out, shape, x.scalar_type());
+  args.out = call.output(out, shape, call.scalar_type());
   if (args.images > 0) call.target().kernels.depthwise(args, call);
 }
-
-void implement(torch::stable::detail::StableLibrary& library) {
-  library.impl("linear_out", TORCH_BOX(&linear_out));
-  library.impl("norm_out", TORCH_BOX(&norm_out));
-  library.impl("mlp_out", TORCH_BOX(&mlp_out));
-  library.impl("attention_out", TORCH_BOX(&attention_out));
-  library.impl("attend_out", TORCH_BOX(&attend_out));
-  library.impl("depthwise_out", TORCH_BOX(&depthwise_out));
-}
-
-}  // namespace
-
-// Torch's macros quote their first argument, so S4EXT_NAMESPACE must be expanded before them.
-#define S4EXT_SCHEMAS(space) STABLE_TORCH_LIBRARY_FRAGMENT(space, library)
-#define S4EXT_KERNELS(space, device) STABLE_TORCH_LIBRARY_IMPL(space, device, library)
-
-S4EXT_SCHEMAS(S4EXT_NAMESPACE) {
-  library.def(
-      "linear_out(Tensor x, Tensor? norm_weight, Tensor? norm_bias, float eps, Tensor weight, "
-      "Tensor? bias, bool gelu, Tensor? residual, Tensor(a!) out) -> ()");
-  library.def("norm_out(Tensor x, Tensor weight, Tensor bias, float eps, Tensor(a!) out) -> ()");
-  library.def(
-      "mlp_out(Tensor x, Tensor? norm_weight, Tensor? norm_bias, float eps, Tensor w1, Tensor? b1, "
-      "Tensor w2, Tensor? b2, int[] hidden, bool add_input, Tensor(a!)[] outs) -> ()");
-  library.def(
-      "attention_out(Tensor x, Tensor? norm_weight, Tensor? norm_bias, float eps, Tensor w_qkv, "
-      "Tensor? b_qkv, Tensor w_out, Tensor? b_out, int[] num_heads, int head_dim, "
-      "Tensor? key_tables, Tensor? value_tables, int grid_rows, Tensor? window_bias, int shift, "
-      "int queries, bool add_input, Tensor(a!)[] outs) -> ()");
-  library.def("attend_out(Tensor q, Tensor k, Tensor v, int head_dim, Tensor(a!) out) -> ()");
-  library.def(
-      "depthwise_out(Tensor x, Tensor filter, Tensor bias, Tensor residual, bool gelu, "
-      "Tensor(a!) out) -> ()");
-}
-
-S4EXT_KERNELS(S4EXT_NAMESPACE, CPU) { implement(library); }
-S4EXT_KERNELS(S4EXT_NAMESPACE, CUDA) { implement(library); }
 
 }  // namespace s4ext::bindings

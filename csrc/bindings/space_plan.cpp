@@ -1,4 +1,6 @@
 // The prefix plan, for Python.
+#include <map>
+
 #include "bindings/space_module.h"
 #include "space/plan.h"
 
@@ -21,8 +23,37 @@ void check_steps(const space::StepLists& lists) {
   }
 }
 
-py::tuple prefix_plan(const Array<int32_t>& steps, const Array<int32_t>& sibling_group,
-                      const Array<bool>& first_token_only) {
+// The fields of Plan in s4ext/evaluation/plan.py. Only the distinct tasks become Python objects.
+py::tuple as_arrays(const space::Plan& plan, int64_t subnets) {
+  const size_t count = plan.instructions.size();
+  size_t siblings = 1;
+  for (const auto& each : plan.instructions) siblings = std::max(siblings, each.outputs.size());
+  std::map<std::tuple<const std::vector<int32_t>&, bool, bool>, int64_t> numbers;
+  py::list tasks;
+  Array<int64_t> calls({count, size_t{4}}), outputs({count, siblings}), leaves(subnets);
+  std::fill_n(outputs.mutable_data(), outputs.size(), -1);
+  std::vector<int64_t> writers(plan.slots, -1);
+  int64_t leaf = 0;
+  for (size_t i = 0; i < count; ++i) {
+    const space::Instruction& call = plan.instructions[i];
+    const bool is_last = call.outputs.empty();
+    const auto [task, is_new] =
+        numbers.try_emplace({call.steps, call.first_token_only, is_last}, numbers.size());
+    if (is_new) tasks.append(py::make_tuple(call.steps, call.first_token_only, is_last));
+    const int64_t row[] = {task->second, call.input, call.frees_input, writers[call.input]};
+    std::ranges::copy(row, calls.mutable_data(i));
+    for (size_t j = 0; j < call.outputs.size(); ++j) {
+      *outputs.mutable_data(i, j) = call.outputs[j];
+      writers[call.outputs[j]] = i * siblings + j;
+    }
+    for (const int64_t subnet : call.finished) *leaves.mutable_data(subnet) = leaf;
+    leaf += is_last;
+  }
+  return py::make_tuple(tasks, calls, outputs, leaves, plan.slots);
+}
+
+py::tuple plan_calls(const Array<int32_t>& steps, const Array<int32_t>& sibling_group,
+                     const Array<bool>& first_token_only) {
   require(sibling_group.ndim() == 1, "sibling_group must be a vector");
   require(steps.ndim() == 2 && has_shape(first_token_only, {steps.shape(0), steps.shape(1)}),
           "steps and first_token_only must be matrices of one shape");
@@ -34,19 +65,13 @@ py::tuple prefix_plan(const Array<int32_t>& steps, const Array<int32_t>& sibling
                                first_token_only.data(),
                                {sibling_group.data(), static_cast<size_t>(sibling_group.size())}};
   check_steps(lists);
-  const space::Plan plan = space::prefix_plan(lists);
-  py::list instructions;
-  for (const space::Instruction& i : plan.instructions) {
-    instructions.append(
-        py::make_tuple(i.input, i.steps, i.outputs, i.first_token_only, i.finished, i.frees_input));
-  }
-  return py::make_tuple(instructions, plan.slots);
+  return as_arrays(space::prefix_plan(lists), lists.subnets);
 }
 
 }  // namespace
 
 void bind_plan(py::module_& module) {
-  module.def("prefix_plan", &prefix_plan, py::arg("steps"), py::arg("sibling_group"),
+  module.def("plan_calls", &plan_calls, py::arg("steps"), py::arg("sibling_group"),
              py::arg("first_token_only"));
 }
 

@@ -19,7 +19,7 @@ from s4ext.ops import library
 
 FORMAT = 1
 
-_PACKAGES = ("torch", "numpy", "timm", "safetensors", "pillow", "pyarrow", "pydantic")
+_PACKAGES = ("torch", "triton", "numpy", "timm", "safetensors", "pillow", "pyarrow", "pydantic")
 
 
 def doctor(json: options.Json = False) -> None:
@@ -61,11 +61,16 @@ def _examine() -> dict[str, Any]:
         "checks": [
             # JSON has no NaN, and that is what a broken kernel often gives.
             asdict(check)
-            | {"error": check.error if math.isfinite(check.error) else None, "passed": check.passed}
+            | {"error": _finite(check.error), "allowed": _finite(check.allowed)}
+            | {"passed": check.passed}
             for check in checks
         ],
         "passed": all(check.passed for check in checks),
     }
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None
 
 
 def _version(package: str) -> str | None:
@@ -96,7 +101,8 @@ def _print(report: dict[str, Any]) -> None:
     operators = dict.fromkeys(check["operator"] for check in report["checks"])
     kernels = table("Kernels against float64 PyTorch", "Target", "Type", *operators)
     for row, checks in groupby(report["checks"], lambda check: (check["target"], check["dtype"])):
-        kernels.add_row(*row, *("ok" if check["passed"] else "FAILED" for check in checks))
+        states = {check["operator"]: "ok" if check["passed"] else "FAILED" for check in checks}
+        kernels.add_row(*row, *(states.get(operator, "") for operator in operators))
 
     failures = [
         f"{check['operator']} on {check['target']} in {check['dtype']}: {_cause(check)}"

@@ -1,23 +1,40 @@
-"""Which operators run each kind of step."""
+"""Which operators run a plan, and on which prepared weights."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import cast
 
 import torch
+from torch import Tensor
 
 from s4ext.errors import BackendError, S4Warning
-from s4ext.evaluation.calibration import calibrate, kind_of
+from s4ext.evaluation.calibration import Calibration, check_choices
+from s4ext.evaluation.call_shapes import ByShape, CallShape
+from s4ext.evaluation.contenders import CONTENDERS, contenders_on, operators_of, why_unsupported
+from s4ext.evaluation.moves import Untraceable
+from s4ext.evaluation.plan import Plan, first_shape
+from s4ext.evaluation.program import Program, Routines
+from s4ext.evaluation.walk import walk
 from s4ext.evaluation.weights import PreparedWeights
-from s4ext.families.step import Step
 from s4ext.ops import library
-from s4ext.ops.blas import BLAS
 from s4ext.ops.kernels import Kernels
+from s4ext.ops.operators import Operators
 from s4ext.supernet.network import Network
 
-BACKENDS = ("auto", "native", "torch")
+BACKENDS = ("auto", *CONTENDERS)
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+Walker = Callable[[Tensor], Iterator[Tensor]]
+"""From a batch of first inputs to the logits of a plan's leaves, in groups."""
+
+
+def default_backend(device: torch.device, dtype: torch.dtype) -> str:
+    """ "auto" reads a clock, and on a CPU a score must not depend on timing noise."""
+    return "native" if device.type == "cpu" and dtype in library.DTYPES["cpu"] else "auto"
 
 
 class Backend:
@@ -25,47 +42,61 @@ class Backend:
 
     def __init__(
         self,
-        name: str,
+        name: str | None,
         device: torch.device,
         dtype: torch.dtype | None,
         choices: Mapping[str, str] | None,
     ) -> None:
-        if name not in BACKENDS:
+        if name is not None and name not in BACKENDS:
             raise BackendError(f"backend is one of {', '.join(BACKENDS)}, not {name!r}")
         if dtype is not None and dtype not in _DTYPES:
             raise BackendError(f"dtype is one of {', '.join(map(str, _DTYPES))}, not {dtype!r}")
+        check_choices(choices)
         self.device = device
-        self.dtype = dtype or library.fastest_dtype(device)
-        self.choices = dict(choices) if choices and name == "auto" else None
-        self.kernels = Kernels()
-        self._name = name
-        obstacle = library.why_unsupported(device, self.dtype)
-        if obstacle and name == "native":
+        self.dtype = dtype = dtype or library.fastest_dtype(device)
+        name = name or ("auto" if choices else default_backend(device, dtype))
+        if name != "auto" and (obstacle := why_unsupported(name, device, dtype)):
             raise BackendError(f'{obstacle}. backend="torch" runs anywhere.')
-        if obstacle and name == "auto":
-            self._name, self.choices = "torch", None
-            if (device.type, self.dtype) != ("cuda", torch.float32):
-                warnings.warn(f"{obstacle}: using PyTorch", S4Warning, stacklevel=4)
+        names = self._for_auto() if name == "auto" else [name]
+        self.contenders = {each: operators_of(each) for each in names}
+        self.calibration = Calibration(device, dtype, choices or {}) if len(names) > 1 else None
+        self._mixed = cast(Operators, ByShape(self._chosen_for))
+
+    def _for_auto(self) -> list[str]:
+        if (self.device.type, self.dtype) == ("cuda", torch.float32):
+            return ["torch"]
+        names = contenders_on(self.device, self.dtype)
+        if obstacle := why_unsupported("native", self.device, self.dtype):
+            others = "PyTorch and Triton" if "triton" in names else "PyTorch"
+            warnings.warn(f"{obstacle}: using {others}", S4Warning, stacklevel=5)
+        return names
+
+    def _chosen_for(self, shape: CallShape, x: Tensor) -> Operators:
+        assert self.calibration
+        return self.contenders[self.calibration.chosen.get(shape, "torch")]
+
+    @property
+    def _in_use(self) -> str:
+        """A contender, "mixed", or "auto" until it has chosen."""
+        if not self.calibration:
+            return next(iter(self.contenders))
+        used = set(self.calibration.chosen.values()) or {"auto"}
+        return used.pop() if len(used) == 1 else "mixed"
 
     @property
     def name(self) -> str:
-        used = set(self.choices.values()) if self.choices else {self._name}
-        return f"{used.pop() if len(used) == 1 else 'mixed'}-{self.device.type}"
+        return f"{self._in_use}-{self.device.type}"
 
     @property
-    def undecided(self) -> bool:
-        return self._name == "auto" and self.choices is None
+    def operators(self) -> Operators:
+        return self.contenders.get(self._in_use, self._mixed)
 
-    def is_native(self, step: Step) -> bool:
-        return (self.choices or {}).get(kind_of(step), self._name) != "torch"
-
-    def weight_bytes(self, network: Network) -> int:
-        """A bound on the prepared weights, with their padding and one cast in progress."""
-        sizes = [parameter.numel() for parameter in network.parameters()] + network.slice_sizes
-        packs = self.device.type == "cpu" and self._name != "torch"
-        widened = packs and library.fastest_dtype(self.device) == torch.float32
-        element = torch.float32.itemsize if widened else self.dtype.itemsize
-        return (sum(sizes) * 9 // 8 + 2 * max(sizes)) * element
+    @property
+    def choices(self) -> dict[str, str] | None:
+        if not self.calibration:
+            return None
+        chosen = {str(shape): name for shape, name in self.calibration.chosen.items()}
+        return self.calibration.given | chosen or None
 
 
 class Session:
@@ -74,12 +105,29 @@ class Session:
     def __init__(self, network: Network, backend: Backend) -> None:
         self.backend = backend
         self._network = network
-        self._native = PreparedWeights(network, backend.kernels, backend.dtype)
-        self._pytorch = PreparedWeights(network, BLAS, backend.dtype)
+        self._weights: PreparedWeights | None = None
 
-    def decide(self, steps: Sequence[Step], batch: int) -> None:
-        backend = self.backend
-        backend.choices = calibrate(self._network, steps, self._native, backend.dtype, batch)
+    @cached_property
+    def weight_bytes(self) -> int:
+        """A bound on the prepared weights, with their padding and one cast in progress."""
+        network, backend = self._network, self.backend
+        sizes = [parameter.numel() for parameter in network.parameters()] + network.slice_sizes
+        packs = backend.device.type == "cpu" and "native" in backend.contenders
+        widened = packs and library.fastest_dtype(backend.device) == torch.float32
+        element = torch.float32.itemsize if widened else backend.dtype.itemsize
+        return (sum(sizes) * 9 // 8 + 2 * max(sizes)) * element
 
-    def weights_for(self, step: Step) -> PreparedWeights:
-        return self._native if self.backend.is_native(step) else self._pytorch
+    def walker(self, plan: Plan) -> Walker:
+        """In C++ if the plan takes the native kernels alone, and else in Python."""
+        ops = self.backend.operators
+        if not self._weights or self._weights.ops is not ops:
+            self._weights = PreparedWeights(self._network, ops, self.backend.dtype)
+        if isinstance(ops, Kernels):
+            with suppress(Untraceable):
+                program = Program(plan, first_shape(self._network), self._routines, self._weights)
+                return partial(program.walk, ops)
+        return partial(walk, plan, self._weights)
+
+    @cached_property
+    def _routines(self) -> Routines:
+        return Routines.of(self._network, self.backend.dtype)

@@ -9,12 +9,10 @@ import torch
 
 from s4ext.devices import free_gpu_bytes
 from s4ext.errors import S4Error
-from s4ext.evaluation.plan import Plan
+from s4ext.evaluation.plan import LEAVES_AT_ONCE, Plan
 from s4ext.families.step import Step, widest_sides
+from s4ext.ops.pytorch import MAX_GRID_SIDE
 from s4ext.supernet.network import Network
-
-LEAVES_AT_ONCE = 32
-"""Logits are scored in groups, so that a device is not kept waiting on many tiny operations."""
 
 _MIB = 1 << 20
 # The largest activation should stay in the last-level cache from one step to the next.
@@ -31,7 +29,7 @@ def preferred_batch(steps: Sequence[Step], device: torch.device, dtype: torch.dt
     steps = [*steps, *widest_sides(steps)]
     image_bytes = max(step.output_elements for step in steps if step.params) * dtype.itemsize
     if device.type != "cpu":
-        return max(_ACTIVATION_BYTES_ON_GPU // image_bytes, 1)
+        return min(max(_ACTIVATION_BYTES_ON_GPU // image_bytes, 1), MAX_GRID_SIDE)
     return max(_ACTIVATION_BYTES_PER_THREAD // image_bytes, 1) * torch.get_num_threads()
 
 

@@ -1,123 +1,109 @@
-"""The `auto` back end: checks the kernels on this device, times them, and keeps the faster."""
+"""The `auto` back end: for each call shape, the fastest contender that passed its check."""
 
 from __future__ import annotations
 
-import math
 import warnings
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 import torch
-from torch import Tensor
 
 from s4ext.errors import BackendError, S4Warning
-from s4ext.evaluation.retry import is_out_of_memory
-from s4ext.evaluation.timing import fastest_runs
-from s4ext.evaluation.weights import PreparedWeights
-from s4ext.families.step import SideOutputs, Step, widest_sides
-from s4ext.ops.pytorch import PYTORCH
-from s4ext.ops.tolerance import allowed_error, largest_error
+from s4ext.evaluation.call_shapes import CallShape
+from s4ext.evaluation.census import Use, census
+from s4ext.evaluation.contenders import CONTENDERS
+from s4ext.evaluation.probe import ProbeError, Verdict
+from s4ext.evaluation.verdicts import verdicts, verdicts_path
 from s4ext.supernet.network import Network
 
-_CHECKED_IMAGES = [0, -1]
-_TIMED_RUNS = 4
-# In real use a GPU has work queued, which hides the time that a launch takes.
-_QUEUED_CALLS = 10
-# Only the kernels give the same bits in every batch, so PyTorch must win by more than timing noise:
-# by this share of the step's time, and by this share of a whole subnet's.
-_STEP_MARGIN, _SUBNET_MARGIN = 0.1, 0.02
+# Only the native kernels give the same bits in every batch, and run with no Python between steps.
+# So another contender must win by more than timing noise: on its shape, and over all of them.
+_SHAPE_MARGIN, _TOTAL_MARGIN = 0.05, 0.03
 
 
-def kind_of(step: Step) -> str:
-    return type(step).__name__.lower()
-
-
-def check_choices(choices: Mapping[str, str] | None, network: Network) -> None:
-    """Refuse any choices but those that `calibrate` could make for this network."""
-    if not choices:
-        return
-    steps = network.steps(network.typical_subnet)
-    kinds = {kind_of(step) for step in [*steps, *widest_sides(steps)] if step.params}
-    complete = isinstance(choices, Mapping) and choices.keys() == kinds
-    if not complete or any(choice not in ("native", "torch") for choice in choices.values()):
+def check_choices(choices: Mapping[str, str] | None) -> None:
+    is_mapping = isinstance(choices, Mapping)
+    if choices and not (is_mapping and all(choice in CONTENDERS for choice in choices.values())):
         raise BackendError(
-            f'choices are "native" or "torch" for each of {", ".join(sorted(kinds))}, '
-            f"not {choices!r}"
+            f"choices give each shape one of {', '.join(CONTENDERS)}, as another evaluator's "
+            f"`choices` do, not {choices!r:.200}"
         )
 
 
-def _each(change: Callable[[Tensor], Tensor], x: Any) -> Any:
-    return tuple(map(change, x)) if isinstance(x, tuple) else change(x)
+class Calibration:
+    """The choices so far, on one device and in one type. `given` ones stand if they pass here."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, given: Mapping[str, str]) -> None:
+        self._device, self._dtype = device, dtype
+        self.given = dict(given)
+        self.chosen: dict[CallShape, str] = {}
+        self.verdicts: dict[CallShape, Verdict] = {}
+        self._images: dict[int, int] = {}
+        self._warned: set[object] = set()
+        self._can_probe = True
+
+    def cover(self, network: Network, widths: Iterable[int], images: int, share: bool) -> None:
+        """Choose for all subnets of these widths, in batches of up to so many images."""
+        widths = sorted(width for width in widths if self._images.get(width, 0) < images)
+        if not widths:
+            return
+        uses = census(network, widths, self._dtype, share)
+        found = self._verdicts({shape: images * use.batch_per_image for shape, use in uses.items()})
+        choices = dict.fromkeys(uses, "torch") | _fastest(found, uses)
+        for shape, verdict in found.items():
+            # Another width may have met this shape, and its scores must stay as they were.
+            if self.verdicts.get(shape) == verdict:
+                choices[shape] = self.chosen[shape]
+            if self.given.get(str(shape)) in verdict.seconds:
+                choices[shape] = self.given[str(shape)]
+        self.chosen |= choices
+        self.verdicts |= found
+        self._images |= dict.fromkeys(widths, images)
+        self._warn_of_faults(found)
+
+    def _verdicts(self, batches: Mapping[CallShape, int]) -> dict[CallShape, Verdict]:
+        found: dict[CallShape, Verdict] = {}
+        try:
+            found.update(verdicts(batches, self._device, self._dtype) if self._can_probe else ())
+        except (ProbeError, OSError) as error:
+            self._can_probe = False
+            _warn(f"the kernels could not be checked on {self._device} ({error}): using PyTorch")
+        return found
+
+    def _warn_of_faults(self, found: Mapping[CallShape, Verdict]) -> None:
+        faults = {
+            (contender, shape.operator): fault
+            for shape, verdict in found.items()
+            for contender, fault in verdict.faults.items()
+            if self.given.get(str(shape), contender) == contender
+            and (contender, shape.operator) not in self._warned
+        }
+        if faults:
+            self._warned.update(faults)
+            names = " and ".join(" ".join(pair) for pair in faults)
+            _warn(
+                f"the {names} kernels failed their check on {self._device} "
+                f"({next(iter(faults.values()))}), so others take their place. Delete "
+                f"{verdicts_path(self._device, self._dtype)} to check them again"
+            )
 
 
-def _fault(
-    network: Network, step: Step, x: Any, native: PreparedWeights, pytorch: PreparedWeights
-) -> str | None:
-    """What is wrong with the kernels' result for this step, if anything.
-
-    They run on the whole batch, since its size decides which kernels a GPU launches.
-    """
-    few = _each(lambda tensor: tensor[_CHECKED_IMAGES], x)
-    in_float64 = PreparedWeights(network, PYTORCH, torch.float64)
-    exact = step.run(PYTORCH, in_float64, _each(Tensor.double, few))
-    allowed = allowed_error(step.run(PYTORCH, pytorch, few), exact, native.dtype)
-    try:
-        error = largest_error(step.run(native.ops, native, x)[_CHECKED_IMAGES], exact)
-    except RuntimeError as failure:
-        if is_out_of_memory(failure):
-            raise
-        return str(failure)
-    # Weights that are not finite say nothing about the kernels, and are reported with the logits.
-    if error <= allowed or not math.isfinite(allowed):
-        return None
-    return f"the error is {error:.3g}, and {allowed:.3g} is allowed"
+def _warn(message: str) -> None:
+    warnings.warn(message, S4Warning, stacklevel=2)
 
 
-def calibrate(
-    network: Network,
-    steps: Sequence[Step],
-    native: PreparedWeights,
-    dtype: torch.dtype,
-    batch: int,
-) -> dict[str, str]:
-    """ "native" or "torch" for each kind of step in this subnet."""
-    family, device = network.family, next(network.parameters()).device
-    pytorch = PreparedWeights(network, PYTORCH, dtype)
-    image = (family.in_chans, family.image_size, family.image_size)
-    shape = (batch, *(network.front_end.shape if network.front_end else image))
-    x = torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(
-        device, dtype
-    )
+def _fastest(
+    found: Mapping[CallShape, Verdict], uses: Mapping[CallShape, Use]
+) -> dict[CallShape, str]:
+    def best(seconds: Mapping[str, float]) -> str:
+        return min(
+            seconds, key=lambda name: seconds[name] * (1 - _SHAPE_MARGIN * (name == "native"))
+        )
 
-    calls = 1 if device.type == "cpu" else _QUEUED_CALLS
-    occurrences = Counter(map(kind_of, [*steps, *widest_sides(steps)]))
-    choices: dict[str, str] = {}
-    seconds: dict[str, list[float]] = {}
+    def total(choices: Mapping[CallShape, str]) -> float:
+        return sum(uses[shape].calls * found[shape].seconds[choices[shape]] for shape in found)
 
-    def run(step: Step, x: Any) -> Tensor:
-        kind = kind_of(step)
-        if step.params and kind not in choices:
-            fault = _fault(network, step, x, native, pytorch)
-            choices[kind] = "torch" if fault else "native"
-            if fault:
-                message = f"the native {kind} kernels failed their check on {device} ({fault})"
-                warnings.warn(f"{message}: using PyTorch for them", S4Warning, stacklevel=2)
-            else:
-                works = [partial(step.run, each.ops, each, x) for each in (native, pytorch)]
-                fastest = fastest_runs(works, device, _TIMED_RUNS, calls)
-                seconds[kind] = [occurrences[kind] * each for each in fastest]
-        weights = native if choices.get(kind) == "native" else pytorch
-        return step.run(weights.ops, weights, x)
-
-    sides = SideOutputs(widest_sides(steps), partial(run, x=x))
-    for step in steps:
-        x = run(step, sides.with_input(step, x))
-
-    total = sum(map(min, seconds.values()))
-    for kind, (native_seconds, torch_seconds) in seconds.items():
-        margin = max(_STEP_MARGIN * native_seconds, _SUBNET_MARGIN * total)
-        if torch_seconds < native_seconds - margin:
-            choices[kind] = "torch"
-    return choices
+    mixed = {shape: best(verdict.seconds) for shape, verdict in found.items()}
+    if any("native" not in verdict.seconds for verdict in found.values()):
+        return mixed
+    native = dict.fromkeys(found, "native")
+    return mixed if total(mixed) < (1 - _TOTAL_MARGIN) * total(native) else native

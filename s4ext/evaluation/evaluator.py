@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -18,15 +17,13 @@ from s4ext.data.source import ImageSource, as_source, as_tensor, check_labels
 from s4ext.errors import S4Error
 from s4ext.evaluation import metrics
 from s4ext.evaluation.backend import Backend, Session
-from s4ext.evaluation.batching import LEAVES_AT_ONCE, Memory, even_batch, preferred_batch
+from s4ext.evaluation.batching import Memory, even_batch, preferred_batch
 from s4ext.evaluation.by_class import ClassAccuracy
-from s4ext.evaluation.calibration import check_choices
 from s4ext.evaluation.features import FeatureSource
-from s4ext.evaluation.plan import Plan, StepTable
+from s4ext.evaluation.plan import LEAVES_AT_ONCE, Plan, StepTable
 from s4ext.evaluation.retry import BatchCeiling, explaining_lack_of_memory
 from s4ext.evaluation.scorer import Scorer
 from s4ext.evaluation.selection import Selection
-from s4ext.evaluation.walk import walk
 from s4ext.space import Subnet
 from s4ext.space.values import checked_integer
 from s4ext.supernet.network import Network
@@ -44,11 +41,12 @@ class Evaluator:
     Args:
         supernet: a `Supernet`, or a `Model` to score as its own subnet.
         dtype: the type to compute in. The default is the device's fastest.
-        backend: "native" (our kernels, or an error), "torch", or "auto", which checks and times
-            both on first use and keeps the faster for each kind of step.
+        backend: "native" (our kernels), "triton" or "torch", each of which runs or raises; or
+            "auto", which checks and times them all on first use, and keeps the fastest for each
+            shape. The default is "native" on a CPU, and "auto" on a GPU.
         memory_limit: bytes of working memory on the device, results aside.
         batch_size: the most images to run at once. The default suits the device.
-        choices: an earlier evaluator's `choices`, for "auto" to repeat instead of timing.
+        choices: an earlier evaluator's `choices`, for "auto" to repeat whatever the timing.
         share: False runs each subnet alone and in full, for comparison.
     """
 
@@ -56,7 +54,7 @@ class Evaluator:
         self,
         supernet: Network,
         dtype: torch.dtype | None = None,
-        backend: str = "auto",
+        backend: str | None = None,
         *,
         memory_limit: int | None = None,
         batch_size: int | None = None,
@@ -75,10 +73,12 @@ class Evaluator:
         self._share = share
         self._ceiling = BatchCeiling()
         self._requested = backend, dtype
-        check_choices(choices, supernet)
         self._backend = Backend(backend, self.device, dtype, choices)
         # One entry for each open `frozen()`. Those of different threads may close in any order.
         self._frozen: list[Session] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_frozen": []}
 
     @property
     def device(self) -> torch.device:
@@ -95,16 +95,19 @@ class Evaluator:
 
     @property
     def choices(self) -> dict[str, str] | None:
-        """What "auto" chose for each kind of step."""
-        choices = self._current_backend().choices
-        return choices and dict(choices)
+        """What "auto" chose for each shape of call."""
+        return self._current_backend().choices
 
-    def logits(self, subnets: SubnetList, images: Tensor) -> Tensor:
-        """float32 of [subnets, images, classes], on the supernet's device."""
+    def logits(self, subnets: SubnetList, images: Any) -> Tensor:
+        """float32 of [subnets, images, classes], on the supernet's device.
+
+        `images` is a tensor, or any data that `accuracy` takes, with labels or without.
+        """
         images = as_tensor(images, "images") if isinstance(images, np.ndarray) else images
-        self.supernet.check_images(images)
+        if isinstance(images, Tensor):
+            self.supernet.check_images(images)
         metric = metrics.all_logits(self.supernet.family.num_classes)
-        return self._evaluate(subnets, Selection.of_images(images), metric)
+        return self._evaluate(subnets, Selection(self._source(images, labelled=False)), metric)
 
     def accuracy(self, subnets: SubnetList, data: Any, top_k: int = 1) -> NDArray[np.float64]:
         """Each subnet's share of images whose label is among its `top_k` classes."""
@@ -173,20 +176,20 @@ class Evaluator:
     def _session(self) -> Session:
         return next(iter(self._frozen), None) or Session(self.supernet, self._current_backend())
 
-    def _memory(self) -> Memory:
-        backend = self._current_backend()
-        weight_bytes = backend.weight_bytes(self.supernet)
-        return Memory(self.supernet, backend.device, backend.dtype, weight_bytes, self._limit)
+    def _memory(self, session: Session | None = None) -> Memory:
+        session = session or self._session()
+        device, dtype = session.backend.device, session.backend.dtype
+        return Memory(self.supernet, device, dtype, session.weight_bytes, self._limit)
 
-    def _source(self, data: Any) -> ImageSource:
-        if isinstance(data, ImageSource):
-            return data
+    def _source(self, data: Any, labelled: bool = True) -> ImageSource:
         family = self.supernet.family
         return as_source(
             data,
             num_classes=family.num_classes,
             channels=family.in_chans,
             image_size=family.image_size,
+            class_names=self.supernet.class_names,
+            labelled=labelled,
         )
 
     def _resident(self, data: Any) -> ImageSource:
@@ -210,33 +213,43 @@ class Evaluator:
             raise S4Error(
                 f"subnets must be a Subnet or a list of them, not {type(subnets).__name__}"
             )
-        table = StepTable(self.supernet, [subnets] if isinstance(subnets, Subnet) else subnets)
+        subnets = [subnets] if isinstance(subnets, Subnet) else list(subnets)
+        table = StepTable(self.supernet, subnets)
         if images.features is None and not table.fits_one_plan:
             images = replace(images, features=self._features(images.source))
         session, device = self._session(), self.device
         with explaining_lack_of_memory(device), torch.autocast(device.type, enabled=False):
             results = metric.zeros(len(table), images.count, device)
             for plan in table.plans(self._share) if images.count else ():
+                batch = self._batch(plan, subnets, images, session)
                 run = partial(self._run_plan, plan, images, metric, session)
-                by_leaf = self._ceiling.run(run, self._batch(plan, images, session), device)
+                by_leaf = self._ceiling.run(run, batch, device)
                 results[torch.from_numpy(plan.subnets)] = by_leaf[torch.from_numpy(plan.leaves)]
         return results
 
-    def _batch(self, plan: Plan, images: Selection, session: Session) -> int:
-        backend, memory = session.backend, self._memory()
-        most = memory.largest_batch(plan, images.image_elements())
-        if backend.undecided:
-            steps = self.supernet.steps(self.supernet.typical_subnet)
-            timed = min(preferred_batch(steps, backend.device, backend.dtype), most)
-            self._ceiling.run(partial(session.decide, steps), timed, backend.device)
-        wanted = self._batch_size or preferred_batch(plan.steps, backend.device, backend.dtype)
-        return even_batch(images.count, min(wanted, most), backend.device)
+    def _batch(
+        self, plan: Plan, subnets: Sequence[Subnet], images: Selection, session: Session
+    ) -> int:
+        """Under "auto", the kernels have then been checked on batches of that size."""
+        backend, network = session.backend, self.supernet
+        steps = plan.steps
+        if backend.calibration:
+            # One size for all plans, so that one probe serves them all.
+            steps = [step for each in network.covering_subnets for step in network.steps(each)]
+        wanted = self._batch_size or images.source.batch_size
+        wanted = wanted or preferred_batch(steps, backend.device, backend.dtype)
+        most = self._memory(session).largest_batch(plan, images.image_elements())
+        most = min(wanted, most, max(len(images.source), images.count))
+        if backend.calibration:
+            widths = {subnet.embed_dim for subnet in subnets}
+            backend.calibration.cover(network, widths, most, self._share)
+        return even_batch(images.count, most, backend.device)
 
     def _run_plan(
         self, plan: Plan, images: Selection, metric: metrics.Metric, session: Session, size: int
     ) -> Tensor:
         device, dtype = session.backend.device, session.backend.dtype
-        classes = self.supernet.family.num_classes
+        classes, walker = self.supernet.family.num_classes, session.walker(plan)
         results = metric.zeros(plan.leaf_count, images.count, device)
         # Both are read once, at the end, so that the host never waits for a GPU in between.
         checksum = torch.zeros((), dtype=torch.float64, device=device)
@@ -248,10 +261,9 @@ class Evaluator:
                 label_range = torch.stack(torch.cat([label_range, labels]).aminmax())
             if images.features is None:
                 batch = self.supernet.first_input(batch, dtype)
-            leaves = walk(plan, batch, session.weights_for)
+            groups = walker(batch)
             del batch
-            for first in range(0, plan.leaf_count, LEAVES_AT_ONCE):
-                logits = torch.stack(list(islice(leaves, LEAVES_AT_ONCE)))
+            for first, logits in zip(range(0, len(results), LEAVES_AT_ONCE), groups, strict=True):
                 metric.add(results[first : first + LEAVES_AT_ONCE], span, logits, labels)
                 checksum += logits.sum()
         check_labels(label_range.cpu(), classes)

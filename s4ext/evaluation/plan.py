@@ -4,31 +4,46 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from s4ext import _space
-from s4ext.families.step import Branch, Side, Step, first_token_flags, widest_sides
+from s4ext.families.step import Branch, Side, Step, Weights, widest_sides
+from s4ext.ops.operators import Operators
 from s4ext.space import Subnet
 from s4ext.supernet.network import Network
 
 _NONE = -1
 # Bounds a plan's own memory. Subnets are sorted first, so little sharing is lost at a border.
 _SUBNETS_PER_PLAN = 4096
+LEAVES_AT_ONCE = 32
+"""Logits are scored in groups, so that a device is not kept waiting on many tiny operations."""
 
 
-class Call(NamedTuple):
-    """Runs `step`, with its smaller siblings, on the activation in slot `input`."""
+def first_shape(network: Network) -> tuple[int, ...]:
+    """What a plan's first steps read, for one image."""
+    family, front_end = network.family, network.front_end
+    return front_end.shape if front_end else (family.in_chans, family.image_size, family.image_size)
+
+
+class Task(NamedTuple):
+    """A step with its smaller siblings. A plan runs it on many inputs."""
 
     step: Step
-    sibling_sizes: tuple[int, ...]
-    first_token_only: bool
-    input: int
-    frees_input: bool
-    outputs: list[int]
-    """A slot for each sibling. With none, the output is the plan's next logits."""
+    sibling_sizes: tuple[int, ...] = ()
+    first_token_only: bool = False
+    is_last: bool = False
+    """Whether its output is the plan's next logits."""
+
+    def run(self, ops: Operators, weights: Weights, x: Any) -> list[Tensor]:
+        if not isinstance(self.step, Branch):
+            return [self.step.run(ops, weights, x)]
+        sizes, narrow = self.sibling_sizes, self.first_token_only
+        return self.step.run_siblings(ops, weights, x, sizes, first_token_only=narrow)
 
     @property
     def macs(self) -> int:
@@ -41,9 +56,16 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    calls: list[Call]
+    """Activations live in numbered slots. Slot 0 starts with the images."""
+
+    tasks: list[Task]
+    calls: NDArray[np.int64]
+    """A row for each call, in order: its task, the slot that it reads, whether it is the last to,
+    and where in `outputs.flat` that slot was written (-1 for the images)."""
+    outputs: NDArray[np.int64]
+    """For each call, a slot for each sibling, and then -1. A last step has none."""
     steps: list[Step]
-    """The distinct steps of `calls`."""
+    """The distinct steps of `tasks`."""
     sides: list[Side]
     """Computed once, before the calls."""
     slots: int
@@ -59,28 +81,35 @@ class Plan:
     @property
     def macs(self) -> int:
         """The multiply-adds that are executed for one image."""
-        return sum(call.macs for call in self.calls) + sum(side.macs for side in self.sides)
+        counted = zip(self.tasks, np.bincount(self.calls[:, 0]).tolist(), strict=True)
+        return sum(task.macs * n for task, n in counted) + sum(side.macs for side in self.sides)
+
+
+def _size(step: Step) -> int:
+    return step.size if isinstance(step, Branch) else 0
 
 
 class StepTable:
     """Subnets as rows of step numbers. Among siblings, a larger step has a higher number."""
 
     def __init__(self, network: Network, subnets: Sequence[Subnet]) -> None:
-        numbers: dict[Step, int] = {}
-        rows, flags = [], []
-        for subnet in subnets:
-            steps = network.steps(subnet)
-            rows.append([numbers.setdefault(step, len(numbers)) for step in steps])
-            flags.append(first_token_flags(steps))
-        self.steps = sorted(numbers, key=lambda step: step.size if isinstance(step, Branch) else 0)
-        renumbered = np.argsort([numbers[step] for step in self.steps])
+        lists = [network.steps(subnet) for subnet in subnets]
+        # Families hand out the same objects again and again, and hashing a step is slow.
+        every = list(chain.from_iterable(lists))
+        addresses = np.fromiter(map(id, every), np.intp, len(every))
+        _, firsts, objects = np.unique(addresses, return_index=True, return_inverse=True)
+        distinct = dict.fromkeys(every[first] for first in np.sort(firsts))
+        self.steps = sorted(distinct, key=_size)
+        self._sizes = list(map(_size, self.steps))
+        numbers = {step: number for number, step in enumerate(self.steps)}
 
-        shape = (len(rows), max(map(len, rows), default=0))
-        self._rows = np.full(shape, _NONE, np.int32)
-        self._first_token_only = np.zeros(shape, np.bool_)
-        for i, (row, row_flags) in enumerate(zip(rows, flags, strict=True)):
-            self._rows[i, : len(row)] = renumbered[row]
-            self._first_token_only[i, : len(row)] = row_flags
+        lengths = np.array([len(steps) for steps in lists], np.intp)
+        is_step = np.arange(lengths.max(initial=0)) < lengths[:, None]
+        self._rows = np.full(is_step.shape, _NONE, np.int32)
+        self._rows[is_step] = np.array([numbers[every[first]] for first in firsts], np.int32)[
+            objects
+        ]
+        self._first_token_only = self._first_token_flags()
 
         groups: dict[Hashable, int] = {}
         self._sibling_groups = np.array(
@@ -90,6 +119,21 @@ class StepTable:
             ],
             np.int32,
         )
+
+    def _first_token_flags(self) -> NDArray[np.bool_]:
+        """For each step of each subnet, whether those after it read only token 0 of its output."""
+        # One more row of each table answers for _NONE.
+        is_branch = np.array([isinstance(step, Branch) for step in self.steps] + [False])
+        reads = [
+            [step.reads_first_token_only(flag) for flag in (False, True)] for step in self.steps
+        ]
+        reads_only = np.array([*reads, [False, False]])
+        flags, enough = np.zeros(self._rows.shape, np.bool_), np.zeros(len(self), np.bool_)
+        for place in reversed(range(self._rows.shape[1])):
+            numbers = self._rows[:, place]
+            flags[:, place] = enough & is_branch[numbers]
+            enough = reads_only[numbers, flags[:, place].astype(np.intp)]
+        return flags
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -109,19 +153,12 @@ class StepTable:
             yield self._plan(subnets, self._first_token_only[subnets] & share)
 
     def _plan(self, subnets: NDArray[np.intp], first_token_only: NDArray[np.bool_]) -> Plan:
-        instructions, slots = _space.prefix_plan(
+        kinds, calls, outputs, leaves, slots = _space.plan_calls(
             self._rows[subnets], self._sibling_groups, first_token_only
         )
-        calls = []
-        leaves, leaf = np.empty(len(subnets), np.intp), 0
-        for source, numbers, outputs, narrow, finished, frees_input in instructions:
-            steps = [self.steps[number] for number in numbers]
-            sizes = tuple(step.size for step in steps if isinstance(step, Branch))
-            calls.append(Call(steps[-1], sizes, narrow, source, frees_input, outputs))
-            if finished:
-                leaves[finished] = leaf
-                leaf += 1
-        distinct = [
-            self.steps[number] for number in {numbers[-1] for _, numbers, *_ in instructions}
+        tasks = [
+            Task(self.steps[numbers[-1]], tuple(map(self._sizes.__getitem__, numbers)), *flags)
+            for numbers, *flags in kinds
         ]
-        return Plan(calls, distinct, widest_sides(distinct), slots, subnets, leaves)
+        steps = [self.steps[number] for number in {numbers[-1] for numbers, *_ in kinds}]
+        return Plan(tasks, calls, outputs, steps, widest_sides(steps), slots, subnets, leaves)

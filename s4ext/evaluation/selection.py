@@ -10,7 +10,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from s4ext.data.source import ImageSource, TensorSource, to_device
+from s4ext.data.source import ImageSource, to_device
 from s4ext.errors import S4Error
 
 
@@ -38,10 +38,6 @@ class Selection:
         cls, source: ImageSource, indices: ArrayLike | None, features: ImageSource | None = None
     ) -> Selection:
         return cls(source, None if indices is None else _positions(indices), features)
-
-    @classmethod
-    def of_images(cls, images: Tensor) -> Selection:
-        return cls(TensorSource(images, images.new_zeros(len(images), dtype=torch.int64)))
 
     @property
     def count(self) -> int:

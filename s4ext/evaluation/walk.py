@@ -1,39 +1,34 @@
-"""Runs a plan on one batch of images."""
+"""Runs a plan on one batch of images, a step at a time in Python."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from itertools import islice
 
+import torch
 from torch import Tensor
 
-from s4ext.evaluation.plan import Plan
+from s4ext.evaluation.plan import LEAVES_AT_ONCE, Plan
 from s4ext.evaluation.weights import PreparedWeights
-from s4ext.families.step import Branch, SideOutputs, Step
+from s4ext.families.step import SideOutputs
 
 
-def walk(
-    plan: Plan, images: Tensor, weights_for: Callable[[Step], PreparedWeights]
-) -> Iterator[Tensor]:
-    """Yields the logits of each of the plan's leaves, in order."""
-    slots = {0: images}
+def walk(plan: Plan, weights: PreparedWeights, images: Tensor) -> Iterator[Tensor]:
+    """Yields the logits of the plan's leaves in groups, [leaves, images, classes]."""
+    leaves = _leaves(plan, weights, {0: images})
     del images
+    while group := list(islice(leaves, LEAVES_AT_ONCE)):
+        yield torch.stack(group)
 
-    def run_side(side: Step) -> Tensor:
-        weights = weights_for(side)
-        return side.run(weights.ops, weights, slots[0])
 
-    sides = SideOutputs(plan.sides, run_side)
-    for step, sizes, first_token_only, source, frees_input, outputs in plan.calls:
-        x = sides.with_input(step, slots.pop(source) if frees_input else slots[source])
-        weights = weights_for(step)
-        if isinstance(step, Branch):
-            results = step.run_siblings(
-                weights.ops, weights, x, sizes, first_token_only=first_token_only
-            )
-        else:
-            results = [step.run(weights.ops, weights, x)]
-        if outputs:
-            slots.update(zip(outputs, results, strict=True))
-        else:
+def _leaves(plan: Plan, weights: PreparedWeights, slots: dict[int, Tensor]) -> Iterator[Tensor]:
+    sides = SideOutputs(plan.sides, lambda side: side.run(weights.ops, weights, slots[0]))
+    calls = zip(plan.calls.tolist(), plan.outputs.tolist(), strict=True)
+    for (number, source, frees_input, _), outputs in calls:
+        task, x = plan.tasks[number], slots.pop(source) if frees_input else slots[source]
+        results = task.run(weights.ops, weights, sides.with_input(task.step, x))
+        if task.is_last:
             yield results[0]
+        else:
+            slots.update(zip(outputs, results, strict=False))
         del x, results

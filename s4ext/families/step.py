@@ -185,13 +185,3 @@ class SideOutputs:
         if not (sides := step.sides()):
             return x
         return x, *(self._outputs[side.sibling_key][..., : side.size] for side in sides)
-
-
-def first_token_flags(steps: Sequence[Step]) -> list[bool]:
-    """For each step of a subnet, whether the steps after it read only token 0 of its output."""
-    flags = []
-    enough = False
-    for step in reversed(steps):
-        flags.append(enough and isinstance(step, Branch))
-        enough = step.reads_first_token_only(flags[-1])
-    return flags[::-1]

@@ -2,41 +2,52 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from s4ext.errors import S4Error
-from s4ext.ops import library  # noqa: F401  (registers the operators)
+from s4ext.ops.library import OPERATORS
 from s4ext.ops.operands import Layer, Norm, RelativePositions, Stencil, Windows, align_rows
 from s4ext.ops.pytorch import patches
 
-_NO_NORM = (None, None, 0.0)
 _NO_POSITIONS = (None, None, 0)
 _NO_WINDOWS = (None, 0)
 
 
-def _call(operator: Callable[..., None], *arguments: Any) -> None:
-    try:
-        operator(*arguments)
-    except ValueError as error:
-        raise S4Error(str(error)) from None
+def _norm(norm: Norm | None) -> tuple[Tensor | None, Tensor | None, float]:
+    """A traced call has no schema to turn an `eps` of 0 into a float."""
+    return (norm.weight, norm.bias, float(norm.eps)) if norm else (None, None, 0.0)
 
 
 class Kernels:
     """Implements `Operators` with `torch.ops.<namespace>`. Nothing here is differentiable."""
 
     def __init__(self, namespace: str = "s4ext") -> None:
-        operators = getattr(torch.ops, namespace)
-        self._linear = operators.linear_out.default
-        self._norm = operators.norm_out.default
-        self._mlp = operators.mlp_out.default
-        self._attention = operators.attention_out.default
-        self._attend = operators.attend_out.default
-        self._depthwise = operators.depthwise_out.default
+        self._namespace, operators = namespace, getattr(torch.ops, namespace)
+        self._operators = {name: getattr(operators, f"{name}_out").default for name in OPERATORS}
         self._pack = getattr(operators, "pack", None)
+        self._run_program = operators.run_program.default
+
+    def __reduce__(self) -> tuple[type[Kernels], tuple[str]]:
+        return type(self), (self._namespace,)
+
+    def _call(self, operation: str, *arguments: Any) -> None:
+        try:
+            self._operators[operation](*arguments)
+        except ValueError as error:
+            raise S4Error(str(error)) from None
+
+    def run_program(self, routines: Tensor, calls: Tensor, tensors: list[Tensor]) -> None:
+        """As `csrc/bindings/program.h` defines it."""
+        done = 0
+        try:
+            while done < len(calls):
+                done = self._run_program(routines, calls, tensors, done)
+        except ValueError as error:
+            raise S4Error(str(error)) from None
 
     def new_output(self, x: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return x.new_empty(shape, dtype=dtype)
@@ -60,12 +71,12 @@ class Kernels:
         dtype = torch.float32 if out_fp32 else x.dtype
         out = self.new_output(x, (*x.shape[:-1], out_features), dtype)
         rows, out_rows = x.flatten(0, -2), out.flatten(0, -2)
-        _call(self._linear, rows, *(norm or _NO_NORM), *layer, gelu, residual, out_rows)
+        self._call("linear", rows, *_norm(norm), *layer, gelu, residual, out_rows)
         return out
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         out = self.new_output(x, (x.shape[0], x.shape[-1]), x.dtype)
-        _call(self._norm, x, *norm, out)
+        self._call("norm", x, *_norm(norm), out)
         return out
 
     def mlp(
@@ -80,7 +91,7 @@ class Kernels:
     ) -> list[Tensor]:
         outs = [self.new_output(x, x.shape, x.dtype) for _ in hidden]
         rows, out_rows = x.flatten(0, -2), [out.flatten(0, -2) for out in outs]
-        _call(self._mlp, rows, *(norm or _NO_NORM), *fc1, *fc2, hidden, add_input, out_rows)
+        self._call("mlp", rows, *_norm(norm), *fc1, *fc2, hidden, add_input, out_rows)
         return outs
 
     def attention(
@@ -100,21 +111,21 @@ class Kernels:
         images, tokens, width = x.shape
         queries = tokens if queries is None else queries
         outs = [self.new_output(x, (images, queries, width), x.dtype) for _ in num_heads]
-        weights = (*(norm or _NO_NORM), *qkv, *proj)
+        weights = (*_norm(norm), *qkv, *proj)
         heads = (num_heads, head_dim, *(relative or _NO_POSITIONS), *(windows or _NO_WINDOWS))
-        _call(self._attention, x, *weights, *heads, queries, add_input, outs)
+        self._call("attention", x, *weights, *heads, queries, add_input, outs)
         return outs
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, head_dim: int) -> Tensor:
         out = self.new_output(q, q.shape, q.dtype)
-        _call(self._attend, q, k, v, head_dim, out)
+        self._call("attend", q, k, v, head_dim, out)
         return out
 
     def depthwise(
         self, x: Tensor, filters: Layer, residual: Tensor, *, gelu: bool = False
     ) -> Tensor:
         out = self.new_output(x, x.shape, x.dtype)
-        _call(self._depthwise, x, *filters, residual, gelu, out)
+        self._call("depthwise", x, *filters, residual, gelu, out)
         return out
 
     def convolve(self, maps: Tensor, layer: Layer, out_features: int, stencil: Stencil) -> Tensor:

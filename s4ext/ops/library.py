@@ -12,6 +12,7 @@ import torch
 from s4ext.errors import BackendError, S4Error
 
 PATH = Path(__file__).parent.parent / "_kernels.so"
+OPERATORS = ("linear", "norm", "mlp", "attention", "attend", "depthwise")
 MAX_HEAD_DIM = 128
 MAX_SIZE = 1 << 24
 DTYPES = {"cpu": (torch.bfloat16, torch.float32), "cuda": (torch.bfloat16, torch.float16)}
@@ -32,7 +33,7 @@ def _fake_out(*arguments: Any) -> None:
         raise S4Error(f"the tensors must be on one device, not on {' and '.join(sorted(devices))}")
 
 
-for _name in ("linear", "norm", "mlp", "attention", "attend", "depthwise"):
+for _name in OPERATORS:
     torch.library.register_fake(f"s4ext::{_name}_out", _fake_out)
 
 

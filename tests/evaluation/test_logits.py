@@ -17,7 +17,8 @@ def native_evaluator(target, supernet, **options):
         return s4ext.Evaluator(supernet, target.dtype, "native", **options)
     # These are libraries of their own, and the emulator takes types that a CPU's would refuse.
     evaluator = s4ext.Evaluator(supernet, torch.bfloat16, "native", **options)
-    evaluator._backend.dtype, evaluator._backend.kernels = target.dtype, target.kernels
+    evaluator._backend.dtype = target.dtype
+    evaluator._backend.contenders = {"native": target.kernels}
     return evaluator
 
 

@@ -27,18 +27,22 @@ def make_plan(lists):
     for i, (row, tail) in enumerate(lists):
         steps[i, : len(row)] = row
         narrow[i, len(row) - tail : len(row)] = True
-    return _space.prefix_plan(steps, GROUPS, narrow)
+    return _space.plan_calls(steps, GROUPS, narrow)
 
 
 @settings(max_examples=300)
 @given(step_lists())
 def test_the_plan_computes_each_prefix_once_and_every_subnet(lists):
-    instructions, slot_count = make_plan(lists)
+    tasks, calls, written, leaves, slot_count = make_plan(lists)
     needs_all_tokens = {row[: i + 1] for row, tail in lists for i in range(len(row) - tail)}
     slots, computed, finished, most_alive = {0: ()}, [], {}, 1
-    for source, steps, outputs, narrow, done, frees_input in instructions:
+    leaf, flat = 0, []
+    for (task, source, frees_input, writer), row in zip(calls, written.tolist(), strict=True):
+        (steps, narrow, is_last), outputs = tasks[task], [slot for slot in row if slot >= 0]
+        assert slots[source] == (flat[writer] if writer >= 0 else ())
         prefixes = [(*slots[source], step) for step in steps]
-        assert steps == sorted(set(steps))
+        flat += prefixes + [None] * (len(row) - len(prefixes))
+        assert steps == sorted(set(steps)) and is_last == (not outputs)
         assert len(steps) == 1 or set(GROUPS[steps]) in ({0}, {1})
         if outputs:
             assert not set(outputs) & set(slots)
@@ -49,8 +53,8 @@ def test_the_plan_computes_each_prefix_once_and_every_subnet(lists):
             assert not (narrow and wanted & set(prefixes))
             assert narrow or prefixes[-1] in needs_all_tokens
         else:
-            assert not set(done) & set(finished)
-            finished |= dict.fromkeys(done, prefixes[0])
+            finished |= dict.fromkeys(np.flatnonzero(leaves == leaf), prefixes[0])
+            leaf += 1
         most_alive = max(most_alive, len(slots))
         if frees_input:
             del slots[source]
@@ -66,7 +70,7 @@ def test_the_plan_computes_each_prefix_once_and_every_subnet(lists):
 def test_invalid_step_lists_are_refused(steps):
     steps = np.array(steps, np.int32)
     with pytest.raises(ValueError, match="step"):
-        _space.prefix_plan(steps, GROUPS, np.zeros(steps.shape, bool))
+        _space.plan_calls(steps, GROUPS, np.zeros(steps.shape, bool))
 
 
 def planned_macs(supernet, subnets, share=True):
@@ -88,7 +92,7 @@ def test_without_sharing_the_work_is_the_sum_of_the_subnets():
 
 def test_the_last_block_runs_for_the_class_token_alone():
     (plan,) = StepTable(small_supernet(), [s4ext.Subnet(24, 2, 1, 1)]).plans()
-    assert [call.first_token_only for call in plan.calls] == [0, 0, 0, 0, 1, 1, 0]
+    assert [plan.tasks[task].first_token_only for task in plan.calls[:, 0]] == [0, 0, 0, 0, 1, 1, 0]
 
 
 def test_many_subnets_split_into_plans_that_cover_them(monkeypatch):

@@ -11,7 +11,6 @@ import torch
 
 import s4ext
 from s4ext.data.source import TensorSource
-from s4ext.evaluation import calibration
 from s4ext.evaluation.retry import is_out_of_memory
 from s4ext.ops.kernels import Kernels
 from tests.families.ladders import backbone, labelled_pixels, small_ladder  # noqa: F401
@@ -31,22 +30,23 @@ CALLS = {
 
 
 class Crowded:
-    """After `grace` calls, the MLP kernel fails on more than `room` images."""
+    """After `grace` batches, the kernels fail on more than `room` images."""
 
     def __init__(self, monkeypatch, room, grace=0, error=torch.OutOfMemoryError):
         self.room, self.failed, self.passed, self.left_over = room, [], [], []
-        mlp = Kernels.mlp
+        run_program = Kernels.run_program
 
-        def crowded(kernels, x, *arguments, **options):
+        def crowded(kernels, routines, calls, tensors):
             assert all(tensor() is None for tensor in self.left_over)
-            if len(x) > self.room and len(self.passed) >= grace:
-                self.failed.append(len(x))
-                self.left_over.append(weakref.ref(x))
+            images = len(next(each for each in tensors if each.dim() == 4))
+            if images > self.room and len(self.passed) >= grace:
+                self.failed.append(images)
+                self.left_over.append(weakref.ref(tensors[0]))
                 raise error("no room")
-            self.passed.append(len(x))
-            return mlp(kernels, x, *arguments, **options)
+            self.passed.append(images)
+            return run_program(kernels, routines, calls, tensors)
 
-        monkeypatch.setattr(Kernels, "mlp", crowded)
+        monkeypatch.setattr(Kernels, "run_program", crowded)
 
 
 def native(supernet=SUPERNET, **options):
@@ -54,12 +54,10 @@ def native(supernet=SUPERNET, **options):
 
 
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
-@pytest.mark.parametrize("batches_before", [0, 1.5])
+@pytest.mark.parametrize("batches_before", [0, 1])
 def test_results_are_those_of_an_undisturbed_call(monkeypatch, call, batches_before):
-    with monkeypatch.context() as patch:
-        roomy = Crowded(patch, room=20)
-        expected = call(native(batch_size=20))
-    device = Crowded(monkeypatch, room=3, grace=batches_before * len(roomy.passed) / 2)
+    expected = call(native(batch_size=20))
+    device = Crowded(monkeypatch, room=3, grace=batches_before)
     with pytest.warns(s4ext.S4Warning, match="ran out of memory while scoring"):
         np.testing.assert_array_equal(call(native(batch_size=20)), expected)
     assert len(device.failed) == 3
@@ -92,16 +90,6 @@ def test_other_failures_are_not_retried(monkeypatch):
     with pytest.raises(RuntimeError, match="no room"):
         native().accuracy(SUBNETS, DATA)
     assert len(device.failed) == 1
-
-
-def test_calibration_retries_and_does_not_blame_the_kernels(monkeypatch):
-    expected = CALLS["logits"](native())
-    monkeypatch.setattr(calibration, "fastest_runs", lambda *_: [1.0, 2.0])
-    Crowded(monkeypatch, room=8)
-    evaluator = s4ext.Evaluator(SUPERNET, torch.float32, "auto")
-    with pytest.warns(s4ext.S4Warning, match="ran out of memory") as caught:
-        np.testing.assert_array_equal(CALLS["logits"](evaluator), expected)
-    assert evaluator.backend_name == "native-cpu" and len(caught) == 1
 
 
 def test_images_that_do_not_fit_on_the_device_are_streamed(monkeypatch):

@@ -1,0 +1,127 @@
+"""The shape of an operator's call, and operators that hand each call on by its shape."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partialmethod
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from s4ext.ops.blas import BLAS
+from s4ext.ops.operands import Layer, Norm, RelativePositions, Stencil, Windows
+from s4ext.ops.operators import Operators
+
+
+class CallShape(NamedTuple):
+    """What decides the kernels of a call, but for its batch and its smaller siblings."""
+
+    operator: str
+    input: tuple[int, ...]
+    """Without its first dimension."""
+    options: tuple[tuple[str, int], ...]
+
+    @classmethod
+    def of(cls, operator: str, input: Sequence[int], **options: int) -> CallShape:
+        return cls(operator, tuple(input), tuple(item for item in options.items() if item[1]))
+
+    def __str__(self) -> str:
+        """Such as "mlp 197x384 hidden=1536 bias norm add_input"."""
+        words = (name if value is True else f"{name}={value}" for name, value in self.options)
+        return " ".join([self.operator, "x".join(map(str, self.input)), *words])
+
+
+def _linear(
+    layer: Layer,
+    out_features: int,
+    *,
+    norm: Norm | None = None,
+    gelu: bool = False,
+    residual: Tensor | None = None,
+    out_fp32: bool = False,
+) -> dict[str, int]:
+    given = {"bias": layer.bias, "norm": norm, "residual": residual}
+    return {"outputs": out_features, **_present(**given), "gelu": gelu, "out_fp32": out_fp32}
+
+
+def _mlp(
+    fc1: Layer,
+    fc2: Layer,
+    hidden: Sequence[int],
+    *,
+    norm: Norm | None = None,
+    add_input: bool = False,
+) -> dict[str, int]:
+    return {"hidden": hidden[-1], **_present(bias=fc1.bias, norm=norm), "add_input": add_input}
+
+
+def _attention(
+    qkv: Layer,
+    proj: Layer,
+    num_heads: Sequence[int],
+    head_dim: int,
+    *,
+    norm: Norm | None = None,
+    relative: RelativePositions | None = None,
+    windows: Windows | None = None,
+    queries: int | None = None,
+    add_input: bool = False,
+) -> dict[str, int]:
+    return {
+        "heads": num_heads[-1],
+        "head_dim": head_dim,
+        "queries": queries or 0,
+        "grid_rows": relative.grid_rows if relative else 0,
+        "window": math.isqrt(windows.bias.shape[1]) if windows else 0,
+        "shift": windows.shift if windows else 0,
+        **_present(bias=qkv.bias, norm=norm),
+        "add_input": add_input,
+    }
+
+
+def _convolve(layer: Layer, out_features: int, stencil: Stencil) -> dict[str, int]:
+    return {"outputs": out_features, **stencil._asdict(), **_present(bias=layer.bias)}
+
+
+def _present(**values: object) -> dict[str, int]:
+    return {name: value is not None for name, value in values.items()}
+
+
+# Each takes its operator's arguments after the first.
+_OPTIONS: dict[str, Callable[..., dict[str, int]]] = {
+    "linear": _linear,
+    "norm": lambda norm: {},
+    "mlp": _mlp,
+    "attention": _attention,
+    "attend": lambda k, v, head_dim: {"keys": k.shape[1], "head_dim": head_dim},
+    "depthwise": lambda filters, residual, gelu=False: {"gelu": gelu},
+    "convolve": _convolve,
+    "gelu": lambda: {},
+}
+
+
+class ByShape:
+    """Implements `Operators`. `pick(shape, x)` gives those that run one call.
+
+    All back ends read weights as `BLAS` prepares them, so one copy serves whichever is picked.
+    """
+
+    def __init__(self, pick: Callable[[CallShape, Tensor], Operators]) -> None:
+        self._pick = pick
+
+    def prepare(self, weight: Tensor) -> Tensor:
+        return BLAS.prepare(weight)
+
+    def _run(self, operator: str, x: Tensor, /, *arguments: Any, **keywords: Any) -> Any:
+        shape = CallShape.of(operator, x.shape[1:], **_OPTIONS[operator](*arguments, **keywords))
+        return getattr(self._pick(shape, x), operator)(x, *arguments, **keywords)
+
+    linear = partialmethod(_run, "linear")
+    norm = partialmethod(_run, "norm")
+    mlp = partialmethod(_run, "mlp")
+    attention = partialmethod(_run, "attention")
+    attend = partialmethod(_run, "attend")
+    depthwise = partialmethod(_run, "depthwise")
+    convolve = partialmethod(_run, "convolve")
+    gelu = partialmethod(_run, "gelu")

@@ -1,0 +1,72 @@
+"""Finds the call shapes of a network's subnets, without running a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from s4ext.evaluation.call_shapes import ByShape, CallShape
+from s4ext.evaluation.plan import StepTable, first_shape
+from s4ext.evaluation.walk import walk
+from s4ext.evaluation.weights import PreparedWeights
+from s4ext.ops.kernels import Kernels
+from s4ext.ops.operators import Operators
+from s4ext.space import Subnet
+from s4ext.supernet import Supernet
+from s4ext.supernet.network import Network
+
+
+@dataclass
+class Use:
+    calls: int = 0
+    """How many the census met, which weighs one shape against another."""
+    batch_per_image: int = 1
+    """Above 1 where a step folds its tokens into the first dimension."""
+
+
+class _Idle(Kernels):
+    def _call(self, operation: str, *arguments: Any) -> None:
+        pass
+
+    def new_output(self, x: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        return x.new_zeros(shape, dtype=dtype)
+
+
+@torch.no_grad()
+def census(
+    network: Network, widths: Iterable[int], dtype: torch.dtype, share: bool
+) -> dict[CallShape, Use]:
+    """All the shapes that subnets of these widths can call."""
+    uses: dict[CallShape, Use] = {}
+    idle = _Idle()
+
+    def count(shape: CallShape, x: Tensor) -> Operators:
+        use = uses.setdefault(shape, Use())
+        use.calls += 1
+        use.batch_per_image = max(use.batch_per_image, len(x))
+        return idle
+
+    x = next(network.parameters()).new_zeros((1, *first_shape(network)), dtype=dtype)
+    weights = PreparedWeights(network, cast(Operators, ByShape(count)), dtype)
+    # A plan for each, since beside a larger sibling a step is no call of its own.
+    for subnets in _with_every_step(network, widths):
+        for plan in StepTable(network, subnets).plans(share):
+            list(walk(plan, weights, x))
+    return uses
+
+
+def _with_every_step(network: Network, widths: Iterable[int]) -> list[list[Subnet]]:
+    """For each width and each choice of a block, the subnets of all depths that always take it."""
+    if not isinstance(network, Supernet):
+        return [list(network.covering_subnets)]
+    per_block: dict[str, Any] = dict(network.space.choices)
+    depths, _ = per_block.pop("depth"), per_block.pop("embed_dim")
+    picks = [
+        {name: choices[min(i, len(choices) - 1)] for name, choices in per_block.items()}
+        for i in range(max(map(len, per_block.values())))
+    ]
+    return [[Subnet(w, depth, **pick) for depth in depths] for w in widths for pick in picks]

@@ -1,0 +1,134 @@
+"""One call shape on seeded values, to check operators against float64 and to time them."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from s4ext.evaluation.call_shapes import CallShape
+from s4ext.ops.operands import OFFSET_ENTRIES, Layer, Norm, RelativePositions, Stencil, Windows
+from s4ext.ops.operators import Operators
+from s4ext.ops.pytorch import PYTORCH
+from s4ext.ops.tolerance import allowed_error, largest_error
+
+# With fewer values, PyTorch's own largest error may be small by luck, and fail a right kernel.
+_CHECKED_ROWS, _FEWEST_IMAGES = 256, 3
+# Weights are this much larger than the slice in use, as a supernet's are.
+_MARGIN = 16
+
+Work = Callable[[], list[Tensor]]
+
+
+class Trial:
+    """A batch repeats a few images in random order, so float64 on those gives all of its result."""
+
+    def __init__(self, shape: CallShape, device: torch.device, dtype: torch.dtype) -> None:
+        self._shape, self._device, self._dtype = shape, device, dtype
+        self._images = max(_CHECKED_ROWS // math.prod(shape.input[:-1]), _FEWEST_IMAGES)
+        few = torch.arange(self._images, device=device)
+        self._exact = self._work(PYTORCH, torch.float64, few, siblings=True)()
+        rounded = self._work(PYTORCH, dtype, few, siblings=True)()
+        self.allowed = allowed_error(torch.stack(rounded), torch.stack(self._exact), dtype)
+
+    def error(self, ops: Operators, batch: int) -> float:
+        """The largest, with a smaller sibling and without. It may be NaN."""
+        order, errors = self._order(batch), []
+        for siblings in (True, False)[: len(self._exact)]:
+            results = self._work(ops, self._dtype, order, siblings)()
+            for result, exact in zip(results, self._exact[-len(results) :], strict=True):
+                errors.append(largest_error(result, exact[order]))
+        return math.nan if any(map(math.isnan, errors)) else max(errors)
+
+    def work(self, ops: Operators, batch: int) -> Work:
+        return self._work(ops, self._dtype, self._order(batch), siblings=False)
+
+    def _order(self, batch: int) -> Tensor:
+        generator = torch.Generator().manual_seed(batch)
+        return torch.randint(self._images, (batch,), generator=generator).to(self._device)
+
+    def _work(self, ops: Operators, dtype: torch.dtype, order: Tensor, siblings: bool) -> Work:
+        operands = _Operands(ops, self._dtype, dtype, self._images, order)
+        arguments, keywords = operands.of(self._shape, siblings)
+        call = partial(getattr(ops, self._shape.operator), *arguments, **keywords)
+        return call if self._shape.operator in ("mlp", "attention") else lambda: [call()]
+
+
+class _Operands:
+    """The same values each time, which `rounded_to` holds exactly."""
+
+    def __init__(
+        self,
+        ops: Operators,
+        rounded_to: torch.dtype,
+        dtype: torch.dtype,
+        images: int,
+        order: Tensor,
+    ) -> None:
+        self._ops, self._rounded_to, self._dtype = ops, rounded_to, dtype
+        self._images, self._order = images, order
+        self._generator = torch.Generator().manual_seed(0)
+
+    def _random(self, *shape: int, scale: float = 1.0) -> Tensor:
+        values = torch.randn(shape, generator=self._generator, device="cpu") * scale
+        return values.to(self._rounded_to).to(self._order.device, self._dtype)
+
+    def _batch(self, *shape: int) -> Tensor:
+        return self._random(self._images, *shape)[self._order]
+
+    def _layer(self, outputs: int, inputs: int, bias: int, margin: int = _MARGIN) -> Layer:
+        weight = self._random(outputs + margin, inputs + margin, scale=inputs**-0.5)
+        return Layer(self._ops.prepare(weight), self._random(outputs + margin) if bias else None)
+
+    def _norm(self, width: int) -> Norm:
+        return Norm(self._random(width + _MARGIN), self._random(width + _MARGIN), 1e-5)
+
+    def of(self, shape: CallShape, siblings: bool) -> tuple[Sequence[Any], dict[str, Any]]:
+        """The operator's arguments and keywords."""
+        has, width = defaultdict(int, shape.options), shape.input[-1]
+        x, outputs, bias = self._batch(*shape.input), has["outputs"], has["bias"]
+        flags = ("gelu", "out_fp32", "add_input", "queries")
+        keywords: dict[str, Any] = {name: has[name] for name in flags if has[name]}
+        if has["norm"]:
+            keywords["norm"] = self._norm(width)
+
+        def sizes(largest: int, smaller: int) -> list[int]:
+            return [smaller, largest] if siblings and smaller else [largest]
+
+        match shape.operator:
+            case "linear":
+                if has["residual"]:
+                    keywords["residual"] = self._batch(*shape.input[:-1], outputs).flatten(0, -2)
+                return (x, self._layer(outputs, width, bias), outputs), keywords
+            case "norm":
+                return (x, self._norm(width)), keywords
+            case "mlp":
+                hidden = has["hidden"]
+                layers = self._layer(hidden, width, bias), self._layer(width, hidden, bias)
+                return (x, *layers, sizes(hidden, max(hidden - 64, hidden // 2))), keywords
+            case "attention":
+                heads, head_dim = has["heads"], has["head_dim"]
+                inner = heads * head_dim
+                layers = self._layer(3 * inner, width, bias), self._layer(width, inner, bias)
+                if has["grid_rows"]:
+                    keys, values = (self._random(2, OFFSET_ENTRIES, head_dim) for _ in range(2))
+                    keywords["relative"] = RelativePositions(keys, values, has["grid_rows"])
+                if places := has["window"] ** 2:
+                    keywords["windows"] = Windows(self._random(heads, places, places), has["shift"])
+                return (x, *layers, sizes(heads, heads - 1), head_dim), keywords
+            case "attend":
+                k, v = self._batch(has["keys"], 2 * width).chunk(2, -1)
+                return (x, k, v, has["head_dim"]), keywords
+            case "depthwise":
+                return (x, Layer(self._random(9, width), self._random(width)), x), keywords
+            case "convolve":
+                stencil = Stencil(*(has[name] for name in Stencil._fields))
+                layer = self._layer(outputs, stencil.size**2 * width, bias, margin=0)
+                return (x, layer, outputs, stencil), keywords
+            case _:
+                return (x,), keywords

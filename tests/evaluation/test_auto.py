@@ -1,0 +1,243 @@
+"""The `auto` back end. Most tests run the probe in this process, where they can plant faults."""
+
+import json
+import pickle
+import tempfile
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+import s4ext
+from s4ext.evaluation import probe, probe_child, verdicts
+from s4ext.evaluation.batching import preferred_batch
+from s4ext.evaluation.call_shapes import ByShape
+from s4ext.evaluation.census import census
+from s4ext.evaluation.plan import StepTable
+from s4ext.evaluation.walk import walk
+from s4ext.evaluation.weights import PreparedWeights
+from s4ext.ops.blas import BLAS
+from s4ext.ops.kernels import Kernels
+from tests.families.test_every_family import SPACES
+from tests.networks import random_images, randomise, small_supernet
+
+CHOICES = {"embed_dim": [16, 24], "depth": [1, 2], "num_heads": [2], "mlp_ratio": [1, 2]}
+SUPERNET = small_supernet(CHOICES)
+SUBNETS = list(SUPERNET.space.all_subnets())
+
+
+@pytest.fixture(autouse=True)
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("S4EXT_DATA_CACHE", str(tmp_path / "cache"))
+
+
+class InProcess:
+    """The probe with no child and no clock. PyTorch takes `torch_seconds(shape)`, and we take 1."""
+
+    def __init__(self, monkeypatch):
+        self.jobs, self.torch_seconds = [], lambda shape: 2.0
+        monkeypatch.setattr(probe, "run_child", self.run)
+        monkeypatch.setattr(probe_child._Probe, "_times", self.times)
+
+    def run(self, job):
+        self.jobs.append(job)
+        with tempfile.NamedTemporaryFile("r") as log:
+            probe_child.main(json.loads(json.dumps(job)), Path(log.name))
+            return list(map(json.loads, log)), 0, ""
+
+    def times(self, trial, contenders, batch):
+        seconds = {"native": 1.0, "torch": self.torch_seconds(str(trial._shape))}
+        return {name: seconds[name] for name in contenders}
+
+
+@pytest.fixture
+def probed(monkeypatch):
+    return InProcess(monkeypatch)
+
+
+def auto(supernet=SUPERNET, **options):
+    return s4ext.Evaluator(supernet, torch.float32, "auto", **options)
+
+
+def logits(evaluator, subnets=SUBNETS, images=4):
+    return evaluator.logits(subnets, random_images(evaluator.supernet.family, images))
+
+
+def assert_right(result, images=4):
+    with torch.no_grad():
+        expected = [SUPERNET(random_images(SUPERNET.family, images), each) for each in SUBNETS]
+    torch.testing.assert_close(result, torch.stack(expected), rtol=0, atol=1e-4)
+
+
+def on_torch(evaluator):
+    return {shape for shape, choice in evaluator.choices.items() if choice == "torch"}
+
+
+def plant(monkeypatch, spoil):
+    """`spoil(out, hidden)` changes what the native MLP gives, except to a trace."""
+    mlp = Kernels.mlp
+
+    def spoilt(kernels, x, fc1, fc2, hidden, **options):
+        outs = mlp(kernels, x, fc1, fc2, hidden, **options)
+        return [spoil(out, hidden) for out in outs] if type(kernels) is Kernels else outs
+
+    monkeypatch.setattr(Kernels, "mlp", spoilt)
+
+
+@pytest.mark.parametrize(
+    "torch_seconds",
+    [lambda shape: 0.97, lambda shape: 0.8 if "linear 16 " in shape else 2.0],
+    ids=["within noise", "on a rare shape"],
+)
+def test_the_kernels_stay_unless_pytorch_clearly_wins(probed, torch_seconds):
+    probed.torch_seconds, evaluator = torch_seconds, auto()
+    assert (evaluator.choices, evaluator.backend_name) == (None, "auto-cpu")
+    assert torch.equal(logits(evaluator), logits(s4ext.Evaluator(SUPERNET, torch.float32)))
+    assert evaluator.backend_name == "native-cpu"
+
+
+def test_each_shape_gets_its_own_winner_and_choices_repeat(probed, tmp_path, monkeypatch):
+    probed.torch_seconds = lambda shape: 0.1 if "hidden=48" in shape else 2.0
+    first = auto()
+    assert_right(mixed := logits(first))
+    assert first.backend_name == "mixed-cpu"
+    assert on_torch(first) == {f"mlp {n}x24 hidden=48 bias norm add_input" for n in (1, 10)}
+    assert torch.equal(logits(pickle.loads(pickle.dumps(first))), mixed)
+
+    monkeypatch.setenv("S4EXT_DATA_CACHE", str(tmp_path / "another machine"))
+    probed.torch_seconds = lambda shape: 0.1 if "attention" in shape else 2.0
+    again = s4ext.Evaluator(SUPERNET, torch.float32, choices=json.loads(json.dumps(first.choices)))
+    assert torch.equal(logits(again), mixed) and again.choices == first.choices
+
+
+def test_choices_for_other_shapes_do_no_harm(probed):
+    evaluator = auto(choices={"stem": "native", "mlp 5x5 hidden=5": "triton"})
+    assert_right(logits(evaluator))
+    assert evaluator.backend_name == "native-cpu"
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda out, hidden: out * (1.01 if hidden[-1] == 48 else 1),
+        lambda out, hidden: out.index_fill(0, torch.tensor([2] * (hidden[-1] == 48)).long(), 0),
+        lambda out, hidden: out * (torch.nan if hidden[-1] == 48 and len(hidden) > 1 else 1),
+        lambda out, hidden: out.view(7) if hidden[-1] == 48 else out,
+    ],
+    ids=["at one width", "in one image", "with siblings", "raising"],
+)
+def test_a_wrong_kernel_costs_one_warning_even_if_it_was_chosen_elsewhere(
+    probed, monkeypatch, spoil
+):
+    plant(monkeypatch, spoil)
+    evaluator = auto(choices={"mlp 10x24 hidden=48 bias norm add_input": "native"})
+    with pytest.warns(s4ext.S4Warning, match="native mlp kernels failed") as caught:
+        assert_right(logits(evaluator))
+        assert_right(logits(evaluator, images=6), images=6)
+    assert len(caught) == 1 and len(on_torch(evaluator)) == 2
+    with warnings.catch_warnings(action="error"):
+        assert_right(logits(auto(choices=evaluator.choices)))
+
+
+def test_the_probe_takes_the_images_given_and_checks_again_for_more(probed, monkeypatch):
+    plant(monkeypatch, lambda out, _: out + (len(out) > 8))
+    evaluator = auto()
+    with warnings.catch_warnings(action="error"):
+        logits(evaluator, images=8)
+        logits(evaluator, images=5)
+    (job,) = probed.jobs
+    assert {batch for _, batch, _ in job["trials"]} == {8}
+    with pytest.warns(s4ext.S4Warning, match="native mlp kernels failed"):
+        assert_right(logits(evaluator, images=9), images=9)
+
+
+def test_one_probe_serves_a_whole_search(probed):
+    images = random_images(SUPERNET.family, 20)
+    scorer = auto().scorer((images, torch.zeros(20, dtype=torch.int64)))
+    scorer.correct([s4ext.Subnet(width, 1, 2, 1) for width in (16, 24)], [3])
+    scorer.correct(SUBNETS, range(7))
+    scorer(SUBNETS[:1])
+    assert len(probed.jobs) == 1
+
+
+def test_a_gpus_batch_fits_a_grid():
+    steps = SUPERNET.steps(SUBNETS[0])
+    assert preferred_batch(steps, torch.device("cuda"), torch.bfloat16) == 65535
+
+
+def test_verdicts_are_kept_for_one_build_and_type(probed, monkeypatch):
+    logits(auto())
+    logits(auto(small_supernet(CHOICES | {"depth": [2, 3]})), [s4ext.Subnet(24, 3, 2, 2)])
+    assert len(probed.jobs) == 1
+    path = verdicts.verdicts_path(torch.device("cpu"), torch.float32)
+    path.write_bytes(path.read_bytes()[:-9])
+    logits(auto())
+    logits(s4ext.Evaluator(SUPERNET, torch.bfloat16, "auto"))
+    monkeypatch.setattr(verdicts, "_build_digest", lambda: "another")
+    logits(auto())
+    assert len(probed.jobs) == 4
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(probed, tmp_path):
+    (tmp_path / "cache").touch()
+    assert_right(logits(auto()))
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [([{"running": "native"}], -9, ""), ([{"running": None}], 1, "torch.OutOfMemoryError: full")],
+    ids=["killed", "out of memory"],
+)
+def test_a_probe_that_cannot_finish_blames_no_kernel(probed, monkeypatch, ending):
+    evaluator = auto()
+    with monkeypatch.context() as patch, pytest.warns(s4ext.S4Warning) as caught:
+        patch.setattr(probe, "run_child", lambda job: ending)
+        assert_right(logits(evaluator))
+        logits(evaluator, images=5)
+    assert ["could not be checked" in str(each.message) for each in caught] == [True]
+    assert evaluator.backend_name == "torch-cpu"
+    logits(later := auto())
+    assert later.backend_name == "native-cpu"
+
+
+def test_a_kernel_that_crashes_ends_only_the_child(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import ctypes\n"
+        "from s4ext.ops.kernels import Kernels\n"
+        "Kernels.mlp = lambda *_, **__: ctypes.string_at(8)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    for _ in range(2):
+        evaluator = auto()
+        with pytest.warns(s4ext.S4Warning, match="native mlp .*Segmentation fault") as caught:
+            assert_right(logits(evaluator))
+        assert len(caught) == 1
+        assert {shape for shape in evaluator.choices if "mlp" in shape} <= on_torch(evaluator)
+        monkeypatch.setattr(probe, "run_child", None)
+
+
+@pytest.mark.parametrize("share", [True, False])
+@pytest.mark.parametrize("family", SPACES)
+def test_the_census_finds_every_shape_that_subnets_call(family, share, tmp_path):
+    supernet = randomise(s4ext.Supernet(SPACES[family](tmp_path))).eval()
+    uses, called = census(supernet, supernet.space.choices["embed_dim"], torch.float32, share), {}
+    ops = ByShape(
+        lambda shape, x: called.update({shape: max(len(x), called.get(shape, 0))}) or BLAS
+    )
+    x = supernet.first_input(random_images(supernet.family, 2), torch.float32)
+    subnets = supernet.space.sample(8, seed=0)
+    for some in (subnets, *([each] for each in subnets)):
+        for plan in StepTable(supernet, some).plans(share):
+            list(walk(plan, PreparedWeights(supernet, ops, torch.float32), x))
+    assert called.items() <= {(shape, 2 * use.batch_per_image) for shape, use in uses.items()}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("family", SPACES)
+def test_right_kernels_pass_on_every_familys_shapes(probed, family, dtype, tmp_path):
+    supernet = s4ext.Supernet(SPACES[family](tmp_path))
+    evaluator = s4ext.Evaluator(supernet, dtype, "auto")
+    with warnings.catch_warnings(action="error", category=s4ext.S4Warning):
+        logits(evaluator, [supernet.space.largest])
+    assert evaluator.backend_name == "native-cpu"

@@ -1,0 +1,137 @@
+"""The C++ walker: the same bits as the walk in Python, and only for steps that it can run."""
+
+from dataclasses import dataclass, replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import s4ext
+from s4ext.evaluation import backend
+from s4ext.evaluation.plan import StepTable, first_shape
+from s4ext.evaluation.program import Program, Routines
+from s4ext.evaluation.walk import walk
+from s4ext.evaluation.weights import PreparedWeights
+from s4ext.families.mlp import Mlp
+from s4ext.ops.kernels import Kernels
+from tests.families.test_every_family import SPACES
+from tests.networks import random_images, randomise, small_supernet
+from tests.reference import assert_same_bits
+from tests.targets import PoisonedKernels
+
+
+def both_walks(supernet, subnets, images, dtype=torch.float32):
+    weights = PreparedWeights(supernet, PoisonedKernels(), dtype)
+    x = supernet.first_input(random_images(supernet.family, images), dtype)
+    (plan,), given = StepTable(supernet, subnets).plans(), x.clone()
+    program = Program(plan, first_shape(supernet), Routines.of(supernet, dtype), weights)
+    in_cpp = torch.cat([group.clone() for group in program.walk(weights.ops, x)])
+    assert torch.equal(x, given)
+    return in_cpp, torch.cat(list(walk(plan, weights, x)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("family", SPACES)
+def test_every_family_runs_in_cpp_at_any_batch(family, dtype, tmp_path):
+    supernet = randomise(s4ext.Supernet(SPACES[family](tmp_path))).eval()
+    for images in (1, 7):
+        assert_same_bits(*both_walks(supernet, supernet.space.sample(6, seed=0), images, dtype))
+
+
+@pytest.mark.parametrize("leaves", [1, 31, 32, 33, 64, 70])
+def test_logits_come_in_groups(leaves):
+    supernet = small_supernet(relative_position=True, pool="mean", moving_qkv_bias=True)
+    in_cpp, in_python = both_walks(supernet, supernet.space.all_subnets()[:leaves], 2)
+    assert len(in_cpp) == leaves
+    assert_same_bits(in_cpp, in_python)
+
+
+def test_kept_routines_read_the_weights_of_now():
+    supernet = small_supernet()
+    subnets = supernet.space.sample(5, seed=0)
+    both_walks(supernet, subnets, 2)
+    assert_same_bits(*both_walks(randomise(supernet, seed=1), subnets, 2))
+    supernet.blocks.get_submodule("0.mlp.fc2").weight.data = torch.randn(54, 300)
+    assert_same_bits(*both_walks(supernet, subnets, 2))
+
+
+@dataclass(frozen=True)
+class Tampered(Mlp):
+    change: object = None
+
+    def run_siblings(self, ops, weights, x, *sizes, **options):
+        return [
+            self.change(out, x) for out in super().run_siblings(ops, weights, x, *sizes, **options)
+        ]
+
+
+def tampered(change, monkeypatch):
+    supernet = small_supernet(pool="mean")
+    steps = supernet.steps
+
+    def changed(step):
+        return Tampered(**vars(step), change=change) if isinstance(step, Mlp) else replace(step)
+
+    monkeypatch.setattr(supernet, "steps", lambda subnet: tuple(map(changed, steps(subnet))))
+    return supernet
+
+
+MOVES = {
+    "its input": lambda out, x: x,
+    "a view": lambda out, x: torch.cat([x, out], 2)[..., 3 : 3 + x.shape[2]],
+    "a pad": lambda out, x: F.pad(out[:, 1:-2, 1:], (1, 0, 2, 1)).relu_(),
+    "a transpose": lambda out, x: out.mT.contiguous().view(out.shape),
+}
+ARITHMETIC = {
+    "a product": lambda out, x: 2 * out,
+    "in place": lambda out, x: out.mul_(2),
+    "a pad of ones": lambda out, x: F.pad(out[:, 1:], (0, 0, 1, 0), value=1),
+    "a constant": lambda out, x: torch.cat([out[:, 1:], torch.ones(len(x), 1, x.shape[2])], 1),
+    "a value": lambda out, x: out if out.sum().item() != 0 else x,
+    "by the batch": lambda out, x: torch.cat([each[None] for each in out], 0),
+}
+
+
+@pytest.mark.parametrize("change", MOVES.values(), ids=MOVES)
+def test_a_step_may_move_its_tensors_about(change, monkeypatch):
+    supernet = tampered(change, monkeypatch)
+    assert_same_bits(*both_walks(supernet, supernet.space.sample(12, seed=0), 5))
+
+
+@pytest.mark.parametrize("change", ARITHMETIC.values(), ids=ARITHMETIC)
+def test_a_step_that_computes_on_pytorch_is_walked_in_python(change, monkeypatch):
+    supernet, walks = tampered(change, monkeypatch), []
+    monkeypatch.setattr(backend, "walk", lambda *given: walks.append(1) or walk(*given))
+    subnets, images = supernet.space.sample(4, seed=0), random_images(supernet.family, 5)
+    logits = s4ext.Evaluator(supernet, torch.float32).logits(subnets, images)
+    expected = torch.stack([supernet(images, subnet) for subnet in subnets])
+    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
+    assert walks
+
+
+ZERO = 9
+
+
+@pytest.mark.parametrize(
+    ("routine", "call"),
+    [
+        ([1, 0, 0, 1, ZERO, 1, 1, 1, 4, 1, 1], [0, 0, 1]),
+        ([1, 0, 0, 1, ZERO, 1, 0, 1, 2, 1, -1], [0, 0, 1]),
+        ([1, 0, 0, 1, ZERO, 1, 0, 9, 4], [0, 0, 1]),
+        ([1, 0, 0, 1, ZERO, 2, 0, 1, 4, 1, 1], [0, 0, 1]),
+        ([1, 0, 0, 1, ZERO, 1, 0, 1, 4, 1, 1], [0, 0, 2]),
+        ([1, 0, 0, 1, ZERO, 1, 0, 1, 4, 1, 1], [99, 0, 1]),
+        ([2, 0, 0, 0], [0, 0, 1]),
+        ([1, 0, 0, 1, 99], [0, 0, 1]),
+    ],
+)
+def test_a_wrong_program_is_refused_before_it_writes(routine, call):
+    def run(routine, call):
+        Kernels().run_program(torch.tensor(routine), torch.tensor([call]), tensors)
+
+    tensors = [torch.ones(4), torch.ones(4)]
+    with pytest.raises((s4ext.S4Error, IndexError)):
+        run(routine, call)
+    assert tensors[1].all()
+    run([1, 0, 0, 1, ZERO, 1, 0, 1, 4, 1, 1], [0, 0, 1])
+    assert not tensors[1].any()
