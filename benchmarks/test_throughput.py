@@ -11,6 +11,8 @@ from s4ext.benchmark import suite
     ("group", "name"), [(group, name) for group, names in suite.GROUPS.items() for name in names]
 )
 def test_throughput(benchmark, pytestconfig, setting, rows, group, name):
+    if reason := suite.why_unavailable(name, setting.device):
+        pytest.skip(reason)
     contest = suite.prepare(name, setting)
     benchmark.group = group
     rounds = pytestconfig.getoption("rounds")

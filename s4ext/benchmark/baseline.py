@@ -85,4 +85,24 @@ class ExtractedModels:
         self.forward_of = functools.cache(lambda subnet: supernet.extract(subnet).to(dtype))
 
 
+def graphed(forward: Forward, example: Tensor) -> Forward:
+    """As a CUDA graph, for images of the example's shape. Each result overwrites the one before."""
+    static, graph, stream = example.clone(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    # Libraries set themselves up on first use, which cannot be captured.
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        forward(static)
+    torch.cuda.current_stream().wait_stream(stream)
+    with torch.cuda.graph(graph):
+        logits = forward(static)
+
+    # The graph holds only the addresses of the weights, so `forward` must outlive it.
+    def replay(images: Tensor, owner: Forward = forward) -> Tensor:
+        static.copy_(images)
+        graph.replay()
+        return logits
+
+    return replay
+
+
 Baseline = type[PlainLoop | ExtractedModels]

@@ -13,6 +13,8 @@ from s4ext.errors import BackendError
 from s4ext.evaluation.timing import seconds
 from s4ext.ops.tolerance import allowed_error, largest_error
 
+_PRODUCT_SIZE = {"cpu": 2048, "cuda": 8192}
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -52,7 +54,7 @@ class Row:
 
 
 def matrix_product(setting: Setting) -> Side:
-    size = 2048 if setting.device.type == "cpu" else 8192
+    size = _PRODUCT_SIZE[setting.device.type]
     generator = torch.Generator(setting.device).manual_seed(0)
     a = torch.randn(size, size, generator=generator, device=setting.device, dtype=setting.dtype)
     out = torch.mm(a, a)

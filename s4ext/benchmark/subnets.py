@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import cast
+from typing import Literal, cast
 
 import torch
 from torch import Tensor
 
-from s4ext.benchmark.baseline import Baseline, ExtractedModels, Forward, PlainLoop
+from s4ext.benchmark.baseline import Baseline, ExtractedModels, Forward, PlainLoop, graphed
 from s4ext.benchmark.contest import Contest, Setting, Side, require_agreement
 from s4ext.benchmark.workloads import Workload
 from s4ext.evaluation import Evaluator
@@ -18,6 +18,7 @@ from s4ext.evaluation.timing import fastest_runs, seconds
 from s4ext.space import Subnet
 from s4ext.supernet import Supernet
 
+Form = Literal["eager", "compiled", "graphed"]
 _UNIT = "subnet-images"
 _CHECKED_IMAGES = [0, -1]
 _RELATIVE_SUBNETS = 12
@@ -54,7 +55,8 @@ def _evaluator_side(
     workload: Workload, evaluator: Evaluator, subnets: Sequence[Subnet], images: Tensor, share: bool
 ) -> Side:
     data = (images, images.new_zeros(len(images), dtype=torch.int64))
-    evaluator.accuracy(subnets[:1], data)
+    # The first call for these subnets traces their steps, and lets `auto` choose.
+    evaluator.correct(subnets, data, [0])
     macs = sum(plan.macs for plan in StepTable(evaluator.supernet, subnets).plans(share))
     work = functools.partial(evaluator.accuracy, subnets, data)
     return Side(
@@ -89,20 +91,22 @@ def against_plain_loop(
     *,
     loop: Baseline = PlainLoop,
     share: bool = True,
-    compiled: bool = False,
+    form: Form = "eager",
 ) -> Contest:
     """The baseline runs a few of the subnets, and its rate is scaled by their arithmetic.
 
-    With `compiled` it runs one, through `torch.compile`, and compiling is not counted.
+    "compiled" runs one, through `torch.compile`, and "graphed" replays a CUDA graph of each.
+    Compiling and capturing are not counted.
     """
     device, dtype, sizes = setting.device, setting.dtype, workload.sizes(setting.device)
     supernet, images = workload.supernet(device), workload.images(sizes.images, device, dtype)
     evaluator = Evaluator(supernet, dtype, setting.backend, share=share)
-    few = _spread(subnets, 1 if compiled else sizes.baseline_subnets, workload)
+    few = _spread(subnets, 1 if form == "compiled" else sizes.baseline_subnets, workload)
     _check(name, evaluator, few, images, loop)
 
     batch = _best_batch(workload, setting, loop)  # type: ignore[arg-type]
     our_images = images if len(subnets) == 1 else images[: sizes.images_for_many]
+    ours = _evaluator_side(workload, evaluator, subnets, our_images, share)
     details: dict[str, object] = {
         "backend": evaluator.backend_name,
         "subnets": len(subnets),
@@ -112,8 +116,11 @@ def against_plain_loop(
         "baseline_batch": batch,
     }
     forward_of: Callable[[Subnet], Forward] = loop(supernet, dtype).forward_of
-    if compiled:
+    if form == "compiled":
         forward_of = functools.cache(lambda s, eager=forward_of: torch.compile(eager(s)))
+    if form == "graphed":
+        example = images[:batch]
+        forward_of = functools.cache(lambda s, eager=forward_of: graphed(eager(s), example))
 
     @torch.inference_mode()
     def plain_loop() -> None:
@@ -121,12 +128,11 @@ def against_plain_loop(
             _classify(forward_of(subnet), images, batch)
 
     first_run = seconds(plain_loop, device)
-    if compiled:
+    if form == "compiled":
         details["compile_seconds"] = first_run - seconds(plain_loop, device)
     flops = _flops(workload, few) * len(images)
     baseline = Side(plain_loop, flops / (_flops(workload, subnets) / len(subnets)), flops)
-    against = "torch.compile" if compiled else loop.name
-    ours = _evaluator_side(workload, evaluator, subnets, our_images, share)
+    against = {"eager": loop.name, "compiled": "torch.compile", "graphed": "CUDA graphs"}[form]
     return Contest(name, _UNIT, against, setting, ours, baseline, details)
 
 

@@ -13,7 +13,7 @@ from s4ext.benchmark.baseline import ExtractedModels
 from s4ext.benchmark.contest import Contest, Setting
 from s4ext.benchmark.ladder import ladder_workload
 from s4ext.benchmark.operators import against_strided_views
-from s4ext.benchmark.subnets import against_plain_loop, relative_against_absolute
+from s4ext.benchmark.subnets import Form, against_plain_loop, relative_against_absolute
 from s4ext.benchmark.workloads import CIFAR, SHUNTED, SMALL, SWIN, Workload
 from s4ext.devices import dtype_name, named_device, named_dtype
 from s4ext.errors import S4Error
@@ -24,15 +24,15 @@ _RANDOM_SUBNETS, _FAMILY_SUBNETS = 300, 100
 Builder = Callable[[str, Setting], Contest]
 
 
-def _one(workload: Workload, name: str, setting: Setting, compiled: bool = False) -> Contest:
+def _one(workload: Workload, name: str, setting: Setting, form: Form = "eager") -> Contest:
     # With nothing shared and every token computed, only the kernels count.
     subnets = [workload.space.center]
-    return against_plain_loop(name, workload, subnets, setting, share=False, compiled=compiled)
+    return against_plain_loop(name, workload, subnets, setting, share=False, form=form)
 
 
-def _random(workload: Workload, name: str, setting: Setting, compiled: bool = False) -> Contest:
+def _random(workload: Workload, name: str, setting: Setting, form: Form = "eager") -> Contest:
     subnets = workload.space.sample(_RANDOM_SUBNETS, seed=0)
-    return against_plain_loop(name, workload, subnets, setting, compiled=compiled)
+    return against_plain_loop(name, workload, subnets, setting, form=form)
 
 
 def _uniform(workload: Workload, name: str, setting: Setting) -> Contest:
@@ -67,14 +67,20 @@ GROUPS: dict[str, dict[str, Builder]] = {
         for kind in ("linear", "mlp", "attention")
     },
     "compiled": {
-        "small-one-compiled": partial(_one, SMALL, compiled=True),
-        "small-random-compiled": partial(_random, SMALL, compiled=True),
+        "small-one-compiled": partial(_one, SMALL, form="compiled"),
+        "small-random-compiled": partial(_random, SMALL, form="compiled"),
     },
+    "graphed": {"small-random-graphed": partial(_random, SMALL, form="graphed")},
 }
 ROWS = {name: builder for group in GROUPS.values() for name, builder in group.items()}
 
 
-def row_names(requested: Sequence[str]) -> list[str]:
+def why_unavailable(name: str, device: torch.device) -> str | None:
+    needs_gpu = name in GROUPS["graphed"] and device.type != "cuda"
+    return f"{name} times CUDA graphs, which need a GPU" if needs_gpu else None
+
+
+def row_names(requested: Sequence[str], device: torch.device) -> list[str]:
     """The rows that these names of rows and groups stand for."""
     names: list[str] = []
     for name in requested:
@@ -84,6 +90,9 @@ def row_names(requested: Sequence[str]) -> list[str]:
                 f"rows are {', '.join(ROWS)}"
             )
         names += GROUPS.get(name, [name])
+    for name in names:
+        if reason := why_unavailable(name, device):
+            raise S4Error(reason)
     return list(dict.fromkeys(names))
 
 

@@ -135,7 +135,7 @@ class Query(Step):
         return self.width
 
     def run(self, ops: Operators, weights: Weights, x: Tensor) -> Tensor:
-        return weights.tensor("query")[..., : self.width].repeat(x.shape[0], 1, 1)
+        return weights.tensor("query")[..., : self.width].expand(x.shape[0], -1, -1).clone()
 
 
 @dataclass(frozen=True)
@@ -245,8 +245,8 @@ class CrossAttention(Branch):
         norm = norm_of(weights, f"{block}.norm1", _EPS)
         asked = ops.linear(query, weights.layer(f"{block}.attn.q"), self.size, norm=norm)
         mixed = ops.attend(asked, keys, values, self.head_dim)
-        branch = ops.linear(mixed, weights.layer(f"{block}.attn.proj"), self.size)
-        return [query + branch if add_input else branch]
+        proj = weights.layer(f"{block}.attn.proj")
+        return [ops.linear(mixed, proj, self.size, residual=query[:, 0] if add_input else None)]
 
 
 @dataclass(frozen=True)

@@ -130,7 +130,7 @@ class PyTorchOperators:
         y = _project(normalise(x, norm), layer, out_features)
         if gelu:
             y = F.gelu(y)
-        if residual is not None:
+        if residual is not None and residual.shape[0]:
             repeats = y.reshape(-1, residual.shape[0], out_features)
             y = (repeats + residual[:, :out_features]).reshape(y.shape)
         return y.to(torch.promote_types(y.dtype, torch.float32)) if out_fp32 else y

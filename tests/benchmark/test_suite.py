@@ -1,17 +1,20 @@
 import json
 from dataclasses import replace
+from importlib import import_module
 
 import pytest
 import torch
 
 import s4ext
 from s4ext.benchmark import contest, operators, subnets, suite
-from s4ext.benchmark.baseline import PlainLoop
+from s4ext.benchmark.baseline import PlainLoop, graphed
 from s4ext.benchmark.contest import Contest, Setting, Side
 from s4ext.benchmark.workloads import CIFAR, SMALL, Sizes, Workload
 from s4ext.cli import main
 from s4ext.evaluation.plan import StepTable
 from s4ext.ops.kernels import Kernels
+from tests.evaluation.test_auto import InProcess
+from tests.targets import needs_gpu
 
 CPU = Setting(torch.device("cpu"), torch.float32)
 SIZES = Sizes(images=4, batches=(2, 4), images_for_many=2, baseline_subnets=2)
@@ -95,6 +98,27 @@ def test_operator_rows_count_the_arithmetic_that_pytorch_counts(kind):
     assert counter.get_total_flops() == baseline.flops
 
 
+@needs_gpu
+@torch.inference_mode()
+def test_a_graph_gives_the_logits_of_each_new_batch():
+    gpu = torch.device("cuda")
+    forward = PlainLoop(TOY.supernet(gpu), torch.float32).forward_of(TOY.space.largest)
+    batches = TOY.images(6, gpu, torch.float32).split(2)
+    replay = graphed(forward, batches[0])
+    for images in batches[::-1]:
+        torch.testing.assert_close(replay(images), forward(images))
+
+
+def test_shapes_are_timed_for_every_back_end(monkeypatch, capsys):
+    InProcess(monkeypatch).torch_seconds = lambda shape: 0.5 if "attention" in shape else 2.0
+    monkeypatch.setattr(import_module("s4ext.cli.bench"), "SMALL", TOY)
+    rows = json.loads(run_command(capsys, "--shapes", "--json")[1])["shapes"]
+    # At each of two widths: a stem, a head, and two sizes of each branch for all tokens or one.
+    assert len(rows) == 2 * (2 + 2 * 2 * 2)
+    assert all((row["fastest"] == "torch") == ("attention" in row["shape"]) for row in rows)
+    assert "native on 12, torch on 8" in " ".join(run_command(capsys, "--shapes")[1].split())
+
+
 def run_command(capsys, *arguments):
     with pytest.raises(SystemExit) as stopped:
         main(["bench", "--device", "cpu", *arguments])
@@ -118,6 +142,8 @@ def test_the_command_prints_json_or_a_table(monkeypatch, capsys):
         (["--dtype", "int8"], "'int8'"),
         (["--dtype", "fp16"], "float16"),
         (["--backend", "cublas"], "'cublas'"),
+        (["graphed"], "need a GPU"),
+        (["small-one", "--shapes"], "in place of rows"),
     ],
 )
 def test_a_mistake_is_named(capsys, arguments, message):
