@@ -54,6 +54,8 @@ def main(
     setups = {}
     for name, config in starts.items():
         loaded = options.load_config(config, overrides, data=data, device=device)
+        if loaded.search.metric != "accuracy":
+            raise S4Error("the comparison is of accuracies: leave search.metric out")
         first = trials.with_fixed_epochs(set_up(loaded))
         setups[name] = [
             replace(first, config=first.config.model_copy(update={"seed": seed}))

@@ -10,7 +10,7 @@ import typer
 
 from s4ext.cli import options
 from s4ext.cli.bars import Bars
-from s4ext.cli.output import candidates_table, print_json, print_sections
+from s4ext.cli.output import by_class_sections, candidates_table, print_json, print_sections
 from s4ext.errors import S4Error
 from s4ext.run.wording import scored_on_text
 from s4ext.space import Subnet
@@ -59,16 +59,27 @@ def evaluate(
     if json:
         print_json(result)
     elif csv:
-        _print_csv(result["subnets"])
+        _print_csv(result["subnets"], result["baseline"])
     else:
-        scores = candidates_table("Inherited accuracy", result["subnets"], "accuracy")
-        print_sections(scores, scored_on_text(result))
+        rows = result["subnets"]
+        best = max(rows, key=lambda row: row["accuracy"])
+        title = "Accuracy by class" if len(rows) == 1 else "The most accurate subnet, by class"
+        print_sections(
+            candidates_table("Inherited accuracy", rows, result["images"]),
+            *by_class_sections(title, result | best, result["class_names"]),
+            scored_on_text(result),
+        )
 
 
-def _print_csv(scored: list[dict[str, Any]]) -> None:
-    def flat(subnet: dict[str, Any], **figures: float) -> dict[str, Any]:
-        cells = {k: " ".join(map(str, v)) if isinstance(v, list) else v for k, v in subnet.items()}
-        return cells | figures
+def _print_csv(scored: list[dict[str, Any]], baseline: float) -> None:
+    def cell(value: Any) -> Any:
+        if not isinstance(value, list):
+            return value
+        return " ".join("nan" if own is None else str(own) for own in value)
+
+    def flat(subnet: dict[str, Any], **figures: Any) -> dict[str, Any]:
+        cells = subnet | figures | {"baseline": baseline}
+        return {name: cell(value) for name, value in cells.items()}
 
     rows = [flat(**row) for row in scored]
     writer = DictWriter(sys.stdout, list(rows[0]), lineterminator="\n")

@@ -9,7 +9,10 @@ from rich.table import Table
 from rich.text import Text
 
 from s4ext.errors import S4Error
-from s4ext.run.wording import values_text
+from s4ext.run.digits import percent
+from s4ext.run.wording import baseline_text, class_rows, values_text
+
+_MOST_CLASSES = 10
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -32,13 +35,28 @@ def table(title: str, *columns: str, numeric: tuple[str, ...] = ()) -> Table:
     return made
 
 
-def candidates_table(title: str, scored: list[dict[str, Any]], score: str = "score") -> Table:
-    figures = ("Parameters", "MACs", "Accuracy")
+def candidates_table(title: str, scored: list[dict[str, Any]], images: int) -> Table:
+    figures = ("Params", "MACs", "Accuracy", "Balanced")
     made = table(title, *scored[0]["subnet"], *figures, numeric=figures)
+    made.collapse_padding, made.pad_edge = True, False
     for row in scored:
         choices = map(values_text, row["subnet"].values())
-        made.add_row(*choices, f"{row['params']:,}", f"{row['macs']:,}", f"{row[score]:.2%}")
+        shares = (percent(row[name], images) for name in ("accuracy", "balanced_accuracy"))
+        made.add_row(*choices, f"{row['params']:,}", f"{row['macs']:,}", *shares)
     return made
+
+
+def by_class_sections(
+    title: str, figures: dict[str, Any], class_names: list[str]
+) -> list[Table | str]:
+    """The least accurate classes, and what guessing scores."""
+    rows = class_rows(figures, class_names)
+    if len(rows) > _MOST_CLASSES:
+        title += f": the lowest {_MOST_CLASSES} of {len(rows):,}"
+    made = table(title, "Class", "Images", "Accuracy", numeric=("Images", "Accuracy"))
+    for name, images, accuracy in rows[:_MOST_CLASSES]:
+        made.add_row(name, f"{images:,}", percent(accuracy, images))
+    return [made, baseline_text(figures, class_names)]
 
 
 def print_sections(*sections: Table | str) -> None:

@@ -70,6 +70,8 @@ def run(
         print_json(result)
     else:
         print_summary(result, folder)
+    if failure := result.get("failure"):
+        raise S4Error(f"{failure}. All that the run made is kept in {folder}")
 
 
 @contextmanager

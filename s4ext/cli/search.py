@@ -6,7 +6,8 @@ import typer
 
 from s4ext.cli import options
 from s4ext.cli.bars import Bars
-from s4ext.cli.output import candidates_table, print_json, print_sections
+from s4ext.cli.output import by_class_sections, candidates_table, print_json, print_sections
+from s4ext.run.digits import SCALES
 from s4ext.run.wording import budget_text, scored_on_text
 
 _PARAMS_HELP = "The most parameters, as in 150k or 30M. The default is the supernet's own budget."
@@ -41,7 +42,10 @@ def search(
     if json:
         print_json(result)
     else:
+        best, images, scale = result["best"], result["images"], SCALES[result["metric"]]
         print_sections(
-            candidates_table(f"Best subnet: {budget_text(result['budget'])}", [result["best"]]),
-            f"{scored_on_text(result)} As the best of many, this score flatters the subnet.",
+            candidates_table(f"Best subnet: {budget_text(result['budget'])}", [best], images),
+            *by_class_sections("Accuracy by class", result | best, result["class_names"]),
+            f"{scored_on_text(result)} Its {scale.name} of {scale.text(best['score'], images)} is "
+            "the best of many, so it flatters the subnet.",
         )

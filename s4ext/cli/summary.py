@@ -5,8 +5,9 @@ from typing import Any
 
 from rich.table import Table
 
-from s4ext.cli.output import print_sections, table
+from s4ext.cli.output import by_class_sections, print_sections, table
 from s4ext.report import REPORT
+from s4ext.run.digits import SCALES, percent_and_error
 from s4ext.run.wording import (
     ACCURACIES,
     STAGE_NAMES,
@@ -15,6 +16,7 @@ from s4ext.run.wording import (
     decision_text,
     ruled_out_lines,
     values_text,
+    weights_text,
 )
 
 
@@ -22,7 +24,7 @@ def print_summary(result: dict[str, Any], folder: Path) -> None:
     ending: list[Table | str]
     if result["best"]:
         loading = f"The run is in {folder}. In Python: model = s4ext.load_model({str(folder)!r})"
-        ending = [_winner(result), loading]
+        ending = [_winner(result), *_classes_and_weights(result), loading]
     else:
         ending = [
             f"No subnet of the last space fits the budget of {budget_text(result['budget'])}, so "
@@ -35,9 +37,9 @@ def print_summary(result: dict[str, Any], folder: Path) -> None:
 
 
 def _path(result: dict[str, Any]) -> Table:
-    title = f"Exploration by {result['method']}"
+    title, scale = f"Exploration by {result['method']}", SCALES[result.get("metric", "accuracy")]
     if result["iterations"]:
-        title += " (gain: accuracy points a step, ± one standard error)"
+        title += f" ({scale.gain} a step, ± one standard error)"
     made = table(title, "Space", *result["space"])
 
     def add_space(label: str, space: dict[str, list[float]], fits: bool) -> None:
@@ -48,7 +50,7 @@ def _path(result: dict[str, Any]) -> Table:
     for number, iteration in enumerate(result["iterations"], 1):
         errors = iteration["standard_error"]
         gains = [
-            f"{100 * gain:+.2f} ±{100 * errors[name]:.2f}"
+            f"{scale.gain_text(gain, errors[name])} ±{scale.error_text(errors[name])}"
             for name, gain in iteration["gradient"].items()
         ]
         add_space(str(number), iteration["space"], iteration["share_within"] > 0)
@@ -91,5 +93,19 @@ def _winner(result: dict[str, Any]) -> Table:
     made.add_row("Budget", budget_text(result["budget"]))
     made.add_row("Back end", f"{result['backend']}, {result['dtype']}")
     for key, (label, remark) in ACCURACIES.items():
-        made.add_row(label, f"{best[key]:.2%} ±{100 * best['standard_error'][key]:.2f} ({remark})")
+        images = result["images"]["val" if key == "inherited_accuracy" else "test"]
+        shown = percent_and_error(best[key], best["standard_error"][key], images)
+        made.add_row(label, f"{shown} ({remark})")
+        if key == "test_accuracy" and (test := best.get("test")):
+            balanced = test["balanced_accuracy"], test["balanced_standard_error"]
+            shown = percent_and_error(*balanced, images)
+            made.add_row("Balanced accuracy", f"{shown} (the same, with all classes equal)")
     return made
+
+
+def _classes_and_weights(result: dict[str, Any]) -> list[Table | str]:
+    """Results from before s4ext recorded these have neither."""
+    if "test" not in (best := result["best"]):
+        return []
+    classes = by_class_sections("Test accuracy by class", best["test"], result["class_names"])
+    return [*classes, weights_text(best, result["metric"])]

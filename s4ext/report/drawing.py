@@ -124,7 +124,7 @@ def _gradient(plot: plots.GradientPlot) -> Figure:
     )
     axes.axvline(0, color=COLORS["muted"], linewidth=0.8)
     axes.set_yticks(rows, list(plot.gains), color=COLORS["ink"])
-    axes.set(xlim=plot.span, ylim=(len(rows) - 0.5, -0.5), xlabel="Accuracy points a step")
+    axes.set(xlim=plot.span, ylim=(len(rows) - 0.5, -0.5), xlabel=plot.label)
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     axes.spines["left"].set_visible(False)
     axes.grid(axis="x")
@@ -133,7 +133,7 @@ def _gradient(plot: plots.GradientPlot) -> Figure:
 
 @_draw.register
 def _survey(plot: plots.SurveyPlot) -> Figure:
-    figure, axes = _against_size(plot.axis, "Accuracy on the slice, %")
+    figure, axes = _against_size(plot.axis, plot.label)
     _dots(axes, plot.outside, COLORS["faint"], 3.5, alpha=0.7)
     _dots(axes, plot.within, COLORS["data"], 3.5, alpha=0.6)
     mean = plot.mean[1]
@@ -145,7 +145,7 @@ def _survey(plot: plots.SurveyPlot) -> Figure:
 
 @_draw.register
 def _front(plot: plots.FrontPlot) -> Figure:
-    figure, axes = _against_size(plot.axis, "Inherited accuracy, %")
+    figure, axes = _against_size(plot.axis, plot.label)
     _dots(axes, plot.candidates, COLORS["faint"], 3.5)
     axes.plot(
         *zip(*plot.front, strict=True),

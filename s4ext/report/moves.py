@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from s4ext.report.state import Choices, RunState
@@ -56,14 +57,18 @@ def explanation(iteration: Record) -> list[str]:
     return sentences + [f"{line}." for line in ruled_out_lines(iteration)]
 
 
-def blocked(iteration: Record) -> list[tuple[Direction, float]]:
-    """The moves that the budget blocked, with the gain that the gradient predicts, best first."""
-    gains = iteration["gradient"]
+def blocked(iteration: Record) -> list[tuple[Direction, float, float]]:
+    """The moves that the budget blocked, with the predicted gain and its error, best first."""
+    gains, errors = iteration["gradient"], iteration["standard_error"]
     predicted = [
-        (move, sum(step * gains[name] for name, step in move.items()))
+        (
+            move,
+            sum(step * gains[name] for name, step in move.items()),
+            math.hypot(*(step * errors[name] for name, step in move.items())),
+        )
         for move in iteration["blocked"]
     ]
-    return sorted(predicted, key=lambda pair: -pair[1])
+    return sorted(predicted, key=lambda row: -row[1])
 
 
 def ending(run: RunState, spaces: list[Space]) -> str:

@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from s4ext.report import architecture, drawing, moves, plots, progress
 from s4ext.report.state import RunState
-from s4ext.run import wording
+from s4ext.run import digits, wording
 
 _FAMILIES = {
     "vit": "ViT",
@@ -50,6 +50,7 @@ def _template() -> Template:
     )
     environment.globals |= {
         "wording": wording,
+        "digits": digits,
         "moves": moves,
         "counted": wording.counted,
         "colors": drawing.COLORS,
@@ -59,8 +60,8 @@ def _template() -> Template:
     environment.filters |= {
         "svg": drawing.svg,
         "count": "{:,}".format,
-        "percent": lambda share, digits=2: f"{share:.{digits}%}",
-        "points": lambda share, sign="": f"{100 * share:{sign}.2f}".replace("-", "\N{MINUS SIGN}"),
+        "percent": lambda share, places: f"{share:.{places}%}",
+        "signed": lambda text: text.replace("-", "\N{MINUS SIGN}"),
         "share": _share,
         "duration": _duration,
         "setting": _setting,

@@ -1,4 +1,4 @@
-"""What each plot shows. Nothing here draws, and accuracies are in percent."""
+"""What each plot shows. Nothing here draws, and scores are in percent, or as a loss."""
 
 from __future__ import annotations
 
@@ -45,6 +45,7 @@ class GradientPlot(Plot):
     overruled: set[str]
     """The dimensions that the budget kept from moving as the gradient would have them."""
     span: Span
+    label: str
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,8 @@ class SurveyPlot(Plot):
     outside: list[Point]
     mean: Point
     fitting: list[float]
-    """The scores, as shares, of all that are within the budget."""
+    """The scores, as results hold them, of all that are within the budget."""
+    label: str
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,7 @@ class FrontPlot(Plot):
     candidates: list[Point]
     front: list[Point]
     winner: Point
+    label: str
 
 
 @dataclass(frozen=True)
@@ -98,25 +101,29 @@ def path_plot(run: RunState, spaces: list[Space]) -> PathPlot:
 
 def gradient_plots(run: RunState) -> list[GradientPlot]:
     """One for each iteration, on one scale."""
+    scale, factor = run.scale, abs(run.scale.factor)
     ends = [
-        100 * (gain + sign * iteration["standard_error"][name])
+        factor * (gain + sign * iteration["standard_error"][name])
         for iteration in run.iterations
         for name, gain in iteration["gradient"].items()
         for sign in (-1, 1)
     ]
     plots = []
     for number, iteration in enumerate(run.iterations, 1):
-        gains = {name: 100 * gain for name, gain in iteration["gradient"].items()}
-        errors = {name: 100 * error for name, error in iteration["standard_error"].items()}
-        listed = ", ".join(f"{name} {gains[name]:+.2f} ± {errors[name]:.2f}" for name in gains)
+        gains, errors = iteration["gradient"], iteration["standard_error"]
+        listed = ", ".join(
+            f"{name} {scale.gain_text(gains[name], error)} ± {scale.error_text(error)}"
+            for name, error in errors.items()
+        )
         plots.append(
             GradientPlot(
                 f"gradient-{number}",
-                f"Accuracy points gained a step in space {number}: {listed}.",
-                gains,
-                errors,
+                f"{scale.gain.capitalize()} a step in space {number}: {listed}.",
+                {name: factor * gain for name, gain in gains.items()},
+                {name: factor * error for name, error in errors.items()},
                 _overruled(iteration),
                 _padded([0, *ends]),
+                f"{scale.gain.capitalize()} a step",
             )
         )
     return plots
@@ -127,28 +134,33 @@ def survey_plots(run: RunState) -> list[SurveyPlot]:
     surveys = [iteration["survey"] for iteration in run.iterations if iteration["survey"]]
     if not surveys:
         return []
-    budget = run.budget
+    budget, scale, factor = run.budget, run.scale, run.scale.factor
     measure = "macs" if budget.keys() == {"macs"} else "params"
     axis = _size_axis(measure, (size for each in surveys for size in each[measure]), budget)
-    span = _padded(100 * score for each in surveys for score in each["scores"])
+    span = _padded(factor * score for each in surveys for score in each["scores"])
     plots = []
     for number, survey in enumerate(surveys, 1):
-        points = [(x, 100 * y) for x, y in zip(survey[measure], survey["scores"], strict=True)]
+        points = [(x, factor * y) for x, y in zip(survey[measure], survey["scores"], strict=True)]
         fits = [_fits(budget, *size) for size in zip(survey["params"], survey["macs"], strict=True)]
+        worst, best, mean = (
+            scale.text(score, survey["images"])
+            for score in (min(survey["scores"]), max(survey["scores"]), survey["mean"])
+        )
         shown = list(zip(points, fits, strict=True))[:MOST_POINTS]
         plots.append(
             SurveyPlot(
                 f"survey-{number}",
-                f"Inherited accuracy against {MEASURES[measure]} for "
-                f"{counted(len(points), 'random subnet')} of space {number}: from "
-                f"{min(survey['scores']):.1%} to {max(survey['scores']):.1%}, with a mean of "
-                f"{survey['mean']:.1%}, on {counted(survey['images'], 'validation image')}.",
+                f"Inherited {scale.name} against {MEASURES[measure]} for "
+                f"{counted(len(points), 'random subnet')} of space {number}: from {worst} to "
+                f"{best}, with a mean of {mean}, on "
+                f"{counted(survey['images'], 'validation image')}.",
                 axis,
                 span,
                 [point for point, fit in shown if fit],
                 [point for point, fit in shown if not fit],
-                (fmean(survey[measure]), 100 * survey["mean"]),
+                (fmean(survey[measure]), factor * survey["mean"]),
                 list(compress(survey["scores"], fits)),
+                f"{scale.name.capitalize()} on the slice, {scale.unit}",
             )
         )
     return plots
@@ -158,21 +170,26 @@ def front_plots(run: RunState) -> list[FrontPlot]:
     """The front by parameters, and by multiply-adds too if the budget limits them."""
     if not (run.search and run.best):
         return []
-    history, score = run.search["history"], run.best.accuracies["inherited_accuracy"].share
+    history, score, scale = run.search["history"], run.search["pareto"][-1]["score"], run.scale
+    shown = scale.text(score, run.header["images"]["val"])
     plots = []
     for measure in ("params", "macs") if "macs" in run.budget else ("params",):
-        points = [(each[measure], 100 * each["score"]) for each in history]
-        front, size = _front(points), getattr(run.best, measure)
+        scores = [(each[measure], each["score"]) for each in history]
+        points, front = (
+            [(x, scale.factor * y) for x, y in own] for own in (scores, _front(scores))
+        )
+        size = getattr(run.best, measure)
         plots.append(
             FrontPlot(
                 f"front-{measure}",
-                f"Inherited accuracy against {MEASURES[measure]} for "
+                f"Inherited {scale.name} against {MEASURES[measure]} for "
                 f"{counted(len(points), 'candidate')}, with {len(front)} on the Pareto front. The "
-                f"model found scores {score:.2%} at {size:,} {MEASURES[measure]}.",
+                f"model found scores {shown} at {size:,} {MEASURES[measure]}.",
                 _size_axis(measure, (x for x, _ in points), run.budget),
                 points[:: -(-len(points) // MOST_POINTS)],
                 front,
-                (size, 100 * score),
+                (size, scale.factor * score),
+                f"Inherited {scale.name}, {scale.unit}",
             )
         )
     return plots

@@ -9,8 +9,10 @@ from typing import Any
 
 from s4ext.errors import S4Error
 from s4ext.run import files
+from s4ext.run.accuracies import standard_error
+from s4ext.run.digits import SCALES, Scale
 from s4ext.run.journal import Record, read_header, read_records
-from s4ext.run.result import STAGES, standard_error
+from s4ext.run.result import STAGES
 
 Choices = dict[str, list[float]]
 
@@ -21,6 +23,7 @@ class Accuracy:
 
     share: float
     error: float
+    images: int
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class Best:
     macs: int
     accuracies: dict[str, Accuracy]
     """Those measured so far, by their names in result.json."""
+    final: Record | None
+    """Has the "weights", "validation" and "test" of result.json, if the run recorded them."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,7 @@ class RunState:
     header: Record
     """The journal's first line."""
     finished: bool
+    failure: str | None
     warnings: list[str]
     iterations: list[Record]
     reached: Choices
@@ -68,6 +74,14 @@ class RunState:
     @property
     def config(self) -> Record:
         return self.header["config"]
+
+    @property
+    def metric(self) -> str:
+        return _metric(self.header)
+
+    @property
+    def scale(self) -> Scale:
+        return SCALES[self.metric]
 
     @property
     def budget(self) -> dict[str, int]:
@@ -102,12 +116,17 @@ def read_state(folder: Path) -> RunState:
 def _finished(folder: Path, header: Record, result: Record) -> RunState:
     best = None
     if found := result["best"]:
-        errors = found["standard_error"]
-        best = _best(found, {name: Accuracy(found[name], errors[name]) for name in errors})
+        images = header["images"]
+        accuracies = {
+            name: Accuracy(found[name], error, images["test" if "test" in name else "val"])
+            for name, error in found["standard_error"].items()
+        }
+        best = _best(found, accuracies)
     return RunState(
         folder=folder,
         header=header,
         finished=True,
+        failure=result.get("failure"),
         warnings=result["warnings"],
         iterations=result["iterations"],
         reached=result["reached"],
@@ -140,12 +159,13 @@ def _unfinished(folder: Path, header: Record, records: dict[str, Record]) -> Run
         folder=folder,
         header=header,
         finished=False,
+        failure=None,
         warnings=[record["message"] for record in by_kind["warning"]],
         iterations=iterations,
         reached=_reached(start, iterations),
         searched=_choices(records[searching[-1]["weights"]]["architecture"]) if searching else None,
         search=search,
-        best=_best_so_far(search["best"], header["images"]["val"], scores) if search else None,
+        best=_best_so_far(search, header, scores) if search else None,
         has_model=files.MODEL in records and (folder / files.MODEL).exists(),
         trainings=[
             Training(weights, [epoch["loss"] for epoch in own], own[-1].get("total", len(own)))
@@ -156,20 +176,31 @@ def _unfinished(folder: Path, header: Record, records: dict[str, Record]) -> Run
     )
 
 
+def _metric(header: Record) -> str:
+    return header["config"]["search"].get("metric", "accuracy")
+
+
 def _best(candidate: Record, accuracies: dict[str, Accuracy]) -> Best:
-    return Best(candidate["subnet"], candidate["params"], candidate["macs"], accuracies)
+    final = candidate if "test" in candidate else None
+    return Best(candidate["subnet"], candidate["params"], candidate["macs"], accuracies, final)
 
 
-def _best_so_far(winner: Record, val_images: int, scores: list[Record]) -> Best:
-    measured = {"inherited_accuracy": (winner["score"], val_images)}
+def _best_so_far(search: Record, header: Record, scores: list[Record]) -> Best:
+    winner, measured = search["best"], {}
+    if _metric(header) == "accuracy":
+        measured["inherited_accuracy"] = winner["score"], header["images"]["val"]
+    names = {
+        (search["weights"], "val"): "inherited_accuracy",
+        (search["weights"], "test"): "inherited_test_accuracy",
+        (files.MODEL, "test"): "test_accuracy",
+    }
     for record in scores:
-        is_full = record["split"] == "test" and record["accuracy"] is not None
-        if is_full and record["subnets"] == [winner["subnet"]]:
-            is_final = record["weights"] == files.MODEL
-            name = "test_accuracy" if is_final else "inherited_test_accuracy"
-            measured[name] = record["accuracy"][0], record["images"]
+        name = names.get((record["weights"], record["split"]))
+        if name and record.get("accuracy") and winner["subnet"] in record["subnets"]:
+            share = record["accuracy"][record["subnets"].index(winner["subnet"])]
+            measured[name] = share, record["images"]
     accuracies = {
-        name: Accuracy(share, standard_error(share, images))
+        name: Accuracy(share, standard_error(share, images), images)
         for name, (share, images) in measured.items()
     }
     return _best(winner, accuracies)

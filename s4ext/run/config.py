@@ -17,6 +17,7 @@ from pydantic import (
 )
 
 from s4ext.errors import S4Error, check_format
+from s4ext.evaluation.scorer import METRICS
 from s4ext.families import FAMILIES, Family
 from s4ext.run.validation import validated
 from s4ext.search import direction, evolution, exploration, s3
@@ -94,6 +95,7 @@ class ExploreConfig(Section):
 
 
 class SearchConfig(Section):
+    metric: str = "accuracy"
     method: str = "evolution"
     generations: int = Field(default=20, ge=1)
     population: int = Field(default=50, ge=1, le=evolution.MAX_POPULATION)
@@ -102,6 +104,7 @@ class SearchConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        check_option("metric", self.metric, METRICS)
         check_option("method", self.method, evolution.METHODS)
         if self.generations * self.population > evolution.MAX_CANDIDATES:
             raise S4Error(f"generations x population is at most {evolution.MAX_CANDIDATES:,}")

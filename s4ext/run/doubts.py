@@ -4,29 +4,24 @@ from __future__ import annotations
 
 import math
 
-from torch import Tensor
-
+from s4ext.evaluation import ClassAccuracy
+from s4ext.run.chance import against_chance_text, best_of_many_beats_chance
 from s4ext.run.config import ExploreConfig
 from s4ext.search import Iteration
 
-# The accuracy may be the best of hundreds of subnets', and one of those passes 3 errors by luck.
-_ERRORS_ABOVE_CHANCE = 4
 _ERRORS_FROM_ZERO = 2
 _ERRORS_OF_CLEAR_ASCENT = 3
 _LEAST_CONFIDENCE = 0.5
 
 
-def at_chance(accuracy: float, images: int, labels: Tensor) -> str | None:
-    """Unless this accuracy on so many images clearly beats guessing the commonest of `labels`."""
-    chance = int(labels.bincount().max()) / len(labels)
-    # On this scale the standard error does not depend on the share, which may be near 0 or 1.
-    lead = math.asin(math.sqrt(accuracy)) - math.asin(math.sqrt(chance))
-    if 2 * math.sqrt(images) * lead > _ERRORS_ABOVE_CHANCE:
+def at_chance(best: ClassAccuracy) -> str | None:
+    """Unless a supernet's best subnet clearly beats guessing."""
+    if best_of_many_beats_chance(best):
         return None
     return (
-        f"the supernet's accuracy, {accuracy:.1%} on {images:,} images, is not clearly above the "
-        f"{chance:.1%} of always guessing the commonest class, so its subnets may rank by luck: "
-        "raise train.epochs, try another train.lr, check the labels, or add validation images"
+        f"its best subnet is not clearly above chance, with {against_chance_text(best)}, so its "
+        "subnets may rank by luck: raise train.epochs, try another train.lr, check the labels, or "
+        "add validation images"
     )
 
 
@@ -38,7 +33,7 @@ def noisy_direction(iteration: Iteration, config: ExploreConfig) -> str | None:
     margins = [_ERRORS_FROM_ZERO * iteration.standard_error[name] for name in iteration.gradient]
     if not any(gains) and not any(margins):
         return (
-            "no choice changes the accuracy, so there is no direction to follow: raise "
+            "no choice changes the score, so there is no direction to follow: raise "
             "train.epochs if the accuracy is low, or space the choices further apart"
         )
     highest = max(gain + margin for gain, margin in zip(gains, margins, strict=True))

@@ -25,7 +25,7 @@ _STRAYS = {files.LOCK, ".DS_Store", "Thumbs.db", "lost+found"}
 # The data may move, and one GPU may stand in for another. Their content and type are compared.
 _FREE_TO_CHANGE = ("data", "device")
 # What a run did if its header lacks the setting. Unlike a default, this never changes.
-_UNSTATED = {"explore.warm_start": False, "explore.move": "cosine"}
+_UNSTATED = {"explore.warm_start": False, "explore.move": "cosine", "search.metric": "accuracy"}
 _MOST_DIFFERENCES = 5
 
 

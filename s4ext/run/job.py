@@ -12,12 +12,13 @@ import torch
 
 from s4ext.data import Data
 from s4ext.devices import dtype_name
-from s4ext.evaluation import Evaluator
+from s4ext.evaluation import ClassAccuracy, Evaluator
 from s4ext.evaluation.features import keeping_features
 from s4ext.ranks import ALONE, Ranks
 from s4ext.run import files
 from s4ext.run.clock import Clock
 from s4ext.run.config import Config
+from s4ext.run.delivery import Validated, deliver_inherited, inherited_is_better, undo_delivery
 from s4ext.run.doubts import at_chance, noisy_direction
 from s4ext.run.folder import claimed
 from s4ext.run.journal import Journal, Record
@@ -30,12 +31,15 @@ from s4ext.run.saved import load_for
 from s4ext.run.scores import JournalledScorer
 from s4ext.run.scoring_stages import searched
 from s4ext.search import Exploration, Iteration, explore
-from s4ext.space import SearchSpace
-from s4ext.supernet import Supernet
+from s4ext.space import SearchSpace, Subnet
+from s4ext.supernet import Model, Supernet
 
 
 def run_job(config: Config, out: Path, progress: Progress, ranks: Ranks = ALONE) -> dict[str, Any]:
-    """Do whatever `out` does not hold yet, and return the contents of its result.json."""
+    """Do whatever `out` does not hold yet, and return the contents of its result.json.
+
+    A model at chance is kept like any other, and the result's "failure" says so.
+    """
     with ranks.together():
         setup, clock = set_up(config, ranks=ranks), Clock()
     with claimed(out, setup.resolved(), setup.device.type, ranks) as folder:
@@ -53,7 +57,7 @@ def run_job(config: Config, out: Path, progress: Progress, ranks: Ranks = ALONE)
             progress.reused("The whole run")
             return result
         networks = Networks(setup, data, out, journal, clock, progress)
-        result = _Job(setup, data, networks, journal, clock, progress).run().to_dict()
+        result = _Job(setup, data, out, networks, journal, clock, progress).run().to_dict()
         folder.store_result(result)
         return result
 
@@ -66,11 +70,18 @@ class _Fitted:
     val: JournalledScorer
 
 
+def _validated(val: JournalledScorer, subnet: Subnet) -> Validated:
+    found = val.by_class([subnet])
+    scores = val([subnet]) if val.metric == "loss" else getattr(found, val.metric)
+    return Validated(float(scores[0]), found)
+
+
 class _Job:
     def __init__(
         self,
         setup: Setup,
         data: Data,
+        folder: Path,
         networks: Networks,
         journal: Journal,
         clock: Clock,
@@ -78,6 +89,7 @@ class _Job:
     ) -> None:
         self._setup, self._config, self._data, self._networks = setup, setup.config, data, networks
         self._journal, self._clock, self._progress = journal, clock, progress
+        self._folder = folder
         self._fitted: _Fitted | None = None
         self._prepared_weights = ExitStack()
         self._warnings: dict[str, str] = {}
@@ -90,6 +102,7 @@ class _Job:
         assert self._fitted and self._fitted.val.latest
         return Outcome(
             budget=self._setup.budget,
+            metric=self._config.search.metric,
             data=self._data,
             exploration=exploration,
             winner=winner,
@@ -113,8 +126,8 @@ class _Job:
             fields = {"number": number, "iteration": iteration.to_dict()}
             self._journal.append("iteration", f"iteration {number}", fields)
             self._progress.explored(number, iteration)
-            if (survey := iteration.survey) and survey.images:
-                self._doubt_supernet(iteration.space, max(survey.scores), survey.images)
+            if survey := iteration.survey:
+                self._doubt_supernet(survey.subnets[survey.scores.index(max(survey.scores))])
             self._warn(f"space {number}", noisy_direction(iteration, self._config.explore))
 
         return explore(
@@ -128,28 +141,59 @@ class _Job:
         )
 
     def _winner(self, space: SearchSpace) -> Winner:
+        folder, journal, ranks = self._folder, self._journal, self._setup.ranks
         with self._clock.stage("search"):
             fitted = self._fit(space)
-            search = searched(space, self._setup.budget, fitted.val, self._config, self._progress)
-            fields = {"weights": fitted.val.weights["key"], "search": search.to_dict()}
-            self._journal.append("search", "search", fields)
-            self._doubt_supernet(space, search.score, fitted.val.num_images)
+            search = self._search(fitted)
+        subnet = Subnet.from_dict(search["best"]["subnet"])
         with self._clock.stage("test"):
-            inherited = self._scorer(fitted.val.evaluator, fitted.val.weights, "test")
-            inherited_accuracy = float(inherited([search.best])[0])
+            inherited = Validated(search["best"]["score"], self._doubt_supernet(subnet))
+            on_test = self._scorer(fitted.val.evaluator, fitted.val.weights, "test")
+            inherited_test_accuracy = float(on_test.accuracy([subnet])[0])
         self._prepared_weights.close()
         with self._clock.stage("retrain"):
-            model, weights = self._networks.final_model(search.best, fitted.supernet)
+            undo_delivery(folder, journal, ranks)
+            model, weights = self._networks.final_model(subnet, fitted.supernet)
         with self._clock.stage("test"):
             self._progress.advance("Test the final model")
-            # As its users will run it, so that they get the same figure.
-            as_exported = Evaluator(model, torch.float32, "torch")
-            accuracy = float(self._scorer(as_exported, weights, "test")([search.best])[0])
-        return Winner(search, fitted.val.weights["key"], inherited_accuracy, accuracy)
+            retrained = _validated(self._as_exported(model, weights, "val"), subnet)
+            if keeps_inherited := inherited_is_better(inherited, retrained):
+                model = fitted.supernet.extract(subnet)
+                weights = deliver_inherited(model, folder, journal, ranks)
+            test = self._as_exported(model, weights, "test").by_class([subnet])
+        return Winner(
+            search | {"weights": fitted.val.weights["key"]},
+            inherited,
+            retrained,
+            keeps_inherited,
+            inherited_test_accuracy,
+            test,
+        )
 
-    def _doubt_supernet(self, space: SearchSpace, best: float, images: int) -> None:
-        subject = f"supernet {self._networks.number(space)}"
-        self._warn(subject, at_chance(best, images, self._data.val.labels))
+    def _search(self, fitted: _Fitted) -> Record:
+        """A search that has ended stands, since its winner may be days into its retraining."""
+        key, digest = fitted.val.weights["key"], fitted.val.weights["sha256"]
+        record = self._journal.get("search")
+        if record and (record["weights"], record.get("sha256", digest)) == (key, digest):
+            calls = self._journal.of_kind("scores")
+            self._clock.add(sum(call["seconds"] for call in calls if call["stage"] == "search"))
+            self._progress.reused("Search")
+            return record["search"]
+        space, budget = fitted.supernet.space, self._setup.budget
+        search = searched(space, budget, fitted.val, self._config, self._progress).to_dict()
+        fields = {"weights": key, "sha256": digest, "search": search}
+        return self._journal.append("search", "search", fields)["search"]
+
+    def _as_exported(self, model: Model, weights: Record, split: str) -> JournalledScorer:
+        """As its users will run it, so that they get the same figure."""
+        return self._scorer(Evaluator(model, torch.float32, "torch"), weights, split)
+
+    def _doubt_supernet(self, best: Subnet) -> ClassAccuracy:
+        assert self._fitted
+        found = self._fitted.val.by_class([best])
+        number = self._networks.number(self._fitted.supernet.space)
+        self._warn(f"supernet {number}", at_chance(found))
+        return found
 
     def _warn(self, subject: str, doubt: str | None) -> None:
         if doubt and subject not in self._warnings:
@@ -189,7 +233,7 @@ class _Job:
         } or None
 
     def _scorer(self, evaluator: Evaluator, weights: Record, split: str) -> JournalledScorer:
-        scorer = evaluator.scorer(getattr(self._data, split))
+        scorer = evaluator.scorer(getattr(self._data, split), self._config.search.metric)
         return JournalledScorer(
             evaluator, scorer, split, weights, self._journal, self._clock, self._setup.ranks
         )

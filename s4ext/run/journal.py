@@ -75,6 +75,9 @@ class Journal:
     def get(self, key: str) -> Record | None:
         return self._records.get(key)
 
+    def of_kind(self, kind: str) -> list[Record]:
+        return [record for record in self._records.values() if record["kind"] == kind]
+
     def latest(self, field: str) -> Any:
         """The last value that any record gave this field, or None."""
         values = (record.get(field) for record in reversed(self._records.values()))

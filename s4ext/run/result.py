@@ -2,33 +2,34 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
 import s4ext
 from s4ext.data import Data
+from s4ext.evaluation import ClassAccuracy
+from s4ext.run.accuracies import figures, standard_error
+from s4ext.run.delivery import Validated, failure
 from s4ext.run.files import RESULT_FORMAT
 from s4ext.run.journal import Record
-from s4ext.search import Exploration, SearchResult
+from s4ext.search import Exploration
 from s4ext.space import Budget
 
 STAGES = ("load_data", "train_supernets", "explore", "search", "retrain", "test")
-
-
-def standard_error(accuracy: float, images: int) -> float:
-    return math.sqrt(accuracy * (1 - accuracy) / images)
 
 
 @dataclass(frozen=True)
 class Winner:
     """What follows the exploration, if that ends in a space where something fits."""
 
-    search: SearchResult
-    supernet: str
-    """The file of the weights that were searched."""
+    search: Record
+    """A `SearchResult` as JSON, with the file of the "weights" that were searched."""
+    inherited: Validated
+    retrained: Validated
+    keeps_inherited: bool
     inherited_test_accuracy: float
-    test_accuracy: float
+    test: ClassAccuracy
+    """Of the weights that are delivered."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Outcome:
     """What the stages of a run found."""
 
     budget: Budget
+    metric: str
     data: Data
     exploration: Exploration
     winner: Winner | None
@@ -54,37 +56,41 @@ class Outcome:
             "backend": self.evaluator["backend"],
             "dtype": self.evaluator["dtype"],
             "budget": self.budget.to_dict(),
+            "metric": self.metric,
             "best": self._best(winner) if winner else None,
+            "failure": failure(winner.inherited, winner.retrained, winner.test) if winner else None,
             "warnings": self.warnings,
             "timings": {
                 stage: {"seconds": own, "share": own / total} for stage, own in seconds.items()
             },
             "images": {"train": len(data.train), "val": len(data.val), "test": len(data.test)},
+            "class_names": list(data.class_names),
             **self.exploration.to_dict(),
-            "search": self._search(winner) if winner else None,
+            "search": {k: v for k, v in winner.search.items() if k != "best"} if winner else None,
             "training": [
                 {"weights": record["key"], "loss": [epoch["loss"] for epoch in record["epochs"]]}
                 for record in self.trainings
             ],
         }
 
-    def _search(self, winner: Winner) -> dict[str, Any]:
-        record = {k: v for k, v in winner.search.to_dict().items() if k != "best"}
-        return {"weights": winner.supernet, **record}
-
     def _best(self, winner: Winner) -> dict[str, Any]:
-        best = winner.search.winner
+        validation = {
+            name: {"score": own.score, **figures(own.found)}
+            for name, own in [("inherited", winner.inherited), ("retrained", winner.retrained)]
+        }
+        test = figures(winner.test)
         measured = {
-            "inherited_accuracy": (best.score, len(self.data.val)),
+            "inherited_accuracy": (validation["inherited"]["accuracy"], len(self.data.val)),
             "inherited_test_accuracy": (winner.inherited_test_accuracy, len(self.data.test)),
-            "test_accuracy": (winner.test_accuracy, len(self.data.test)),
+            "test_accuracy": (test["accuracy"], len(self.data.test)),
         }
         return {
-            "subnet": best.subnet.to_dict(),
-            "params": best.params,
-            "macs": best.macs,
+            **{name: winner.search["best"][name] for name in ("subnet", "params", "macs")},
+            "weights": "inherited" if winner.keeps_inherited else "retrained",
             **{name: share for name, (share, _) in measured.items()},
             "standard_error": {
                 name: standard_error(share, images) for name, (share, images) in measured.items()
             },
+            "test": test,
+            "validation": validation,
         }

@@ -8,12 +8,12 @@ from typing import Any
 
 from s4ext.data.splits import SPLITS
 from s4ext.devices import dtype_name, named_device
-from s4ext.evaluation import Evaluator
+from s4ext.evaluation import ClassAccuracy, Evaluator
 from s4ext.evaluation.scorer import Scorer
+from s4ext.run.accuracies import split_figures, subnet_figures
 from s4ext.run.config import ScoringConfig
 from s4ext.run.preparation import backend_and_dtype, data_source
 from s4ext.run.progress import Progress
-from s4ext.run.result import standard_error
 from s4ext.run.saved import Saved, load_for
 from s4ext.search import Score, SearchResult, evolve
 from s4ext.search.scoring import check_option
@@ -25,23 +25,17 @@ FORMAT = 1
 def evaluate_subnets(
     saved: Saved, config: ScoringConfig, subnets: Sequence[Subnet], split: str, progress: Progress
 ) -> dict[str, Any]:
-    evaluator, scorer = _scorer(saved, config, split, progress)
+    evaluator, scorer, class_names = _scorer(saved, config, split, progress)
     progress.advance("Score the subnets")
-    family = saved.supernet.family
+    family, found = saved.supernet.family, scorer.by_class(subnets)
     sizes = family.count_params(subnets).tolist(), family.count_macs(subnets).tolist()
     rows = [
-        {
-            "subnet": subnet.to_dict(),
-            "params": params,
-            "macs": macs,
-            "accuracy": accuracy,
-            "standard_error": standard_error(accuracy, scorer.num_images),
-        }
-        for subnet, params, macs, accuracy in zip(
-            subnets, *sizes, scorer(subnets).tolist(), strict=True
+        {"subnet": subnet.to_dict(), "params": params, "macs": macs, **figures}
+        for subnet, params, macs, figures in zip(
+            subnets, *sizes, subnet_figures(found), strict=True
         )
     ]
-    return {**_heading(evaluator, scorer, split), "subnets": rows}
+    return {**_heading(evaluator, split, class_names, found), "subnets": rows}
 
 
 def search_supernet(
@@ -50,10 +44,17 @@ def search_supernet(
     space, budget = saved.supernet.space, config.budget.build()
     # A budget that nothing meets is refused before the images are decoded.
     space.sample(1, budget=budget)
-    evaluator, scorer = _scorer(saved, config, split, progress)
+    evaluator, scorer, class_names = _scorer(saved, config, split, progress)
     with evaluator.frozen():
         result = searched(space, budget, scorer, config, progress)
-    return {**_heading(evaluator, scorer, split), "budget": budget.to_dict(), **result.to_dict()}
+        found = scorer.by_class([result.best])
+    return {
+        **_heading(evaluator, split, class_names, found),
+        "budget": budget.to_dict(),
+        "metric": scorer.metric,
+        **result.to_dict(),
+        "best": result.winner.to_dict() | subnet_figures(found)[0],
+    }
 
 
 def searched(
@@ -67,13 +68,13 @@ def searched(
         score,
         seed=config.seed,
         on_generation=lambda generation: advance(generation.index + 1),
-        **config.search.model_dump(),
+        **config.search.model_dump(exclude={"metric"}),
     )
 
 
 def _scorer(
     saved: Saved, config: ScoringConfig, split: str, progress: Progress
-) -> tuple[Evaluator, Scorer]:
+) -> tuple[Evaluator, Scorer, Sequence[str]]:
     check_option("--split", split, SPLITS)
     device, supernet = named_device(config.device), saved.supernet
     backend, dtype = backend_and_dtype(config.evaluate, device)
@@ -83,14 +84,18 @@ def _scorer(
     )
     saved.warn_if_seen(data, split)
     evaluator = Evaluator(supernet.to(device), dtype, backend)
-    return evaluator, evaluator.scorer(getattr(data, split))
+    return evaluator, evaluator.scorer(getattr(data, split), config.search.metric), data.class_names
 
 
-def _heading(evaluator: Evaluator, scorer: Scorer, split: str) -> dict[str, Any]:
+def _heading(
+    evaluator: Evaluator, split: str, class_names: Sequence[str], found: ClassAccuracy
+) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "backend": evaluator.backend_name,
         "dtype": dtype_name(evaluator.dtype),
         "split": split,
-        "images": scorer.num_images,
+        "images": int(found.images.sum()),
+        "class_names": list(class_names),
+        **split_figures(found),
     }

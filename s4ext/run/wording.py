@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from s4ext.run.digits import SCALES, percent
 from s4ext.run.files import MODEL
 
 MEASURES = {"params": "parameters", "macs": "multiply-adds"}
@@ -28,8 +29,8 @@ _LIMITS = {
 }
 _STOPS = {
     "no_legal_neighbor": "no neighbouring space is allowed",
-    "zero_gradient": "accuracy does not change along any dimension",
-    "no_ascent": "no allowed move gains accuracy",
+    "zero_gradient": "the score does not change along any dimension",
+    "no_ascent": "no allowed move improves the score",
     "revisit": "the best move leads back to an earlier space",
     "below_threshold": "no dimension's slope passes the threshold",
 }
@@ -65,6 +66,38 @@ def ruled_out_lines(iteration: Mapping[str, Any]) -> list[str]:
 def scored_on_text(result: Mapping[str, Any]) -> str:
     images = counted(result["images"], f"{result['split']} image")
     return f"Scored on {images}, by {result['backend']} in {result['dtype']}."
+
+
+def baseline_text(figures: Mapping[str, Any], class_names: Sequence[str]) -> str:
+    counts = figures["images_by_class"]
+    name, images = class_names[counts.index(max(counts))], sum(counts)
+    return (
+        f"Always guessing the commonest class, {name}, scores "
+        f"{percent(figures['baseline'], images)}, or "
+        f"{percent(figures['balanced_baseline'], images)} balanced."
+    )
+
+
+def class_rows(
+    figures: Mapping[str, Any], class_names: Sequence[str]
+) -> list[tuple[str, int, float]]:
+    """The name, images and accuracy of each class that has images, the least accurate first."""
+    rows = zip(class_names, figures["images_by_class"], figures["accuracy_by_class"], strict=True)
+    return sorted((row for row in rows if row[1]), key=lambda row: (row[2], -row[1]))
+
+
+def weights_text(best: Mapping[str, Any], metric: str) -> str:
+    """Which weights the final model has, and why."""
+    scale, validation = SCALES[metric], best["validation"]
+    images = sum(validation["inherited"]["images_by_class"])
+    scores = {name: scale.text(own["score"], images) for name, own in validation.items()}
+    chosen, other = sorted(validation, key=lambda name: name != best["weights"])
+    is_lower = validation[chosen]["score"] < validation[other]["score"]
+    return (
+        f"The final model has the {chosen} weights: their validation {scale.name} is "
+        f"{scores[chosen]}, against {scores[other]} for the {other} ones"
+        f"{', which only guess' if is_lower else ''}."
+    )
 
 
 def network_name(weights: str) -> str:

@@ -1,5 +1,7 @@
 import json
 import re
+import shutil
+from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
@@ -22,7 +24,7 @@ def test_results_go_to_standard_output_and_progress_to_standard_error(command, t
     status, out, err = command(*arguments)
     retrain = result["timings"]["retrain"]
     assert status == 0 and "already done" in err and "Train" not in err
-    assert re.search(rf"Test accuracy +{result['best']['test_accuracy']:.2%}", out)
+    assert re.search(rf"Test accuracy +{result['best']['test_accuracy']:.0%} ±\d ", out)
     assert re.search(rf"Retrain +{retrain['seconds']:.1f} +{retrain['share']:.0%}", out)
     assert "s4ext.load_model('[bold]:smile:')" in out
 
@@ -90,3 +92,9 @@ def test_an_interruption_or_a_full_device_ends_cleanly(
     monkeypatch.setattr("s4ext.run.building.training", fail)
     status, _, err = command("run")
     assert status == expected and message in err and "100%" not in err
+
+
+def test_a_result_with_no_accuracy_by_class_is_still_summed_up(command, tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "stored/format-1", tmp_path, dirs_exist_ok=True)
+    status, out, _ = command("run", "finished/config.yaml", "--out", "finished")
+    assert status == 0 and re.search(r"Test accuracy +75% ±12", out) and "Balanced" not in out

@@ -74,7 +74,7 @@ def test_random_subnets_score_as_their_extracted_models_in_every_form(job, resul
         assert row["accuracy"] == float(line["accuracy"]) == accuracy(model, val)
         assert row["params"] == int(line["params"]) == sum(map(torch.numel, model.parameters()))
         assert list(map(int, line["num_heads"].split())) == row["subnet"]["num_heads"]
-        assert row["params"] <= 3000 and f"{row['accuracy']:.2%}" in shown
+        assert row["params"] <= 3000 and f"{row['accuracy']:.0%}" in shown
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ def test_it_leads_with_the_model_that_its_lines_load(page, job):
     model, test = loaded_model(page), s4ext.load_data(job / "data").test
     params = sum(parameter.numel() for parameter in model.parameters())
     accuracy = float((model(test.images).argmax(1) == test.labels).double().mean())
-    headline = f"A ViT of {params:,} parameters, with {accuracy:.2%} test accuracy"
+    headline = f"A ViT of {params:,} parameters, with {accuracy:.0%} test accuracy"
     assert text(page.find(".//h1")) == headline
     assert f"{params:,} {params / 4500:.1%} of the budget of 4,500" in text(part(page, "params"))
     assert rows(part(page, "model"))[1:] == [
@@ -34,7 +34,17 @@ def test_it_leads_with_the_model_that_its_lines_load(page, job):
     ]
     sections = [section.get("id") for section in page.iter("section")]
     assert [name for name in sections if name != "warnings"] == [
-        *("model", "spaces", "gradients", "surveys", "search", "training", "time", "run")
+        *(
+            "model",
+            "by-class",
+            "spaces",
+            "gradients",
+            "surveys",
+            "search",
+            "training",
+            "time",
+            "run",
+        )
     ]
 
 
@@ -46,8 +56,10 @@ def test_each_gradient_has_its_errors_and_blocked_moves(page, finished):
         gains, *blocked = map(rows, panel.iter("table"))
         for name, shown, _, moved in gains[1:]:
             gain, error = map(float, shown.replace("\N{MINUS SIGN}", "-").split("±"))
-            assert gain == pytest.approx(100 * iteration["gradient"][name], abs=0.0051)
-            assert error == pytest.approx(100 * iteration["standard_error"][name], abs=0.0051)
+            half = 0.501 * 10 ** -len(shown.split("±")[1].partition(".")[2])
+            assert gain == pytest.approx(100 * iteration["gradient"][name], abs=half)
+            assert error == pytest.approx(100 * iteration["standard_error"][name], abs=half)
+            assert error >= 1 or len(shown.split("±")[1].lstrip("0.")) <= 1
             assert {"↑": 1, "·": 0, "↓": -1}[moved[0]] == (iteration["direction"] or {}).get(
                 name, 0
             )

@@ -68,7 +68,7 @@ def test_during_retraining_there_are_only_inherited_scores(finished, job, tmp_pa
     assert rows(part(page, "training"))[-1] == ["The final model", "3 of 4", f"{loss:.3f}"]
     test = s4ext.load_data(job / "data").test
     inherited = float((loaded_model(page)(test.images).argmax(1) == test.labels).double().mean())
-    assert f"{inherited:.2%}" in text(part(page, "inherited_test_accuracy"))
+    assert f"{inherited:.0%}" in text(part(page, "inherited_test_accuracy"))
 
 
 def test_an_untested_final_model_loads(finished, job, tmp_path):

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 
 import s4ext
+from s4ext.run.chance import beats_chance
 from s4ext.run.config import ExploreConfig
 from s4ext.run.doubts import at_chance, noisy_direction
 from tests.search.scorers import Thresholds, linear, value
@@ -20,16 +20,28 @@ SPACE = s4ext.SearchSpace(
 )
 
 
-def share_doubted(accuracy, labels, images, best_of=1):
-    hits = np.random.default_rng(0).binomial(images, accuracy, (500, best_of)).max(axis=1)
-    return np.mean([at_chance(count / images, images, labels) is not None for count in hits])
+def found(correct, images):
+    return s4ext.ClassAccuracy(np.array([correct]), np.array(images))
 
 
-@pytest.mark.parametrize(("classes", "images"), [(2, 20), (10, 200), (10, 5000), (1000, 200)])
+def drawn(accuracy, classes, images, best_of=1):
+    """Networks with this true accuracy in every class."""
+    counts = np.bincount(np.arange(images) % classes, minlength=classes)
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        hits = rng.binomial(counts[counts > 0], accuracy, (best_of, np.count_nonzero(counts)))
+        yield found(hits[hits.sum(axis=1).argmax()], counts[counts > 0])
+
+
+def share_doubted(*arguments, **options):
+    return np.mean([at_chance(each) is not None for each in drawn(*arguments, **options)])
+
+
+@pytest.mark.parametrize(("classes", "images"), [(2, 40), (10, 200), (10, 5000), (100, 200)])
 def test_guessing_is_doubted(classes, images):
-    labels = torch.arange(5000) % classes
-    assert share_doubted(1 / classes, labels, images) > 0.99
-    assert share_doubted(1 / classes, labels, images, best_of=300) > 0.9
+    assert share_doubted(1 / classes, classes, images) > 0.99
+    assert share_doubted(1 / classes, classes, images, best_of=300) > 0.9
+    assert np.mean(list(map(beats_chance, drawn(1 / classes, classes, images)))) < 0.03
 
 
 @pytest.mark.parametrize(
@@ -37,15 +49,20 @@ def test_guessing_is_doubted(classes, images):
     [(2, 200, 0.75), (10, 200, 0.3), (10, 5000, 0.14), (1000, 5000, 0.01)],
 )
 def test_modest_learning_is_not_doubted(classes, images, accuracy):
-    assert share_doubted(accuracy, torch.arange(5000) % classes, images) < 0.01
+    assert share_doubted(accuracy, classes, images) < 0.01
+    assert all(map(beats_chance, drawn(accuracy, classes, images)))
 
 
-def test_chance_is_the_share_of_the_commonest_class():
-    labels = torch.tensor([2] * 900 + [0] * 60 + [1] * 40)
-    message = at_chance(0.905, 1000, labels)
-    assert "90.5% on 1,000 images" in message and "90.0%" in message and "train.epochs" in message
-    assert at_chance(0.97, 1000, labels) is None
-    assert at_chance(0.0, 1000, labels) and at_chance(1.0, 1000, torch.zeros(9, dtype=torch.int64))
+def test_chance_is_guessing_the_commonest_class():
+    images = [60, 40, 900]
+    message = at_chance(found([3, 2, 900], images))
+    assert "90.5% on 1,000 validation images" in message and "90.0%" in message
+    assert not beats_chance(found([3, 2, 900], images))
+    assert at_chance(found([40, 30, 900], images)) is None
+    # Less accurate than guessing, but it knows the rare classes.
+    assert beats_chance(found([50, 30, 700], images))
+    assert at_chance(found([0, 0, 0], images)) and not beats_chance(found([9, 0], [9, 0]))
+    assert beats_chance(found([3, 2], [3, 3])) and not beats_chance(found([2, 2], [3, 3]))
 
 
 def doubt(score, seed=0, space=SPACE, **settings):
@@ -93,7 +110,7 @@ def test_each_sign_of_noise_is_named_with_the_fix():
     assert "only 30% of bootstrap draws" in with_errors(0.003)
     assert "explore.samples from 30" in with_errors(0.003)
     assert "within 2 standard errors" in with_errors(0.006)
-    assert "no choice changes the accuracy" in doubt(linear(depth=0))[1]
+    assert "no choice changes the score" in doubt(linear(depth=0))[1]
 
 
 def test_a_stop_that_no_noise_could_change_is_not_doubted():

@@ -61,7 +61,7 @@ def test_reused_work_still_counts_in_the_timings(job, copied):
     timings = tiny.run(job, copied)["timings"]
     work = [record for record in records if record["kind"] in ("training", "scores")]
     assert sum(timing["seconds"] // 1000 for timing in timings.values()) == len(work)
-    assert (timings["retrain"]["seconds"] // 1000, timings["test"]["seconds"] // 1000) == (1, 2)
+    assert (timings["retrain"]["seconds"] // 1000, timings["test"]["seconds"] // 1000) == (1, 4)
     assert sum(timing["share"] for timing in timings.values()) == pytest.approx(1)
 
 
@@ -82,7 +82,7 @@ def test_a_resumed_run_keeps_the_type_that_it_began_scoring_in(job, tmp_path, mo
         tiny.run(job, tmp_path, "evaluate.dtype=auto", progress=InterruptAt("Search", 0))
     monkeypatch.setattr(fastest, lambda _: torch.float32)
     tiny.run(job, tmp_path, "evaluate.dtype=auto")
-    *inherited, _ = tiny.journal(tmp_path, "scores")
+    *inherited, _, _ = tiny.journal(tmp_path, "scores")
     assert {record["dtype"] for record in inherited} == {"bfloat16"}
 
 

@@ -64,7 +64,8 @@ def test_a_supernet_where_exploration_stops_is_not_trained_again(job, tmp_path):
 def test_retraining_starts_from_scratch_unless_asked_to_fine_tune(job, tmp_path, finetune):
     standstill = f"retrain={{epochs: 1, lr: 1e-12, finetune: {finetune}}}"
     tiny.run(job, tmp_path, "explore.iterations=0", standstill)
-    model = s4ext.load_model(tmp_path)
+    kept = tmp_path / "retrained"
+    model = s4ext.load_model(kept if kept.exists() else tmp_path)
     inherited = searched_supernet(tmp_path).extract(model.subnet)
     assert torch.allclose(model.head.weight, inherited.head.weight, atol=1e-6) is finetune
 

@@ -78,4 +78,5 @@ def test_a_checkpoint_that_cannot_be_read_is_named_and_kept(s4ext_command, spoil
     before = tiny.contents(path.parent)
     status, _, err = s4ext_command("run", "config.yaml", "--out", "unfinished")
     assert status == 2 and f"{path} {message}" in err
-    assert tiny.contents(path.parent) == before
+    after = tiny.contents(path.parent)
+    assert after.pop("journal.jsonl").startswith(before.pop("journal.jsonl")) and after == before
