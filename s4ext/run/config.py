@@ -112,7 +112,7 @@ class SearchConfig(Section):
 
 
 class EvaluateConfig(Section):
-    backend: Literal["native", "torch", "auto"] | None = None
+    backend: Literal["native", "triton", "torch", "auto"] | None = None
     dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
 
 

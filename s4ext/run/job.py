@@ -212,25 +212,21 @@ class _Job:
         self._fitted = None
         with self._clock.stage("train_supernets"):
             supernet, weights = self._networks.supernet(space, warm_from)
-        choices = self._journal.latest("choices") or self._agreed_choices(supernet)
+        choices = self._agreed_choices(supernet)
         evaluator = Evaluator(supernet, self._setup.dtype, self._setup.backend, choices=choices)
         self._prepared_weights.enter_context(evaluator.frozen())
         self._fitted = _Fitted(supernet, self._scorer(evaluator, weights, "val"))
         return self._fitted
 
     def _agreed_choices(self, supernet: Supernet) -> dict[str, str] | None:
-        """Under "auto", each rank checks and times the kernels. All use those that all chose."""
-        setup = self._setup
+        """Under "auto" a run keeps to what it has chosen, and all ranks follow the first."""
+        setup, earlier = self._setup, self._journal.latest("choices")
         if setup.backend != "auto" or setup.ranks.count == 1:
-            return None
+            return earlier
         with setup.ranks.together():
-            evaluator = Evaluator(supernet, setup.dtype, "auto")
-            evaluator.correct(supernet.typical_subnet, self._data.val, [0])
-        found = [choices or {} for choices in setup.ranks.gathered(evaluator.choices)]
-        return {
-            kind: "native" if all(each.get(kind) == "native" for each in found) else "torch"
-            for kind in max(found, key=len)
-        } or None
+            evaluator = Evaluator(supernet, setup.dtype, "auto", choices=earlier)
+            evaluator.correct(supernet.covering_subnets, self._data.val, [0])
+        return setup.ranks.gathered(evaluator.choices)[0]
 
     def _scorer(self, evaluator: Evaluator, weights: Record, split: str) -> JournalledScorer:
         scorer = evaluator.scorer(getattr(self._data, split), self._config.search.metric)

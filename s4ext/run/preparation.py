@@ -13,6 +13,7 @@ from s4ext.data.demo import DEMO
 from s4ext.data.load import classes_and_channels
 from s4ext.devices import named_dtype
 from s4ext.errors import BackendError, S4Error
+from s4ext.evaluation import contenders
 from s4ext.families import Family
 from s4ext.formats.pretrained import Pretrained
 from s4ext.ops import library
@@ -81,7 +82,7 @@ def backend_and_dtype(settings: EvaluateConfig, device: torch.device) -> tuple[s
     # "auto" reads a clock, and on a CPU a seed should repeat a run exactly.
     backend = settings.backend or ("native" if device.type == "cpu" else "auto")
     dtype = named_dtype(settings.dtype) or library.fastest_dtype(device)
-    if backend == "native" and (obstacle := library.why_unsupported(device, dtype)):
+    if backend != "auto" and (obstacle := contenders.why_unsupported(backend, device, dtype)):
         raise BackendError(f"{obstacle}. --set evaluate.backend=torch runs anywhere")
     return backend, dtype
 

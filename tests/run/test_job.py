@@ -9,6 +9,7 @@ from s4ext.cli.options import load_config
 from s4ext.run.clock import Clock
 from s4ext.run.preparation import set_up
 from s4ext.run.progress import Progress
+from tests.evaluation.test_auto import InProcess
 from tests.run import tiny
 from tests.run.tiny import journal
 
@@ -105,11 +106,18 @@ def test_a_seed_repeats_a_run(job, finished, tmp_path):
     assert (tmp_path / "same" / model).read_bytes() == (folder / model).read_bytes()
 
 
-def test_auto_times_the_back_ends_once_for_a_whole_run(job, tmp_path, monkeypatch):
-    verdicts = [{"stem": "native", "attention": "torch", "mlp": "native", "head": "native"}]
-    monkeypatch.setattr("s4ext.evaluation.backend.calibrate", lambda *_: verdicts.pop())
-    result = tiny.run(job, tmp_path, "evaluate.backend=auto")
-    assert result["backend"] == "mixed-cpu" and len(result["training"]) > 2
+def test_auto_keeps_its_choices_for_a_whole_run(job, tmp_path, monkeypatch):
+    probed, out = InProcess(monkeypatch), tmp_path / "out"
+    overrides = "evaluate.backend=auto", "explore.iterations=1"
+    monkeypatch.setenv("S4EXT_DATA_CACHE", str(tmp_path / "one"))
+    probed.torch_seconds = lambda shape: 0.1 if "mlp" in shape else 2.0
+    with pytest.raises(KeyboardInterrupt):
+        tiny.run(job, out, *overrides, progress=tiny.InterruptAt("Search", 1))
+    monkeypatch.setenv("S4EXT_DATA_CACHE", str(tmp_path / "other"))
+    probed.torch_seconds = lambda shape: 2.0 if "mlp" in shape else 0.1
+    assert tiny.run(job, out, *overrides)["backend"] == "mixed-cpu"
+    made = {each for call in journal(out, "scores") for each in (call["choices"] or {}).items()}
+    assert len(made) == len(dict(made)) and set(dict(made).values()) == {"native", "torch"}
 
 
 def test_a_supernet_that_learnt_nothing_is_doubted_once(job, finished, tmp_path):
