@@ -112,6 +112,8 @@ _READINGS: tuple[_Reading, ...] = (
 def _matches(ours: list[_Class], theirs: list[_Class]) -> dict[int, int]:
     found: dict[int, int] = {}
     for reading in _READINGS:
+        if len(found) == len(ours):
+            break
         holders, taken = defaultdict(list), set(found.values())
         for position in set(range(len(theirs))) - taken:
             for words in reading(theirs[position]):

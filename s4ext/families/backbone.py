@@ -18,6 +18,7 @@ from s4ext.errors import S4Error
 from s4ext.families.backbone_sources import Source, find_source
 from s4ext.families.family import nearest_multiples
 from s4ext.families.front_end import FrontEnd
+from s4ext.geometry import Geometry
 
 _DIGEST_BYTES = 32
 # In tokens of the backbone's width: a layer's queries, keys, values, norms and hidden layers.
@@ -45,6 +46,7 @@ class BackboneConfig:
     image_size: int
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    geometry: Geometry
     layers: int
     tokens: int
     width: int
@@ -56,7 +58,7 @@ class BackboneConfig:
             source = find_source(name)
             model = source.outline(None)
         with _explained(f"backbone {name} is no ViT with the same tokens in every layer"):
-            own_size, patch, mean, std = source.pixels(model)
+            own_size, patch, mean, std, geometry = source.pixels(model)
             if (size := image_size or own_size) != own_size:
                 if size % patch:
                     raise S4Error(
@@ -68,7 +70,7 @@ class BackboneConfig:
                 outputs = source.tokens(model.eval(), torch.empty(1, len(mean), size, size), None)
             ((_, tokens, width),) = {output.shape for output in outputs}
         settings = json.dumps(source.settings, sort_keys=True)
-        return cls(name, size, mean, std, len(outputs), tokens, width, settings)
+        return cls(name, size, mean, std, geometry, len(outputs), tokens, width, settings)
 
 
 class _Pretrained:

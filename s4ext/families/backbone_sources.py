@@ -15,9 +15,16 @@ import torch
 from torch import Tensor, nn
 
 from s4ext.errors import S4Error, S4Warning
-from s4ext.families.image_processor import processor_statistics
+from s4ext.families.image_processor import (
+    processor_geometry,
+    processor_size,
+    processor_statistics,
+    timm_geometry,
+)
+from s4ext.geometry import Geometry
 
 _NAMES = "a timm name, a Hugging Face name such as facebook/dinov2-small, or a folder"
+_PROCESSOR = "preprocessor_config.json"
 # Parts of a transformers model that no layer's tokens depend on. A checkpoint may lack them.
 _UNUSED = ("pooler", "mask_token")
 # They say who saved a config, or describe a head, and change no token.
@@ -31,6 +38,7 @@ class Pixels(NamedTuple):
     patch_size: int
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    geometry: Geometry
 
 
 class Source(ABC):
@@ -79,7 +87,8 @@ class _Timm(Source):
     def pixels(self, model: Any) -> Pixels:
         patches, config = model.patch_embed, model.pretrained_cfg
         size = (patches.img_size or config["input_size"])[-1]
-        return Pixels(size, patches.patch_size[-1], tuple(config["mean"]), tuple(config["std"]))
+        mean, std = tuple(config["mean"]), tuple(config["std"])
+        return Pixels(size, patches.patch_size[-1], mean, std, timm_geometry(config, self.name))
 
     def tokens(self, model: Any, images: Tensor, layers: int | None) -> Sequence[Tensor]:
         outputs = model.forward_intermediates(
@@ -117,11 +126,7 @@ class _Transformers(Source):
 
     def pixels(self, model: Any) -> Pixels:
         config = model.config
-        own = _read(self.name, "preprocessor_config.json")
-        own = own or _read(self.name, "processor_config.json").get("image_processor", {})
-        size = (own.get("do_center_crop", True) and own.get("crop_size")) or own.get("size")
-        if isinstance(size, dict):
-            size = size.get("height") or size.get("shortest_edge")
+        own = processor_settings(self.name) or {}
         mean, std = processor_statistics(own, config)
         is_stated = "image_mean" in own or not own.get("do_normalize", True)
         if not is_stated and config.model_type != "clip_vision_model":
@@ -131,7 +136,9 @@ class _Transformers(Source):
                 S4Warning,
                 stacklevel=2,
             )
-        return Pixels(size or config.image_size, config.patch_size, mean, std)
+        size = processor_size(own) or config.image_size
+        geometry = processor_geometry(own, config.model_type, self.name)
+        return Pixels(size, config.patch_size, mean, std, geometry)
 
     def tokens(self, model: Any, images: Tensor, layers: int | None) -> Sequence[Tensor]:
         options = {"output_hidden_states": True, "return_dict": True}
@@ -175,29 +182,46 @@ def full_name(name: str) -> str:
     return name.removeprefix("hf-hub:").removeprefix("hf_hub:")
 
 
-def _read(name: str, file: str) -> dict[str, Any]:
-    """One of a folder's or a hub model's JSON files, or nothing if it has no such file."""
+def find_file(name: str, file: str) -> Path | None:
+    """One of a folder's or a hub model's files, if it has it."""
     from huggingface_hub import _CACHED_NO_EXIST, errors, hf_hub_download, try_to_load_from_cache
 
     if is_folder(name):
-        path = Path(name, file)
-    elif try_to_load_from_cache(name, file) is _CACHED_NO_EXIST:
-        return {}
-    else:
-        try:
-            path = Path(hf_hub_download(name, file))
-        except errors.LocalEntryNotFoundError:
-            raise
-        except errors.EntryNotFoundError:
-            return {}
-    return json.loads(path.read_bytes()) if path.is_file() else {}
+        return Path(name, file) if Path(name, file).is_file() else None
+    if try_to_load_from_cache(name, file) is _CACHED_NO_EXIST:
+        return None
+    try:
+        return Path(hf_hub_download(name, file))
+    except errors.LocalEntryNotFoundError:
+        raise
+    except errors.EntryNotFoundError:
+        return None
+
+
+def read_json(name: str, file: str) -> dict[str, Any]:
+    """Nothing, if there is no such file."""
+    path = find_file(name, file)
+    try:
+        contents = json.loads(path.read_bytes()) if path else {}
+    except ValueError as error:
+        raise S4Error(f"{path} is not JSON: {error}") from None
+    if not isinstance(contents, dict):
+        raise S4Error(f"{path} must hold a JSON object")
+    return contents
+
+
+def processor_settings(name: str) -> dict[str, Any] | None:
+    """Those of the model's image processor, if it has one."""
+    if find_file(name, _PROCESSOR):
+        return read_json(name, _PROCESSOR)
+    return read_json(name, "processor_config.json").get("image_processor")
 
 
 def find_source(name: str) -> Source:
     if is_folder(name) and not Path(name).is_dir():
         raise S4Error(f"there is no folder {name}: a backbone is {_NAMES}")
     if is_folder(name) or "/" in name:
-        if not (config := _read(name, "config.json")):
+        if not (config := read_json(name, "config.json")):
             raise S4Error(
                 f"backbone {name} has no config.json: save it with transformers' save_pretrained "
                 "or timm's save_for_hf"

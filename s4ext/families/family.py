@@ -49,8 +49,8 @@ class Family(Layout[Step]):
         """Each subnet's multiply-adds for one image, in linear layers and attention products."""
         return count(self, subnets, "macs")
 
-    def preprocessing(self) -> tuple[tuple[float, ...], tuple[float, ...]] | None:
-        """Each channel's mean and std, where the family and not the data decides them."""
+    def preprocessing(self) -> tuple[Any, ...] | None:
+        """Each channel's mean and std, and perhaps a `Geometry`, where the family decides them."""
         return None
 
     def front_end(self, largest: Subnet) -> FrontEnd | None:

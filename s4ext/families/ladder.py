@@ -20,6 +20,7 @@ from s4ext.families.front_end import FrontEnd
 from s4ext.families.mlp import Mlp
 from s4ext.families.slices import Shape, Slice
 from s4ext.families.step import Branch, Side, Step, Weights, layer_shapes, norm_of
+from s4ext.geometry import Geometry
 from s4ext.ops.library import MAX_HEAD_DIM
 from s4ext.ops.operators import Operators
 from s4ext.space import Decision, Subnet, Value
@@ -85,8 +86,8 @@ class LadderDecoder(Family):
     def dimensions(self) -> tuple[str, ...]:
         return ("embed_dim", "depth", "mlp_ratio")
 
-    def preprocessing(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
-        return self._config.mean, self._config.std
+    def preprocessing(self) -> tuple[tuple[float, ...], tuple[float, ...], Geometry]:
+        return self._config.mean, self._config.std, self._config.geometry
 
     def front_end(self, largest: Subnet) -> FrontEnd:
         return Backbone(self._config, largest.depth)

@@ -2,30 +2,37 @@
 
 from __future__ import annotations
 
-import argparse
 import math
-import pickle
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from s4ext.data.classes import imagenet_names
 from s4ext.errors import S4Error, S4Warning
 from s4ext.families import ViT
-from s4ext.formats.autoformer import PUBLISHED, dimensions_of, read_space, read_yaml
+from s4ext.formats.autoformer import PUBLISHED, dimensions_of, read_space, read_subnet, read_yaml
 from s4ext.formats.filling import check_within, filled
+from s4ext.formats.weight_files import OF_THE_TRAINING, prefix_of, read_checkpoint
+from s4ext.geometry import Geometry
 from s4ext.ops.operands import MAX_OFFSET, OFFSET_ENTRIES
+from s4ext.space import SearchSpace
 from s4ext.supernet import Preprocessing, Supernet
 
 # AutoFormer normalises every data set with ImageNet's statistics.
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+# It scores the central 224 of 256 px, but takes images as small as CIFAR's whole.
+_RESIZED, _UNCROPPED = 256 / 224, 32
 _NORM_EPS = 1e-5
+# The width, depth and heads of the tiny, small and base supernets.
+_PUBLISHED_SIZES = ((256, 14, 4), (448, 14, 7), (640, 16, 10))
 _REQUIRED_OPTIONS = {"change_qkv": True, "no_abs_pos": False, "post_norm": False}
 _RENAMED = {
     "patch_embed_super.": "patch_embed.",
@@ -49,41 +56,29 @@ def read_supernet(
     weights, options = _load(checkpoint)
     _refuse_variants(weights, options, origin)
     try:
-        family = _family(weights, pool or _pool(options, origin))
+        family = _family(weights, pool or _pool(options, weights, origin))
         limits, tensors = _limits(weights), _converted(weights)
     except KeyError as error:
         raise S4Error(
             f"{origin} lacks {error.args[0]}, which AutoFormer's supernets have"
         ) from None
-    space = read_space(yaml, family)
+    space = _space(yaml, family)
     _check_stored_sizes(yaml, limits, origin)
     check_within(space, limits, origin)
-    preprocessing = Preprocessing(family.image_size, _MEAN, _STD) if family.in_chans == 3 else None
-    return filled(lambda: Supernet(space, preprocessing), tensors, origin)
+    preprocessing, names = _preprocessing(family), _class_names(family, options)
+    return filled(lambda: Supernet(space, preprocessing, names), tensors, origin)
 
 
 def _load(path: str | PathLike[str]) -> tuple[dict[str, Tensor], Mapping[str, Any]]:
     """The weights, and the options of the command that trained them."""
-    try:
-        with torch.serialization.safe_globals([argparse.Namespace]):
-            stored = torch.load(Path(path).expanduser(), "cpu", weights_only=True)
-    except OSError as error:
-        raise S4Error(f"cannot read {path} as a checkpoint: {error.strerror}") from None
-    except (pickle.UnpicklingError, RuntimeError, EOFError, LookupError, ValueError) as error:
-        if held := re.search(r"GLOBAL (\S+)", str(error)):
-            raise S4Error(
-                f"{path} holds a {held[1]}, and only weights are loaded, since other objects can "
-                'run code: if you trust the file, save its "model" and "args" alone'
-            ) from None
-        raise S4Error(f"{path} is damaged, or is not a PyTorch checkpoint") from None
-    weights = stored.get("model", stored) if isinstance(stored, Mapping) else None
-    if not isinstance(weights, Mapping) or not all(map(torch.is_tensor, weights.values())):
-        raise S4Error(f'{path} is not an AutoFormer checkpoint: it has no weights under "model"')
-    options = stored.get("args") or {}
-    return (
-        {str(name).removeprefix("module."): value.float() for name, value in weights.items()},
-        vars(options) if isinstance(options, argparse.Namespace) else options,
-    )
+    checkpoint = read_checkpoint(Path(path).expanduser())
+    prefix = prefix_of(checkpoint.weights, str(path))
+    weights = {
+        name.removeprefix(prefix): value.float()
+        for name, value in checkpoint.weights.items()
+        if not OF_THE_TRAINING.search(name)
+    }
+    return weights, checkpoint.options
 
 
 def _refuse_variants(weights: dict[str, Tensor], options: Mapping[str, Any], origin: str) -> None:
@@ -106,15 +101,47 @@ def _refuse_variants(weights: dict[str, Tensor], options: Mapping[str, Any], ori
         raise S4Error(f"the weights of {origin} contradict its --relative_position option")
 
 
-def _pool(options: Mapping[str, Any], origin: str) -> str:
-    if "gp" not in options:
-        warnings.warn(
-            f"{origin} does not record its options, so --gp and --change_qkv are assumed, as for "
-            'the published models: pass pool="mean" to confirm that, or pool="cls" without --gp',
-            S4Warning,
-            stacklevel=4,
+def _pool(options: Mapping[str, Any], weights: dict[str, Tensor], origin: str) -> str:
+    if "gp" in options:
+        return "mean" if options["gp"] else "cls"
+    if _FIRST_TABLE not in weights or tuple(_limits(weights).values()) not in _PUBLISHED_SIZES:
+        raise S4Error(
+            f"{origin} does not record its options, and is not of a published size. If it was "
+            'trained with --change_qkv, pass pool="mean" for --gp and pool="cls" without, or save '
+            'it as {"model": weights, "args": {"gp": True, "change_qkv": True}} with its own values'
         )
-    return "mean" if options.get("gp", True) else "cls"
+    warnings.warn(
+        f"{origin} does not record its options, so --gp and --change_qkv are assumed, as for "
+        'the published models: pass pool="mean" to confirm that, or pool="cls" without --gp',
+        S4Warning,
+        stacklevel=4,
+    )
+    return "mean"
+
+
+def _space(yaml: str | PathLike[str], family: ViT) -> SearchSpace:
+    """The file's, grown only if the supernet would otherwise lack weights for its RETRAIN."""
+    space = read_space(yaml, family)
+    if "RETRAIN" not in read_yaml(yaml):
+        return space
+    subnet, choices = read_subnet(yaml), space.choices
+    for name, own in choices.items():
+        needed = np.max(getattr(subnet, name)).item()
+        if needed > own[-1] or (name == "embed_dim" and needed not in own):
+            choices[name] = (*own, needed)
+    return SearchSpace.from_dict(family, choices)
+
+
+def _preprocessing(family: ViT) -> Preprocessing:
+    size, is_rgb = family.image_size, family.in_chans == len(_MEAN)
+    mean, std = (_MEAN, _STD) if is_rgb else ((0.5,) * family.in_chans,) * 2
+    cropped = Geometry("center", size / int(_RESIZED * size))
+    return Preprocessing(size, mean, std, cropped if size > _UNCROPPED else Geometry("squash"))
+
+
+def _class_names(family: ViT, options: Mapping[str, Any]) -> Sequence[str] | None:
+    on_imagenet = str(options.get("data_set", "IMNET")).endswith("IMNET")
+    return imagenet_names() if on_imagenet and family.num_classes == PUBLISHED.num_classes else None
 
 
 def _family(weights: dict[str, Tensor], pool: str) -> ViT:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,11 +14,9 @@ from torch import Tensor, nn
 from s4ext.data import as_source
 from s4ext.errors import S4Error
 from s4ext.families import ViT
-from s4ext.families.vit import Head
 from s4ext.formats import importance
-from s4ext.formats.classes import head_rows
 from s4ext.formats.filling import check_within, filled
-from s4ext.formats.original import Original
+from s4ext.formats.heads import head_for
 from s4ext.space import SearchSpace, Subnet
 from s4ext.space.values import Number, shown
 from s4ext.supernet import Model, Preprocessing, Supernet
@@ -31,15 +27,35 @@ _MOST_IMAGES, _SYNTHETIC_IMAGES = 32, 8
 class Pretrained:
     """A pretrained ViT, read once, which can fill the supernet of any space within its `limits`.
 
-    `name` is a timm name, a Hugging Face repository, a folder saved by either library, or a module
-    of either, which is copied and left as it is.
+    `name` is a timm name, a Hugging Face repository, a folder saved by timm, transformers or peft,
+    a checkpoint's file, a state dict, or a module that holds a ViT, which is left as it is.
+    `architecture` is the name, repository or folder of the model that a checkpoint or an adapter
+    was trained from, where they do not record it.
     """
 
-    def __init__(self, name: str | PathLike[str] | nn.Module) -> None:
-        if not isinstance(name, str | PathLike | nn.Module):
-            raise S4Error(f"a pretrained model is a name, a folder or a module, not {shown(name)}")
-        self._origin = "the given model" if isinstance(name, nn.Module) else str(name)
-        self._original = _read(name, self._origin) if isinstance(name, nn.Module) else _load(name)
+    def __init__(
+        self,
+        name: str | PathLike[str] | nn.Module | Mapping[str, Any],
+        architecture: str | PathLike[str] | None = None,
+    ) -> None:
+        if not isinstance(name, str | PathLike | nn.Module | Mapping):
+            raise S4Error(
+                "a pretrained model is a name, a folder or a module, or else a checkpoint or a "
+                f"state dict, not {shown(name)}"
+            )
+        if architecture is not None and not isinstance(architecture, str | PathLike):
+            raise S4Error(f"architecture is a name or a folder, not {shown(architecture)}")
+        self._origin = str(name) if isinstance(name, str | PathLike) else "the given model"
+        # Late, since both import timm, which takes seconds.
+        from s4ext.formats.modules import read_module
+        from s4ext.formats.sources import read_source
+
+        if not isinstance(name, nn.Module):
+            self._original = read_source(name, architecture, self._origin)
+        elif architecture is None:
+            self._original = read_module(name, self._origin)
+        else:
+            raise S4Error("a module has its own architecture: leave that argument out")
 
     @property
     def limits(self) -> dict[str, Number]:
@@ -97,12 +113,13 @@ class Pretrained:
         if images is not None and not order:
             raise S4Error("images only serve to order the weights: leave them out with order=False")
         preprocessing = replace(self.preprocessing, image_size=family.image_size)
-        tensors = self._original.tensors | {"pos_embed": self._positions(family)}
+        tensors = self._original.tensors | {"pos_embed": self._original.positions(family)}
         if order:
             tensors |= self._ordered(tensors, preprocessing, images)
         if class_names is None and family.num_classes == len(self.class_names or ()):
             class_names = self.class_names
-        tensors |= self._head(family, class_names)
+        wordings = self.class_names, self._original.class_descriptions
+        tensors |= head_for(family, class_names, tensors, *wordings)
         return filled(lambda: Supernet(space, preprocessing, class_names), tensors, self._origin)
 
     def __repr__(self) -> str:
@@ -123,20 +140,6 @@ class Pretrained:
         check_within(space, self.limits, self._origin)
         return family
 
-    def _positions(self, family: ViT) -> Tensor:
-        from timm.layers import resample_abs_pos_embed
-
-        return resample_abs_pos_embed(self._original.tensors["pos_embed"], [family._grid] * 2)
-
-    def _head(self, family: ViT, class_names: Sequence[str] | None) -> dict[str, Tensor]:
-        tensors, step = self._original.tensors, Head(family, int(self.limits["embed_dim"]))
-        shapes = {name: shape for name, shape in step.shapes().items() if name.startswith("head")}
-        own_count = len(tensors.get("head.bias", ()))
-        rows = head_rows(own_count, self.class_names, family.num_classes, class_names)
-        if rows is None:
-            return {name: step.initial(name, shape) for name, shape in shapes.items()}
-        return {name: tensors[name][rows] for name in shapes}
-
     @torch.inference_mode(False)
     @torch.enable_grad()
     def _ordered(
@@ -144,7 +147,7 @@ class Pretrained:
     ) -> dict[str, Tensor]:
         limits: dict[str, Any] = self.limits
         if images is None:
-            shape = len(preprocessing.mean), preprocessing.image_size
+            shape = len(preprocessing.mean), preprocessing.resized_side
             images = importance.synthetic_images(_SYNTHETIC_IMAGES, *shape)
         # The features stand in for the logits, since the user's head may be untrained.
         width = limits["embed_dim"]
@@ -166,42 +169,3 @@ def _few(images: Any, family: ViT) -> Tensor:
     count = min(len(images), _MOST_IMAGES)
     picked = torch.arange(count) * len(images) // max(count, 1)
     return images.detach()[picked] if isinstance(images, Tensor) else images.read(picked)[0]
-
-
-def _read(model: nn.Module, origin: str) -> Original:
-    if hasattr(getattr(model, "config", None), "model_type"):
-        from s4ext.formats import transformers_vit
-
-        return transformers_vit.read(model, origin)
-    from s4ext.formats import timm_vit
-
-    return timm_vit.read(model, origin)
-
-
-def _load(source: str | PathLike[str]) -> Original:
-    from s4ext.formats import timm_vit
-
-    name, folder = str(source), Path(source).expanduser()
-    is_local = folder.exists() or isinstance(source, PathLike) or name.startswith((".", "/", "~"))
-    if not is_local and ("/" not in name or ":" in name):
-        return timm_vit.load(name)
-    name = str(folder) if is_local else name
-    # Both libraries describe a model in config.json, and timm's names its "architecture".
-    if "architecture" in _config(name, is_local):
-        return timm_vit.load(f"{'local-dir' if is_local else 'hf-hub'}:{name}")
-    from s4ext.formats import transformers_vit
-
-    return transformers_vit.load(name)
-
-
-def _config(name: str, is_local: bool) -> Any:
-    from huggingface_hub import hf_hub_download
-
-    try:
-        path = Path(name, "config.json") if is_local else Path(hf_hub_download(name, "config.json"))
-        return json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise S4Error(
-            f"{name} must be a model's folder or Hugging Face repository, but its config.json "
-            f"cannot be read: {error}"
-        ) from None

@@ -1,67 +1,88 @@
-"""Reads timm's ViTs."""
+"""Describes timm's ViTs."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import timm
 import torch
-import torch.nn.functional as F
-from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_model_data_config
+from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_data_config
 from timm.layers import Mlp, PatchEmbed
 from timm.layers.activations import GELU
 from timm.models.vision_transformer import Attention, Block, VisionTransformer
-from torch import nn
+from torch import Tensor, nn
 
 from s4ext.errors import S4Error
-from s4ext.formats.original import Original, from_timm_layout, unsupported
+from s4ext.families.image_processor import timm_geometry
+from s4ext.formats.original import (
+    Architecture,
+    check_known,
+    class_names_in,
+    parts_of,
+    unsupported,
+)
+from s4ext.supernet import Preprocessing
 
 
-def load(name: str) -> Original:
-    try:
-        # Without weights first, so that nothing is downloaded only to be refused.
-        with torch.device("meta"):
-            _check(timm.create_model(name), name)
-        model = timm.create_model(name, pretrained=True)
-    except (RuntimeError, OSError) as error:
-        raise S4Error(f"timm cannot load {name}: {error}") from None
-    return read(model, name)
+def published_weights(name: str) -> dict[str, Tensor]:
+    return _created(name, pretrained=True).state_dict()
 
 
-def read(model: Any, origin: str) -> Original:
-    _check(model, origin)
-    # On the class token, a norm after pooling is the same as one before it.
-    state = {name.removeprefix("fc_"): value for name, value in model.state_dict().items()}
-    patches = model.patch_embed.num_patches
-    positions = state.get("pos_embed", torch.zeros(1, patches, model.embed_dim))
-    state["pos_embed"] = F.pad(positions, (0, 0, patches + 1 - positions.shape[1], 0))
-    data = resolve_model_data_config(model)
-    return from_timm_layout(
-        state,
-        origin,
-        heads=model.blocks[0].attn.num_heads,
-        eps=model.blocks[0].norm1.eps,
+def named(name: str, config: Mapping[str, Any] | None = None) -> Architecture:
+    """From a name that timm knows and what a config.json changes. No weights are fetched."""
+    config = config or {}
+    with torch.device("meta"):
+        model = _created(name, **config.get("model_args") or {})
+    architecture = of_model(model, name, config)
+    check_known(sorted(architecture.parts), name)
+    return architecture
+
+
+def of_model(model: Any, origin: str, config: Mapping[str, Any] | None = None) -> Architecture:
+    """`config` is a config.json, as timm or its wrapper in transformers writes it."""
+    if not isinstance(model, VisionTransformer):
+        raise not_a_vit(model, origin)
+    if feature := next(_variants(model), None):
+        raise unsupported(origin, feature)
+    config = config or {}
+    settings = {**(config.get("pretrained_cfg") or getattr(model, "pretrained_cfg", {})), **config}
+    data, block = resolve_data_config(pretrained_cfg=settings, model=model), _blocks(model)[0]
+    size, geometry = model.patch_embed.img_size[0], timm_geometry(settings, origin)
+    architecture = Architecture(
+        width=model.embed_dim,
+        heads=block.attn.num_heads,
+        eps=block.norm1.eps,
         pool="mean" if model.global_pool == "avg" else "cls",
-        mean=data["mean"],
-        std=data["std"],
-        class_names=_class_names(getattr(model, "pretrained_cfg", {})),
+        parts=parts_of(model.state_dict()),
+        preprocessing=Preprocessing(size, data["mean"], data["std"], geometry),
+        antialias=True,
+    )
+    return _with_classes(architecture, settings, origin)
+
+
+def not_a_vit(model: nn.Module, origin: str) -> S4Error:
+    return S4Error(
+        f"{origin} is a {type(model).__name__}, and a pretrained start needs timm's "
+        "VisionTransformer, or a ViT or DINOv2 of transformers"
     )
 
 
-def _check(model: Any, origin: str) -> None:
-    if type(model) is not VisionTransformer:
-        raise S4Error(
-            f"{origin} is a {type(model).__name__}, and a pretrained start needs timm's "
-            "VisionTransformer, or a ViT or DINOv2 of transformers"
-        )
-    if feature := next(_variants(model), None):
-        raise unsupported(origin, feature)
+def _created(name: str, **options: Any) -> nn.Module:
+    try:
+        return timm.create_model(name, **options)
+    except (RuntimeError, OSError, TypeError, ValueError, AssertionError) as error:
+        raise S4Error(f"timm cannot load {name}: {error}") from None
+
+
+def _blocks(model: Any) -> list[Any]:
+    return [block for block in model.blocks if not _absent(block)]
 
 
 def _variants(model: Any) -> Iterator[str]:
     """What the model does that ours does not. Each line may rely on those before it."""
-    if type(model.patch_embed) is not PatchEmbed:
+    if not isinstance(model.patch_embed, PatchEmbed):
         yield f"a {type(model.patch_embed).__name__} stem"
     for sizes in (model.patch_embed.img_size, model.patch_embed.patch_size):
         if sizes[0] != sizes[1]:
@@ -81,7 +102,9 @@ def _variants(model: Any) -> Iterator[str]:
     norms = [model.fc_norm if _absent(model.norm) else model.norm]
     if _absent(norms[0]):
         yield "no final norm (final_norm=False)"
-    for block in model.blocks:
+    if not _blocks(model):
+        yield "no blocks"
+    for block in _blocks(model):
         yield from _block_variants(block)
         norms += [block.norm1, block.norm2]
     for norm in norms:
@@ -89,15 +112,15 @@ def _variants(model: Any) -> Iterator[str]:
             yield f"the norm {norm}"
     if len({norm.eps for norm in norms}) > 1:
         yield "norms with different eps"
-    if len({(block.attn.num_heads, block.mlp.fc1.out_features) for block in model.blocks}) > 1:
+    if len({block.attn.num_heads for block in _blocks(model)}) > 1:
         yield "blocks of different sizes"
 
 
 def _block_variants(block: Any) -> Iterator[str]:
-    if type(block) is not Block:
+    if not isinstance(block, Block):
         yield f"{type(block).__name__} blocks"
     for part, plain in ((block.attn, Attention), (block.mlp, Mlp)):
-        if type(part) is not plain:
+        if not isinstance(part, plain):
             yield f"{type(part).__name__} layers"
     if not _absent(block.attn.q_norm):
         yield "norms on queries and keys (qk_norm)"
@@ -110,10 +133,16 @@ def _absent(module: nn.Module) -> bool:
     return isinstance(module, nn.Identity)
 
 
-def _class_names(config: dict[str, Any]) -> Sequence[str] | None:
-    if names := config.get("label_names"):
-        return list(names.values() if isinstance(names, dict) else names)
-    if subset := config and infer_imagenet_subset(config):
-        classes = ImageNetInfo(subset)
-        return [classes.index_to_description(index) for index in range(classes.num_classes())]
-    return None
+def _with_classes(
+    architecture: Architecture, settings: dict[str, Any], origin: str
+) -> Architecture:
+    if labels := settings.get("label_names") or settings.get("labels"):
+        names, described = class_names_in(labels, origin), settings.get("label_descriptions")
+        descriptions = [described.get(name, name) for name in names or ()] if described else None
+        return replace(architecture, class_names=names, class_descriptions=descriptions)
+    if subset := infer_imagenet_subset(settings):
+        imagenet = ImageNetInfo(subset)
+        # The ids tell apart the classes that share a name.
+        names, ids = imagenet.label_descriptions(), imagenet.label_names()
+        return replace(architecture, class_names=names, class_descriptions=ids)
+    return architecture

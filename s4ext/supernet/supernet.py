@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import Any, cast
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from s4ext.errors import S4Error
-from s4ext.families import Family
+from s4ext.families import Family, ViT
 from s4ext.families.step import Step
 from s4ext.ops.pytorch import leading
 from s4ext.preprocessing import Preprocessing
@@ -46,10 +46,13 @@ class Supernet(Network):
 
     def steps(self, subnet: Subnet) -> tuple[Step, ...]:
         steps = self.family.steps(subnet)
+        # AutoFormer runs any slice, and published a subnet that lies outside its search space.
+        is_autoformer = isinstance(self.family, ViT) and self.family.moving_qkv_bias
         for dimension, choices in self.space.choices.items():
             values = getattr(subnet, dimension)
+            takes_less = is_autoformer and dimension != "embed_dim"
             for value in values if isinstance(values, tuple) else (values,):
-                if value not in choices:
+                if value not in choices and not (takes_less and value < choices[-1]):
                     raise S4Error(
                         f"{dimension} {value} is outside the supernet, whose choices are "
                         f"{', '.join(map(str, choices))}"
@@ -111,8 +114,9 @@ class Supernet(Network):
 
     @staticmethod
     def from_pretrained(
-        name: str | PathLike[str] | nn.Module,
+        name: str | PathLike[str] | nn.Module | Mapping[str, Any],
         *,
+        architecture: str | PathLike[str] | None = None,
         num_classes: int | None = None,
         image_size: int | None = None,
         class_names: Sequence[str] | None = None,
@@ -120,7 +124,7 @@ class Supernet(Network):
         images: Any = None,
         **choices: Any,
     ) -> Supernet:
-        """Start from a ViT of timm or transformers: its name, its folder, or the module.
+        """Start from a ViT of timm or transformers: any that `Pretrained` takes.
 
         `choices` are those of `SearchSpace`. Whatever is left out is the model's own, and
         `class_names` imply `num_classes`. `Pretrained.supernet` describes `order` and `images`.
@@ -129,7 +133,7 @@ class Supernet(Network):
 
         if num_classes is None and class_names is not None:
             num_classes = len(class_names)
-        pretrained = Pretrained(name)
+        pretrained = Pretrained(name, architecture)
         space = pretrained.space(num_classes, image_size, **choices)
         return pretrained.supernet(space, class_names, order, images)
 

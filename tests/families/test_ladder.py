@@ -69,7 +69,7 @@ def test_dinov2_from_the_hub():
 def test_pixels_get_the_backbones_own_preprocessing(tmp_path, make):
     supernet, (pixels, _) = small_ladder(make(tmp_path)), labelled_pixels(2)
     mean, std = (torch.tensor(each)[:, None, None] for each in (backbones.MEAN, backbones.STD))
-    expected = supernet((pixels / 255 - mean) / std, DEEP)
+    expected = supernet((supernet.preprocessing.fitted(pixels) / 255 - mean) / std, DEEP)
     torch.testing.assert_close(supernet(pixels, DEEP), expected, rtol=0, atol=5e-5)
     assert supernet(pixels[:0], DEEP).shape == (0, 7)
 

@@ -1,9 +1,11 @@
 """Small models of timm and transformers, with random weights."""
 
 import pytest
+import torch
 from timm.models.vision_transformer import VisionTransformer
 
-from tests.networks import randomise
+import s4ext
+from tests.networks import random_images, randomise
 
 CLASSES = ["tench, Tinca tinca", "sea lion", "crane", "crane bird, crane", "zebra"]
 
@@ -17,5 +19,14 @@ def transformers_model(name="ViTForImageClassification", **options):
     model = getattr(pytest.importorskip("transformers"), name)
     sizes = {"image_size": 16, "patch_size": 4, "hidden_size": 32, "intermediate_size": 80}
     blocks = {"num_hidden_layers": 2, "num_attention_heads": 4}
-    config = model.config_class(**sizes | blocks | options, id2label=dict(enumerate(CLASSES)))
+    config = model.config_class(**sizes | blocks | {"id2label": dict(enumerate(CLASSES))} | options)
     return randomise(model(config)).eval()
+
+
+def assert_largest_is(original, supernet):
+    images, largest = random_images(supernet.family, 2), supernet.space.largest
+    expected = original(images)
+    expected = getattr(expected, "logits", expected)
+    native = s4ext.Evaluator(supernet, torch.float32, "native").logits([largest], images)[0]
+    for logits in (supernet(images, largest), native):
+        torch.testing.assert_close(logits, expected, rtol=0, atol=1e-4)

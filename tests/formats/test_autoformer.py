@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 import s4ext
 from s4ext import S4Error, SearchSpace, Subnet, Supernet
+from s4ext.formats.heads import with_classes
 from tests.formats import checkpoints
 from tests.formats.checkpoints import YAML, random_weights, write
 from tests.networks import random_images
@@ -76,16 +77,83 @@ def test_the_bias_gets_autoformers_gradient_and_trains(tmp_path):
     torch.testing.assert_close(after[0], supernet(images, RETRAINED), rtol=0, atol=1e-4)
 
 
-def test_bare_weights_are_taken_for_a_published_model_with_a_warning(tmp_path):
-    checkpoint, config = write(tmp_path)
+@pytest.mark.parametrize("prefix", ["module.", "model.", "model._orig_mod.module."])
+def test_prefixes_and_lightnings_layout_change_nothing(tmp_path, prefix):
+    checkpoint, config = write(tmp_path, gp=False)
     expected = Supernet.from_autoformer(checkpoint, config)
     assert expected.preprocessing.mean == (0.485, 0.456, 0.406)
-    torch.save({f"module.{name}": value for name, value in random_weights().items()}, checkpoint)
-    with pytest.warns(s4ext.S4Warning, match="--gp"):
-        supernet = Supernet.from_autoformer(checkpoint, config)
+    weights = {prefix + name: value for name, value in random_weights().items()}
+    options = checkpoints.OPTIONS | {"gp": False, "rate": Fraction(1, 2)}
+    weights["criterion.weight"] = torch.ones(5)
+    torch.save({"state_dict": weights, "hyper_parameters": options}, checkpoint)
+    supernet = Supernet.from_autoformer(checkpoint, config)
     assert supernet.space == expected.space
     torch.testing.assert_close(supernet.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
+def test_bare_weights_of_another_size_need_their_options(tmp_path):
+    checkpoint, config = write(tmp_path)
+    torch.save(random_weights(), checkpoint)
+    with pytest.raises(S4Error, match=r"not of a published size.*pool="):
+        Supernet.from_autoformer(checkpoint, config)
     assert Supernet.from_autoformer(checkpoint, config, pool="cls").family.pool == "cls"
+
+
+def test_bare_weights_of_a_published_size_are_taken_for_that_model(tmp_path):
+    sizes = {192: 256, 384: 512, 576: 768}
+    weights = {
+        name.replace("blocks.0", f"blocks.{block}"): torch.zeros(()).expand(
+            [sizes.get(size, size) for size in value.shape]
+        )
+        for name, value in random_weights().items()
+        if not name.startswith("blocks.1")
+        for block in range(14)
+    }
+    checkpoint, config = write(tmp_path)
+    torch.save({"model": weights}, checkpoint)
+    config.write_text(YAML[YAML.index("SEARCH_SPACE") :])
+    with pytest.warns(s4ext.S4Warning, match="--gp"):
+        assert Supernet.from_autoformer(checkpoint, config).family.pool == "mean"
+
+
+@pytest.mark.parametrize(
+    ("retrain", "grown"),
+    [
+        ({"MLP_RATIO": [1.0, 1.75]}, {}),
+        ({"NUM_HEADS": [3, 1]}, {"num_heads": (1, 2, 3)}),
+        ({"EMBED_DIM": 32}, {"embed_dim": (24, 32, 40)}),
+    ],
+)
+def test_a_files_subnet_runs_though_its_search_space_lacks_it(tmp_path, retrain, grown):
+    checkpoint, config = write(tmp_path)
+    document = yaml.safe_load(YAML)
+    document["RETRAIN"] |= retrain
+    config.write_text(yaml.safe_dump(document))
+    supernet, subnet = Supernet.from_autoformer(checkpoint, config), Subnet.from_autoformer(config)
+    assert supernet.space.choices == SearchSpace.from_autoformer(config).choices | grown
+    images = random_images(supernet.family, 2)
+    expected = checkpoints.logits(random_weights(), subnet, images)[None]
+    assert_every_path_gives(expected, supernet, [subnet], images, tmp_path)
+    with pytest.raises(S4Error, match=r"mlp_ratio 2\.5 is outside the supernet"):
+        supernet(images, Subnet(40, 2, 1, 2.5))
+
+
+def imagenet_weights():
+    head = torch.randn(1000, checkpoints.WIDTH, generator=torch.Generator().manual_seed(0))
+    return random_weights() | {"head.weight": head, "head.bias": torch.arange(1000.0)}
+
+
+def test_imagenets_classes_have_their_names_and_keep_their_rows(tmp_path):
+    supernet = Supernet.from_autoformer(*write(tmp_path, imagenet_weights(), data_set="IMNET"))
+    assert supernet.class_names[340] == "zebra"
+    changed = with_classes(supernet, ["n03126707", "unicorn", "Zebra"])
+    images = random_images(supernet.family, 2)
+    expected = supernet(images, RETRAINED)[:, [517, 340]]
+    torch.testing.assert_close(changed(images, RETRAINED)[:, [0, 2]], expected)
+    assert changed.head.bias[1] == 0
+    assert Supernet.from_autoformer(*write(tmp_path)).class_names is None
+    other = write(tmp_path, imagenet_weights(), data_set="INAT")
+    assert Supernet.from_autoformer(*other).class_names is None
 
 
 def without(name):
@@ -104,7 +172,6 @@ def without(name):
         (lambda: random_weights() | {"dist_token": torch.zeros(1)}, {}, "holds dist_token"),
         (lambda: without("pos_embed"), {}, "lacks pos_embed"),
         (lambda: without("blocks.1.fc2.bias"), {}, "no weights for blocks.1.mlp.fc2.bias"),
-        (random_weights, {"rate": Fraction(1, 2)}, "holds a fractions.Fraction, and only weights"),
     ],
 )
 def test_other_variants_are_refused_by_name(tmp_path, weights, options, message):

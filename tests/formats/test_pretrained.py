@@ -10,17 +10,8 @@ from timm.models.vision_transformer import ResPostBlock, checkpoint_filter_fn
 
 import s4ext
 from s4ext import Pretrained, S4Error, Supernet
-from tests.formats.originals import CLASSES, timm_vit, transformers_model
+from tests.formats.originals import CLASSES, assert_largest_is, timm_vit, transformers_model
 from tests.networks import random_images, randomise
-
-
-def assert_largest_is(original, supernet):
-    images, largest = random_images(supernet.family, 2), supernet.space.largest
-    expected = original(images)
-    expected = getattr(expected, "logits", expected)
-    native = s4ext.Evaluator(supernet, torch.float32, "native").logits([largest], images)[0]
-    for logits in (supernet(images, largest), native):
-        torch.testing.assert_close(logits, expected, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +78,8 @@ def test_a_folder_of_timm_brings_its_preprocessing_and_imagenets_names(tmp_path)
     save_for_hf(model, tmp_path, safe_serialization=True)
     supernet = Supernet.from_pretrained(tmp_path)
     assert_largest_is(model, supernet)
-    assert supernet.preprocessing == s4ext.Preprocessing(160, (0.5,) * 3, (0.5,) * 3)
+    geometry = s4ext.Geometry("center", 0.95)
+    assert supernet.preprocessing == s4ext.Preprocessing(160, (0.5,) * 3, (0.5,) * 3, geometry)
     assert supernet.class_names[340] == "zebra"
 
 
@@ -99,22 +91,11 @@ def test_the_position_grid_follows_the_image_size_as_in_timm():
     assert supernet.preprocessing.image_size == 28
 
 
-@pytest.mark.parametrize(
-    ("names", "rows"),
-    [
-        (["Zebra", "sea_lion", "tench"], [4, 1, 0]),
-        (["n01", "n02", "n03", "n04", "n05"], [0, 1, 2, 3, 4]),
-        (CLASSES, [0, 1, 2, 3, 4]),
-        (["zebra", "crane"], None),
-        (["zebra", "tench", "sea lion", "a", "b"], None),
-    ],
-)
-def test_the_head_keeps_the_rows_of_classes_that_it_knows(names, rows):
+@pytest.mark.parametrize("size", [8, 28])
+def test_the_position_grid_follows_the_image_size_as_in_transformers(size):
     model = transformers_model()
-    supernet = Supernet.from_pretrained(model, class_names=names)
-    same = (supernet.head.weight[:, None] == model.classifier.weight).all(-1)
-    assert same.nonzero()[:, 1].tolist() == (rows or [])
-    assert supernet.class_names == tuple(names)
+    supernet = Supernet.from_pretrained(model, image_size=size, order=False)
+    assert_largest_is(lambda images: model(images, interpolate_pos_encoding=True), supernet)
 
 
 def weakened(model, layers):

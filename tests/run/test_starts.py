@@ -59,11 +59,12 @@ def pretrained(backbone):
 
 def test_every_network_starts_from_the_pretrained_weights(job, tmp_path, backbone, capsys):
     result = tiny.run(job, tmp_path, *pretrained(backbone), "train.lr=1e-12", "retrain.lr=1e-12")
+    timms_crop = s4ext.Geometry("center", 0.875)
     original = load_file(f"{backbone}/model.safetensors")["cls_token"]
     supernets = map(s4ext.Supernet.load, (tmp_path / "supernets").iterdir())
     for network in (*supernets, s4ext.load_model(tmp_path)):
         torch.testing.assert_close(network.cls_token, original)
-        assert network.preprocessing == s4ext.Preprocessing(8, MEAN, (0.2, 0.25, 0.3))
+        assert network.preprocessing == s4ext.Preprocessing(8, MEAN, (0.2, 0.25, 0.3), timms_crop)
         assert network.class_names == tiny.CLASS_NAMES
     assert result["space"]["depth"][-1] <= 4
     assert [each["direction"]["depth"] for each in result["iterations"][0]["ruled_out"]] == [1] * 3
