@@ -1,42 +1,74 @@
-"""Augmentation of whole batches on their device. Nothing here waits for a GPU."""
+"""Augmentation of whole batches on their device. Nothing here waits for a GPU.
+
+Each image gets its own draws. Those that take some logic are made on the host, from NumPy's global
+generator, and sent ahead.
+"""
 
 from __future__ import annotations
 
-import math
-
+import numpy as np
 import torch
 import torch.nn.functional as F
-from timm.data import Mixup
-from timm.data.random_erasing import RandomErasing
 from torch import Tensor
 
+from s4ext.data.source import to_device
+from s4ext.supernet.network import Network
+from s4ext.training.crops import Floats, drawn_sizes, first_fitting, random_boxes, resized_crops
+from s4ext.training.rand_augment import rand_augment, rand_augment_floats
 from s4ext.training.recipe import Recipe
 
-_MAX_LOG_ASPECT = math.log(4 / 3)
+_ERASED_AREA = (0.02, 1 / 3)
+_ERASED_MAX_ASPECT = 1 / 0.3
 
 
 class Augmentation:
-    """Gives augmented images, with their labels or, when mixing, each class's share."""
+    """Gives a network's float32 input, with the labels or, when mixing, each class's share."""
 
-    def __init__(self, recipe: Recipe, num_classes: int, device: torch.device) -> None:
-        self._recipe = recipe
-        self._erase = RandomErasing(recipe.erasing, mode="pixel", device=device)
-        self._mix = Mixup(recipe.mixup, recipe.cutmix, label_smoothing=0, num_classes=num_classes)
+    def __init__(self, recipe: Recipe, network: Network, device: torch.device) -> None:
+        self._recipe, self._network = recipe, network
+        self._mean_colour = 255 * torch.tensor(network.preprocessing.mean, device=device)
 
-    def __call__(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        recipe, given = self._recipe, images
-        if recipe.min_crop_area < 1:
-            images = crop_and_resize(images, recipe.min_crop_area)
+    def __call__(
+        self, images: Tensor, labels: Tensor, aspects: Floats | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """`aspects` holds each original's width / height, if the images were squashed."""
+        recipe, network = self._recipe, self._network
+        network.check_images(images)
+        is_normalised = images.is_floating_point()
+        images = self._from_floats(images) if is_normalised else self._from_bytes(images, aspects)
         if pixels := round(recipe.shift * images.shape[-1]):
             images = shift(images, pixels)
+        # RandAugment favours neither side, so mirroring after it is as good as before.
         if recipe.flip:
             images = flip(images)
-        # timm writes in place, and these may be the caller's own images.
-        if images is given and (recipe.erasing or recipe.mixes):
-            images = images.clone()
         if recipe.erasing:
-            images = self._erase(images)
-        return self._mix(images, labels) if recipe.mixes else (images, labels)
+            images = erase(images, recipe.erasing)
+        if not recipe.mixes:
+            return images, labels
+        classes = torch.arange(network.family.num_classes, device=labels.device)
+        return mix(images, (labels[:, None] == classes).float(), recipe.mixup, recipe.cutmix)
+
+    def _from_bytes(self, images: Tensor, aspects: Floats | None) -> Tensor:
+        recipe, preprocessing = self._recipe, self._network.preprocessing
+        if recipe.crops:
+            pixels = self._cropped(images, aspects).clamp_(0, 255)
+        else:
+            pixels = preprocessing.fitted(images)
+        if recipe.rand_augment:
+            pixels = pixels.round().byte() if pixels.is_floating_point() else pixels
+            pixels = rand_augment(pixels, recipe.rand_augment, self._mean_colour[:, None, None])
+        return preprocessing.normalised(pixels)
+
+    def _from_floats(self, images: Tensor) -> Tensor:
+        recipe = self._recipe
+        images = self._cropped(images, None) if recipe.crops else images.float()
+        return rand_augment_floats(images, recipe.rand_augment) if recipe.rand_augment else images
+
+    def _cropped(self, images: Tensor, aspects: Floats | None) -> Tensor:
+        count, _, height, width = images.shape
+        aspects = np.full(count, width / height) if aspects is None else aspects
+        boxes = random_boxes(aspects, self._recipe.min_crop_area)
+        return resized_crops(images, boxes, self._network.family.image_size)
 
 
 def flip(images: Tensor) -> Tensor:
@@ -53,13 +85,36 @@ def shift(images: Tensor, pixels: int) -> Tensor:
     return windows[torch.arange(count, device=images.device), :, top, left]
 
 
-def crop_and_resize(images: Tensor, min_area: float) -> Tensor:
-    """Enlarge a random box of each image, with an aspect ratio from 3:4 to 4:3, to full size."""
-    draws = torch.rand(4, len(images), device=images.device)
-    area = min_area + (1 - min_area) * draws[0]
-    aspect = torch.exp(_MAX_LOG_ASPECT * (2 * draws[1] - 1))
-    extent = torch.stack([area * aspect, area / aspect], dim=1).sqrt().clamp(max=1)
-    centre = (1 - extent) * (2 * draws[2:].T - 1)
-    boxes = torch.cat([torch.diag_embed(extent), centre[..., None]], dim=2)
-    grid = F.affine_grid(boxes, list(images.shape), align_corners=False)
-    return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+def erase(images: Tensor, probability: float) -> Tensor:
+    """Fill a box of each normalised image with noise, with this probability."""
+    count, sides = len(images), np.array(images.shape[2:])[:, None]
+    low, high = (share * sides.prod() for share in _ERASED_AREA)
+    sizes = drawn_sizes(count, low, high, _ERASED_MAX_ASPECT).round()
+    chosen = np.random.random(count) < probability
+    size = first_fitting(sizes, chosen & (sizes < sides[:, None]).all(0), 0)
+    start = np.random.randint(sides - size.astype(int) + 1)
+    return torch.where(_inside(start, start + size, images), torch.randn_like(images), images)
+
+
+def mix(images: Tensor, targets: Tensor, mixup: float, cutmix: float) -> tuple[Tensor, Tensor]:
+    """Blend each image with the one before it, or paste in a box of that. 0 turns a way off."""
+    count, sides = len(images), np.array(images.shape[2:])[:, None]
+    cuts = np.random.random(count) < bool(cutmix) / (bool(mixup) + bool(cutmix))
+    alpha = np.where(cuts, cutmix, mixup)
+    share = np.random.beta(alpha, alpha)
+    size = np.floor(sides * np.sqrt(share)) * cuts
+    corner = np.random.randint(sides, size=(2, count)) - size // 2
+    start, end = corner.clip(0, sides), (corner + size).clip(0, sides)
+    shares = np.stack([share * ~cuts, (end - start).prod(0) / sides.prod()])
+    blended, pasted = to_device(torch.from_numpy(shares).float(), images.device)
+    weight = blended.view(-1, 1, 1, 1) + _inside(start, end, images)
+    mixed_targets = targets.lerp(targets.roll(1, 0), (blended + pasted)[:, None])
+    return images.lerp(images.roll(1, 0), weight), mixed_targets
+
+
+def _inside(start: np.ndarray, end: np.ndarray, images: Tensor) -> Tensor:
+    """[image, 1, height, width] of bool, from corners of shape [down and across, image]."""
+    corners = to_device(torch.from_numpy(np.concatenate([start, end])).long(), images.device)
+    top, left, bottom, right = corners[:, :, None, None, None]
+    y, x = (torch.arange(side, device=images.device) for side in images.shape[2:])
+    return ((top <= y[:, None]) & (y[:, None] < bottom)) & ((left <= x) & (x < right))

@@ -8,15 +8,11 @@ from s4ext.training.recipe import Recipe
 
 
 def divided_batch(recipe: Recipe, images: int, ranks: Ranks) -> tuple[int, slice]:
-    # Mixing pairs the images of a rank with each other.
-    unit = 2 if recipe.mixes else 1
-    units = min(recipe.batch_size, images) // unit
-    if not units:
-        raise S4Error("mixup and cutmix need at least 2 images, not 1")
-    if units < ranks.count:
-        raise S4Error(
-            f"{ranks.count} ranks need a batch of at least {ranks.count * unit} images, and it "
-            f"has {units * unit}: raise batch_size, or start fewer ranks"
-        )
-    own = ranks.share(units)
-    return units * unit, slice(own.start * unit, own.stop * unit)
+    size = min(recipe.batch_size, images)
+    if size < ranks.count:
+        needed = f"{ranks.count} ranks need a batch of at least {ranks.count} images"
+        if images < ranks.count:
+            raise S4Error(f"{needed}, and the training set has {images}: start fewer ranks")
+        raise S4Error(f"{needed}, and it has {size}: raise batch_size, or start fewer ranks")
+    own = ranks.share(size)
+    return size, slice(own.start, own.stop)

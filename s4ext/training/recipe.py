@@ -54,7 +54,7 @@ _RANGES = {
 }
 _LENGTHS = ("epochs", "min_epochs", "min_steps")
 _WHOLE = (*_LENGTHS, "batch_size", "rand_augment")
-_MIN_EPOCHS, _MIN_STEPS = 10, 1000
+_MIN_EPOCHS, _MIN_STEPS = 10, 500
 # So few images are soon learnt by heart, and a run writes a checkpoint after each epoch.
 _MOST_EPOCHS_FOR_STEPS = 300
 _DEIT_LR_BATCH = 512
@@ -101,8 +101,6 @@ class Recipe:
             object.__setattr__(self, name, int(value) if is_whole else float(value))
         for name, default in (("min_epochs", _MIN_EPOCHS), ("min_steps", _MIN_STEPS)):
             object.__setattr__(self, name, None if self.epochs else getattr(self, name) or default)
-        if self.mixes and self.batch_size % 2:
-            raise S4Error(f"mixup and cutmix need an even batch_size, not {self.batch_size}")
 
     def epochs_on(self, images: int) -> int:
         """How many epochs a training on so many images takes."""
@@ -120,8 +118,12 @@ class Recipe:
 
     @property
     def augments(self) -> bool:
-        moves = self.flip or self.shift or self.min_crop_area < 1
+        moves = self.flip or self.shift or self.crops
         return bool(moves or self.rand_augment or self.erasing or self.mixes)
+
+    @property
+    def crops(self) -> bool:
+        return self.min_crop_area < 1
 
     @property
     def mixes(self) -> bool:

@@ -19,12 +19,16 @@ from s4ext.errors import S4Error
 from s4ext.evaluation.features import is_keeping_features
 from s4ext.families.front_end import Features
 from s4ext.ranks import ALONE, Ranks
+from s4ext.seeding import derive_seed, seeded
 from s4ext.space import Subnet
 from s4ext.space.values import checked_seed
 from s4ext.supernet import Model, Supernet
+from s4ext.training.augment import Augmentation
+from s4ext.training.batches import Batches
+from s4ext.training.crops import Floats
+from s4ext.training.determinism import deterministic
 from s4ext.training.precision import trains_in_bf16
 from s4ext.training.recipe import Recipe, make_recipe
-from s4ext.training.seeding import derive_seed, seeded
 
 # Looking at the loss waits for the device, so it happens only this often.
 _STEPS_BETWEEN_CHECKS = 50
@@ -60,7 +64,10 @@ def train(
     if not isinstance(network, Supernet | Model):
         raise S4Error(f"train needs a Supernet or a Model, not {type(network).__name__}")
     chosen = make_recipe(recipe, settings)
-    with training(network, data, chosen, checked_seed(seed)) as trainer:
+    seed, source = checked_seed(seed), _source_for(network, data)
+    if source.batch_size and "batch_size" not in settings:
+        chosen = make_recipe(recipe, settings | {"batch_size": source.batch_size})
+    with training(network, source, chosen, seed) as trainer:
         return [trainer.run_epoch(epoch, on_step) for epoch in range(trainer.epochs)]
 
 
@@ -69,10 +76,7 @@ def training(
     network: Supernet | Model, data: Any, recipe: Recipe, seed: int, ranks: Ranks = ALONE
 ) -> Iterator[Trainer]:
     """For a caller that runs the epochs itself."""
-    family = network.family
-    source = as_source(
-        data, num_classes=family.num_classes, channels=family.in_chans, image_size=family.image_size
-    )
+    source = _source_for(network, data)
     modes = {module: module.training for module in network.modules()}
     try:
         with torch.enable_grad():
@@ -83,6 +87,18 @@ def training(
         network.zero_grad()
         for module, mode in modes.items():
             module.training = mode
+
+
+def _source_for(network: Supernet | Model, data: Any) -> ImageSource:
+    family = network.family
+    return as_source(
+        data,
+        num_classes=family.num_classes,
+        channels=family.in_chans,
+        image_size=family.image_size,
+        class_names=network.class_names,
+        training=True,
+    )
 
 
 class Trainer:
@@ -103,14 +119,11 @@ class Trainer:
         from timm.optim import create_optimizer_v2
         from timm.scheduler import CosineLRScheduler
 
-        from s4ext.training.augment import Augmentation
-        from s4ext.training.batches import Batches, cached_features
-
         self._network, self._recipe, self._seed, self._ranks = network, recipe, seed, ranks
-        self.epochs = recipe.epochs_on(len(source))
+        self.epochs = recipe.epochs_on(source.epoch_size)
         self._parameters = list(network.parameters())
         self._device = device = self._parameters[0].device
-        self._augment = Augmentation(recipe, network.family.num_classes, device)
+        self._augment = Augmentation(recipe, network, device)
         typical = network.space.center if isinstance(network, Supernet) else network.subnet
         front_end = network.front_end
         width = max(typical.embed_dim, front_end.shape[-1] if front_end else 0)
@@ -118,9 +131,8 @@ class Trainer:
         self._feature_dtype = torch.bfloat16 if self._bf16 else self._parameters[0].dtype
         read_again = self.epochs > 1 or is_keeping_features()
         self._cached = front_end is not None and read_again and not recipe.augments
-        if self._cached:
-            source = cached_features(network, source, self._feature_dtype)
-        self._batches = Batches(source, recipe, network.preprocessing, device, ranks)
+        cached_as = self._feature_dtype if self._cached else None
+        self._batches = Batches(source, recipe, network, ranks, cached_as)
         self._forward: nn.Module = network
         if ranks.count > 1:
             # A shallow subnet leaves later blocks out. And without this, DDP regroups gradients
@@ -179,7 +191,9 @@ class Trainer:
                 zip(batches, subnets, strict=True), epoch * steps
             ):
                 self._schedule.step_update(step)
-                total_loss += self._step(*batch, paths)
+                inputs, targets = self._inputs(*batch)
+                with deterministic(self._device):
+                    total_loss += self._step(inputs, targets, paths)
                 if (step + 1) % _STEPS_BETWEEN_CHECKS == 0:
                     self._checked_sum("loss", total_loss, epoch)
                 if on_step:
@@ -199,24 +213,23 @@ class Trainer:
         ends, drawn = [space.largest, space.smallest], space.sample(2 * steps, seed)
         return ([*ends, drawn[2 * i], drawn[2 * i + 1]] for i in range(steps))
 
-    def _inputs(self, images: Tensor, labels: Tensor) -> tuple[Tensor | Features, Tensor]:
-        """What all of a step's subnets read, and their targets."""
-        network = self._network
+    def _inputs(
+        self, images: Tensor, labels: Tensor, aspects: Floats | None
+    ) -> tuple[Tensor | Features, Tensor]:
+        """The augmented images, or their kept features, and their targets."""
         if self._cached:
             # A pixel that is not finite spreads to every token, so one feature an image tells.
             self._images_finite &= images.flatten(1)[:, 0].isfinite().all()
             return Features(images), labels
         if images.is_floating_point():
             self._images_finite &= images.isfinite().all()
-        images, targets = self._augment(network.to_input(images, torch.float32), labels)
-        if network.front_end is None:
-            return images, targets
-        return Features(network.front_end(images.to(self._feature_dtype))), targets
+        return self._augment(images, labels, aspects)
 
-    def _step(self, images: Tensor, labels: Tensor, subnets: Sequence[Subnet]) -> Tensor:
+    def _step(self, given: Tensor | Features, targets: Tensor, subnets: Sequence[Subnet]) -> Tensor:
         """One update from the subnets' summed gradients. Returns this rank's part of the loss."""
         network, recipe, share = self._network, self._recipe, self._batches.own_share
-        given, targets = self._inputs(images, labels)
+        if network.front_end is not None and isinstance(given, Tensor):
+            given = Features(network.front_end(given.to(self._feature_dtype)))
         losses = []
         for number, subnet in enumerate(subnets, 1):
             inputs = (given, subnet) if isinstance(network, Supernet) else (given,)

@@ -1,0 +1,69 @@
+"""Random resized crops of whole batches, with timm's boxes and Pillow's bicubic filter."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from s4ext.data.source import to_device
+
+# As in timm, a box is drawn again until it fits, but only so often.
+_ATTEMPTS = 10
+# 384 px for a network of 224, which is about what ImageNet's photographs have.
+_MOST_STORED = 12 / 7
+_MAX_ASPECT = 4 / 3
+
+Floats = NDArray[np.float64]
+
+
+def drawn_sizes(count: int, low: float, high: float, max_aspect: float) -> Floats:
+    """[height and width, attempt, image], with areas from `low` to `high`."""
+    area = np.random.uniform(low, high, (_ATTEMPTS, count))
+    aspect = max_aspect ** np.random.uniform(-1, 1, (_ATTEMPTS, count))
+    return np.sqrt([area / aspect, area * aspect])
+
+
+def first_fitting(sizes: Floats, fits: NDArray[np.bool_], otherwise: Floats | int) -> Floats:
+    """[height and width, image]"""
+    return np.where(fits.any(0), sizes[:, fits.argmax(0), np.arange(fits.shape[1])], otherwise)
+
+
+def random_boxes(aspects: Floats, min_area: float) -> Floats:
+    """[start and size, down and across, image], as shares of the sides.
+
+    Each box has an aspect ratio from 3:4 to 4:3 in an original of width / height = `aspects`.
+    """
+    sides = np.sqrt([1 / aspects, aspects])
+    sizes = drawn_sizes(len(aspects), min_area, 1, _MAX_ASPECT) / sides[:, None]
+    fits = (sizes <= 1).all(0)
+    size = first_fitting(sizes, fits, np.minimum(_MAX_ASPECT * sides[::-1] / sides, 1))
+    place = np.where(fits.any(0), np.random.random(size.shape), 0.5)
+    return np.stack([(1 - size) * place, size])
+
+
+def resized_crops(images: Tensor, boxes: Floats, side: int) -> Tensor:
+    """Each image's box at this side, as float32. Shrinking averages, so nothing aliases."""
+    start, size = to_device(torch.from_numpy(boxes).float(), images.device)
+    down, across = (_filter(start[i], size[i], images.shape[2 + i], side) for i in range(2))
+    rows = images.float().flatten(1, 2) @ across.mT
+    return down[:, None] @ rows.unflatten(1, images.shape[1:3])
+
+
+def _filter(start: Tensor, size: Tensor, pixels: int, side: int) -> Tensor:
+    """[image, output pixel, input pixel]: the weights along one axis."""
+    step = size[:, None, None] * (pixels / side)
+    outputs, inputs = (torch.arange(n, device=start.device) + 0.5 for n in (side, pixels))
+    centres = start[:, None, None] * pixels + step * outputs[:, None]
+    away = (inputs - centres).div_(step.clamp(min=1)).abs_().clamp_(max=2)
+    near, far = (1.5 * away - 2.5) * away * away + 1, -0.5 * (away - 1) * (away - 2) ** 2
+    weights = torch.where(away < 1, near, far)
+    return weights.div_(weights.sum(2, keepdim=True))
+
+
+def stored_side(image_size: int, min_area: float) -> int:
+    """The side of whole images whose smallest crop, within reason, need not be enlarged."""
+    return math.ceil(image_size * min(min_area**-0.5, _MOST_STORED))
