@@ -15,12 +15,11 @@ MAX_EPOCHS = 1_000_000
 RECIPES: dict[str, dict[str, Any]] = {
     "default": {},
     "deit": {
+        "min_epochs": 300,
         "batch_size": 512,
-        "lr": 5e-4,
-        "warmup": 0.04,
         "clip_grad": 0.0,
         "drop_path": 0.1,
-        "shift": 0.0,
+        "flip": True,
         "min_crop_area": 0.08,
         "rand_augment": 9,
         "mixup": 0.8,
@@ -57,14 +56,18 @@ _WHOLE = (*_LENGTHS, "batch_size", "rand_augment")
 _MIN_EPOCHS, _MIN_STEPS = 10, 500
 # So few images are soon learnt by heart, and a run writes a checkpoint after each epoch.
 _MOST_EPOCHS_FOR_STEPS = 300
-_DEIT_LR_BATCH = 512
+_DEIT_LR, _DEIT_LR_BATCH = 5e-4, 512
+_DEIT_WARMUP_EPOCHS, _DEIT_MOST_WARMUP = 5, 0.04
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
-    """The defaults suit small models and short schedules. docs/training.md has each setting."""
+    """The defaults suit small models and short schedules. docs/training.md has each setting.
 
-    epochs: int | None = 10
+    Without `epochs`, `min_epochs` and `min_steps` set the length. With it, they become None.
+    """
+
+    epochs: int | None = None
     min_epochs: int | None = None
     min_steps: int | None = None
     batch_size: int = 128
@@ -76,7 +79,7 @@ class Recipe:
     drop_path: float = 0.0
     sampling: str = "single"
     precision: str = "auto"
-    flip: bool = True
+    flip: bool = False
     shift: float = 0.0
     min_crop_area: float = 1.0
     rand_augment: int = 0
@@ -92,10 +95,7 @@ class Recipe:
             value, is_whole = getattr(self, name), name in _WHOLE
             if value is None and name in _LENGTHS:
                 continue
-            is_number = (
-                isinstance(value, Integral if is_whole else Real) and type(value) is not bool
-            )
-            if not (is_number and low <= value <= high):
+            if not _is_valid(name, value):
                 kind = "a whole number" if is_whole else "a number"
                 raise S4Error(f"{name} must be {kind} from {low:g} to {high:g}, not {value!r}")
             object.__setattr__(self, name, int(value) if is_whole else float(value))
@@ -131,16 +131,28 @@ class Recipe:
 
 
 def recipe_settings(name: str, overrides: dict[str, Any]) -> dict[str, Any]:
-    """A named recipe's settings with the overrides on top. DeiT's rate follows its batch size."""
+    """A named recipe's settings with the overrides on top."""
     if not isinstance(name, str) or name not in RECIPES:
         raise S4Error(f"recipe is {' or '.join(RECIPES)}, not {name!r}")
     settings = RECIPES[name] | overrides
-    batch, (low, high) = settings.get("batch_size", 0), _RANGES["batch_size"]
-    # Any other batch is for `Recipe` to refuse.
-    is_valid = isinstance(batch, Integral) and low <= int(batch) <= high
-    if name == "deit" and "lr" not in overrides and is_valid:
-        settings["lr"] *= batch / _DEIT_LR_BATCH
-    return settings
+    return _deits_rate_and_warmup(settings) | settings if name == "deit" else settings
+
+
+def _deits_rate_and_warmup(settings: dict[str, Any]) -> dict[str, float]:
+    batch, epochs = settings["batch_size"], settings.get("epochs") or settings["min_epochs"]
+    # Any other values are for `Recipe` to refuse, under their own names.
+    if not (_is_valid("batch_size", batch) and _is_valid("epochs", epochs)):
+        return {}
+    return {
+        "lr": _DEIT_LR * (batch / _DEIT_LR_BATCH),
+        "warmup": min(_DEIT_WARMUP_EPOCHS / epochs, _DEIT_MOST_WARMUP),
+    }
+
+
+def _is_valid(name: str, value: Any) -> bool:
+    low, high = _RANGES[name]
+    is_number = isinstance(value, Integral if name in _WHOLE else Real) and type(value) is not bool
+    return is_number and low <= value <= high
 
 
 def make_recipe(name: str, overrides: dict[str, Any]) -> Recipe:

@@ -48,8 +48,6 @@ def refusal(command, job, tmp_path):
         ("space.embed_dim=[16, 24, 32]", "The nearest legal shift has"),
         ("device=cuda:99", "no device cuda:99"),
         ("space.embed_dim=[8, 16, 1000000]", "lower the space's largest choices"),
-        ("retrain={mixup: 0.8, batch_size: 33}", "retrain: mixup and cutmix need an even"),
-        ("retrain={recipe: deit, batch_size: 1}", "retrain: mixup and cutmix need an even"),
         ("retrain.precision=fp16", "retrain: precision is auto or fp32 or bf16"),
         ("retrain.lr=nan", "retrain: lr must be a number"),
         ("family.in_chans=2", "1 or 3"),

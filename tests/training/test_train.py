@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 import s4ext
 from tests.networks import small_supernet
@@ -67,7 +67,6 @@ def test_updates_equal_a_plain_adamw_loop(sampling):
         lr=lr,
         warmup=warmup / steps,
         weight_decay=0.3,
-        flip=False,
         sampling=sampling,
     )
 
@@ -150,7 +149,7 @@ def test_a_seed_repeats_a_run_whatever_the_global_state(settings):
     [
         {"precision": "bf16"},
         {"drop_path": 0.5},
-        {"flip": False},
+        {"flip": True},
         {"shift": 0.25},
         {"min_crop_area": 0.3},
         {"rand_augment": 9},
@@ -209,8 +208,35 @@ def test_mistakes_are_named(settings, message):
         trained(**settings)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("settings", [{}, {"recipe": "deit", "lr": 0.01, "rand_augment": 1}])
-def test_training_on_a_gpu_lowers_the_loss(settings):
-    curve = s4ext.train(supernet().cuda(), coloured(256), epochs=8, batch_size=32, **settings)
-    assert curve[-1].loss < curve[0].loss
+def test_by_default_a_few_images_are_learnt_and_told_from_their_mirror_images():
+    images = torch.randint(120, (40, 3, 8, 8), dtype=torch.uint8)
+    images[:20, ..., 0] += 40
+    images[20:] = images[:20].flip(-1)
+    model, labels = supernet().extract(supernet().space.largest), torch.arange(40) // 20
+    assert len(s4ext.train(model, (images, labels))) == 300
+    assert torch.equal(model.eval()(images).argmax(1), labels)
+
+
+@pytest.mark.parametrize("count", [1, 2, 15])
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float32, torch.float16])
+@pytest.mark.parametrize("channels", [1, 2, 3])
+def test_deit_takes_any_images_that_the_default_recipe_takes(count, dtype, channels):
+    network = small_supernet(CHOICES, image_size=8, num_classes=3, in_chans=channels)
+    shape = (count, channels, 8, 8)
+    images = torch.randn(shape) if dtype.is_floating_point else torch.randint(256, shape)
+    data, start = (images.to(dtype), torch.arange(count) % 3), weights(network)
+    s4ext.train(network, data, recipe="deit", epochs=2, batch_size=7)
+    assert 0 < (weights(network) - start).abs().max() < 1e-4
+
+
+def test_a_loader_brings_its_batch_size_and_its_sampler():
+    network, reports = supernet(), []
+    calls = watch_calls(network)
+    numbered = torch.arange(40.0)[:, None, None, None].expand(-1, 3, 8, 8) / 8 - 2
+    dataset = TensorDataset(numbered, torch.zeros(40, dtype=torch.int64))
+    sampler = WeightedRandomSampler([1] * 30 + [0] * 10, 10)
+    loader = DataLoader(dataset, batch_size=5, sampler=sampler)
+    s4ext.train(network, loader, min_steps=24, on_step=lambda *r: reports.append(r))
+    seen = torch.stack([images[:, 0, 0, 0] for images, _ in calls]) * 8 + 16
+    assert reports[-1] == (24, 24) and seen.shape == (24, 5)
+    assert len(seen.unique()) > 25 and seen.max() < 30

@@ -6,7 +6,7 @@ family: {name: vit, image_size: 28, patch_size: 7, head_dim: 16}
 space: {embed_dim: [16, 32, 48], depth: [3, 4, 5], num_heads: [1, 2, 3], mlp_ratio: [2, 3, 4]}
 budget: {params: 50k}
 explore: {method: s4, iterations: 3, samples: 100}
-train: {epochs: 5}
+train: {min_epochs: 5, min_steps: 300}
 search: {generations: 10, population: 30}
-retrain: {epochs: 15}
+retrain: {min_epochs: 15}
 evaluate: {backend: native}
