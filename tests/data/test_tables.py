@@ -50,6 +50,8 @@ FORMS = {
     "number and name": table("file,class_id,class_name", "{f},{k},{c}"),
     "no header": table(None, "{f},{c}"),
     "one-hot": table("image_id,ant,bee,élan", "{f},{hot}"),
+    "one-hot from NumPy": table("id,ant,bee,élan", "{f},{hot}").replace(",1", ",1.000e+00"),
+    "units and a total": PLAIN.replace("\n", "\n,(name)\n", 1) + "Total,12",
     "boxes": table("filename,width,class,xmin", "{f},8,{c},1\n{f},8,{c},{n}"),
     "semicolons": "sep=;\n" + PLAIN.replace(",", ";"),
     "Excel's UTF-8": PLAIN.replace("\n", "\r\n").encode("utf-8-sig"),
@@ -74,7 +76,7 @@ def test_every_form_of_a_competitions_table_gives_the_same_labels(tmp_path, form
 
 
 @pytest.mark.parametrize(
-    "name", ["metadata.csv", "metadata.jsonl", "metadata.parquet", "_classes.csv"]
+    "name", ["metadata.csv", "metadata.jsonl", "metadata.parquet", "_classes.csv", "labels.json"]
 )
 def test_each_split_folder_may_hold_its_own_table(tmp_path, name):
     truth = {}
@@ -91,6 +93,8 @@ def test_each_split_folder_may_hold_its_own_table(tmp_path, name):
             pq.write_table(pa.Table.from_pylist(records), path)
         elif name == "metadata.jsonl":
             write(path, "\n".join(map(json.dumps, records)))
+        elif name == "labels.json":
+            write(path, json.dumps(records, indent=2))
         elif name == "metadata.csv":
             write(path, "\n".join(map(",".join, [records[0], *(r.values() for r in records)])))
         else:
@@ -187,11 +191,11 @@ def test_a_table_against_the_folders_is_refused_until_it_is_named(tmp_path, fold
 @pytest.mark.parametrize("blank", ["", "NA", "nan", "-1"])
 def test_numbers_are_classes_and_blanks_are_left_out(tmp_path, blank):
     images_in(tmp_path, ".")
-    codes = ["90210", "1001.0", "2040"] * 3 + ["1001", "2040", blank]
+    codes = ["90 210", "1001.0", "2.04E+03"] * 3 + ["1001", "2040", blank]
     write(tmp_path / "labels.csv", "\n".join(map(",".join, zip(NAMES, codes, strict=True))))
     with pytest.warns(s4ext.S4Warning, match=r"011\.jpg is left out"):
         found = read_labels(tmp_path)
-    assert found == {"train": expected("", range(11), [code.removesuffix(".0") for code in codes])}
+    assert found == {"train": expected("", range(11), ["90210", "1001", "2040"] * 3 + codes[9:])}
 
 
 @pytest.mark.parametrize(
@@ -210,6 +214,9 @@ def test_numbers_are_classes_and_blanks_are_left_out(tmp_path, blank):
             "species or site",
         ),
         (table("id,ant,bee,élan", "{f},{hot}").replace("1,0,0", "1,1,0"), "line 2: .* only one"),
+        (table("id,ant,bee,élan", "{f},{hot}").replace(",1", ",#REF!", 1), "line 2: ant must be"),
+        (table("id,label,notes", "{f},{c},x{n}").replace("x3", '"x'), "line 5: .*quote left open"),
+        (table("id,text", "{f},a photo"), r"no labelled images.*train\.csv gave no labels"),
         (table("id,label", "{f},{k}.5"), "'0.5' is no whole number"),
         (table("id,label,split", "{f},{c},{k}"), "the split '0' is not train"),
         (table("id,label", "{f},ant"), "one class, ant"),

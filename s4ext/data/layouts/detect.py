@@ -21,6 +21,7 @@ _EXPECTED = (
     "the data must be a folder or a zip with a folder for each class, images and a table of "
     "labels, Parquet files or .npz files"
 )
+_SHEETS = (".csv", ".tsv", ".jsonl", ".xlsx", ".xls", ".ods", ".numbers")
 _ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".7z", ".rar")
 
 
@@ -66,7 +67,19 @@ def _read(listing: Listing, path: Path, format_1: bool) -> dict[str, list[Shard]
     if not in_folders and (arrays := listing.ending(".npz")):
         return read_npz(list(map(listing.file, arrays)), names.split_in)
     if is_folder and listing.images:
-        return old_rules.read_tree(listing) if format_1 else read_tree(listing)
+        return old_rules.read_tree(listing) if format_1 else _read_folders(listing)
     archives = listing.ending(*_ARCHIVES)
     fix = f"unpack {archives[0][-1]} first" if archives else _EXPECTED
     raise S4Error(f"{path} has no labelled images: {fix}")
+
+
+def _read_folders(listing: Listing) -> dict[str, list[Shard]]:
+    try:
+        return read_tree(listing)
+    except S4Error as error:
+        if not (tables := listing.ending(*_SHEETS)):
+            raise
+        raise S4Error(
+            f"{error}. {listing.file(tables[0])} gave no labels: a table must be CSV or JSON "
+            "Lines, with a column of the images' names and one headed label"
+        ) from None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from itertools import takewhile
 
 from s4ext.data.layouts.listing import IMAGE_ENDING, UNREAD_PICTURE_ENDING, Parts
@@ -20,9 +20,8 @@ class ImageIndex:
 
     def __init__(self, images: Sequence[Parts]) -> None:
         self._folder = cache(_folded)
-        self._split = cache(folder_split)
         self._folders = {self._folder(name) for parts in images for name in parts[:-1]}
-        self._splits = {self._split(parts[:-1]) for parts in images}
+        self._splits = {folder_split(parts[:-1]) for parts in images}
         # By a form of the name, alone and with the folder, since 1.jpg may be in every class.
         self._images = defaultdict[tuple[str | None, int, str], list[Parts]](list)
         for parts in images:
@@ -45,21 +44,21 @@ class ImageIndex:
         # A path is taken at its word, unless it is from another machine.
         parent = folders[-1] if folders and folders[-1] in self._folders else None
         split = folder_split(tuple(folders)) or split
-        table_split = self._split(table)
+        table_split = folder_split(table)
 
         def fit(image: Parts) -> tuple[int, int, bool, bool, bool]:
             own = [self._folder(folder) for folder in image[:-1]]
             return (
                 shared_depth(own[::-1], folders[::-1]),
                 shared_depth(image[:-1], table),
-                self._split(image[:-1]) == (split or "train"),
+                folder_split(image[:-1]) == (split or "train"),
                 own[-1:] == [_folded(label)],
                 composed(image[-1]) == composed(name),
             )
 
         def is_allowed(image: Parts) -> bool:
             """A missing image must not be replaced by its namesake in another split."""
-            wanted, own = split or table_split, self._split(image[:-1])
+            wanted, own = split or table_split, folder_split(image[:-1])
             return own in (wanted, None) or wanted is None or wanted not in self._splits
 
         for candidates in self._candidates(name, parent, _folded(label)):
@@ -79,6 +78,7 @@ class ImageIndex:
             yield self._images.get((parent, *form), [])
 
 
+@lru_cache(maxsize=2**14)
 def folder_split(folders: Parts) -> str | None:
     """The split that the outermost such folder is named as, or "eval"."""
     names = ("eval" if is_held_out(name) else split_in(name) for name in folders)

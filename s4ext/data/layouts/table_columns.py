@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from collections.abc import Sequence
+from decimal import Decimal
 from functools import cached_property, lru_cache
 
 from s4ext.data.layouts.archive import File
-from s4ext.data.layouts.image_index import ImageIndex
+from s4ext.data.layouts.image_index import ImageIndex, folder_split
 from s4ext.data.layouts.listing import IMAGE_ENDING
-from s4ext.data.layouts.split_names import is_held_out, split_called, split_in
+from s4ext.data.layouts.split_names import is_held_out, split_called
 from s4ext.data.layouts.table_files import ROWS_PROBED, Row
 from s4ext.data.shard import composed
 from s4ext.errors import S4Error
@@ -30,6 +32,9 @@ _NO_LABEL = re.compile(
 _TRUTH = {"1": True, "true": True, "0": False, "false": False, "": False}
 _NO_VALUE = ("", "nan", "n/a", "#n/a", "null")
 _NUMBER = re.compile(r"-?\d+(?:[.,](\d+))?")
+_SPACED = re.compile(r"\d{1,3}( \d{3})+")
+_EXPONENT = re.compile(r"-?\d(?:[.,]\d+)?[eE][+-]\d\d")
+_TOTAL = re.compile("(grand|sub)?totals?|sum")
 _ROBOFLOW = "_classes.csv"
 
 
@@ -44,8 +49,7 @@ class Table:
         self.has_header = header is not None
         if header:
             rows = [r for r in rows if r.line > header.line and r.cells != header.cells]
-        # A line with one cell is a title or a note, unless it is an image without a label.
-        self.rows = [row for row in rows if sum(map(bool, row.cells)) > 1]
+        self.rows = [row for row in rows if not _is_remark(row, image_column, index)]
         width = max((len(row.cells) for row in self.rows), default=0)
         self._headings = header.cells if header else [""] * width
         self._keys = list(map(_key, self._headings))
@@ -90,7 +94,7 @@ class Table:
     def readings(self) -> dict[str, list[str]]:
         """Each column that could be the label, by its heading, with a value for each row."""
         others = [column for column in self._others if column != self._split_column]
-        flags = [c for c in others if self.has_header and set(self._lower(c)) <= _TRUTH.keys()]
+        flags = [c for c in others if self.has_header and self._is_flag(c)]
         named = next(filter(None, (self._columns(words, others) for words in _LABEL)), [])
         if self.file.name == _ROBOFLOW or self._is_one_hot(flags, others, named):
             return {"its columns of 0 and 1": self._one_hot(flags)}
@@ -160,18 +164,27 @@ class Table:
                 return column
         return None
 
+    def _is_flag(self, column: int) -> bool:
+        """Of 0 and 1, but for a few mistakes."""
+        odd = [value for value in self._lower(column) if value not in _TRUTH]
+        return 10 * len(odd) <= len(self.rows) and not any(map(str.isdecimal, odd))
+
     def _is_one_hot(self, flags: list[int], others: list[int], named: list[int]) -> bool:
         """A class may be called label or target, so there the rows must bear the reading out."""
         if len(flags) < 2 or not set(named) <= set(flags):
             return False
         sums = [
-            sum(_TRUTH[value] for value in row)
+            sum(_TRUTH.get(value, False) for value in row)
             for row in zip(*map(self._lower, flags), strict=True)
         ]
         return set(sums) == {1} or (flags == others and not named)
 
     def _one_hot(self, flags: list[int]) -> list[str]:
         classes = {c: self._headings[c] for c in flags if self._keys[c] != "unlabeled"}
+        for column, name in classes.items():
+            for row, value in zip(self.rows, self._lower(column), strict=True):
+                if value not in _TRUTH:
+                    raise S4Error(f"{self.place(row)}: {name} must be 0 or 1, not {value!r:.60}")
         truths = zip(*map(self._lower, classes), strict=True) if classes else [()] * len(self.rows)
         chosen = [
             [n for n, t in zip(classes.values(), row, strict=True) if _TRUTH[t]] for row in truths
@@ -213,29 +226,44 @@ def _header(rows: Sequence[Row], column: int, index: ImageIndex) -> Row | None:
     return next(iter(known[::-1] + worded[::-1]), None)
 
 
+def _is_remark(row: Row, column: int, index: ImageIndex) -> bool:
+    """A title, a note, units or a total. An image without a label can go with them."""
+    cell = row.cell(column)
+    is_total = _TOTAL.fullmatch(cell.lower().replace(" ", "")) and not index.has(cell)
+    return not cell or bool(is_total) or sum(map(bool, row.cells)) < 2
+
+
 def _key(heading: str) -> str:
     return "" if re.search(r"\d\.|/", heading) else re.sub("[^a-z]", "", heading.lower())
 
 
 def _split(value: str) -> str | None:
-    return "eval" if is_held_out(value) else split_in(value)
+    return folder_split((value,))
 
 
 @lru_cache(maxsize=2**14)
 def _class(value: str) -> str:
-    """Spreadsheets and pandas write the number 1 as 1.0, and other spaces between words."""
-    if (number := _NUMBER.fullmatch(value)) and number[1] in ("0", "00"):
-        return value[: number.start(1) - 1]
-    return "" if value.lower() in _NO_VALUE else " ".join(composed(value).split())
+    """Spreadsheets, pandas and NumPy also write 1000 as 1000.0, 1 000 and 1.0e+03."""
+    value = " ".join(composed(value).replace("\0", " ").split())
+    plain = unicodedata.normalize("NFKC", value)
+    if _SPACED.fullmatch(plain):
+        return plain.replace(" ", "")
+    if _EXPONENT.fullmatch(plain):
+        return f"{Decimal(plain.replace(',', '.')).normalize():f}"
+    if number := _NUMBER.fullmatch(plain):
+        # 1,000 could be one or a thousand.
+        is_whole = number[1] and number[1] != "000" and not number[1].strip("0")
+        return plain[: number.start(1) - 1] if is_whole else plain
+    return "" if value.lower() in _NO_VALUE else value
 
 
 def _problem(value: str) -> str | None:
     if "\ufffd" in value:
         return "is not UTF-8 text: save the table as CSV UTF-8"
     if "\n" in value or "\r" in value:
-        return "runs over several lines: is a quote left open?"
+        return "runs over several lines"
     if value.startswith("[") and value.endswith("]") and "," in value:
         return "is several, and an image can have only one"
     if (number := _NUMBER.fullmatch(_class(value))) and number[1]:
-        return "is no whole number, and no name"
+        return "is no whole number, or has a separator of thousands"
     return None

@@ -1,10 +1,11 @@
-"""Reads the rows of a CSV, JSON Lines or Parquet table as text."""
+"""Reads the rows of a CSV, JSON or Parquet table as text."""
 
 from __future__ import annotations
 
 import csv
 import io
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from s4ext.data.layouts.archive import File
 from s4ext.errors import S4Error
 
 _SEPARATED = (".csv", ".tsv", ".txt")
-_RECORDS = (".jsonl", ".ndjson")
+_RECORDS = (".jsonl", ".ndjson", ".json")
 _PARQUET = "metadata.parquet"
 _SEPARATORS = ",;\t| "
 _PROBE_BYTES = 2**18
@@ -47,6 +48,9 @@ def read_rows(file: File, is_image: Callable[[str], bool]) -> list[Row]:
         return rows if count_images(rows[:ROWS_PROBED]) else []
     with file.open() as contents:
         start = _text(contents.read(_PROBE_BYTES))
+    if file.name.lower().endswith(_RECORDS) and start.lstrip().startswith("["):
+        names_images = any(map(is_image, re.findall(r'"([^"]*)"', start)))
+        return _with_header(enumerate(_listed_records(file), 1)) if names_images else []
     if file.name.lower().endswith(_RECORDS):
         if not count_images(_with_header(islice(_records(start, None), ROWS_PROBED))):
             return []
@@ -56,7 +60,13 @@ def read_rows(file: File, is_image: Callable[[str], bool]) -> list[Row]:
         for separator in (_SEPARATORS if file.name.lower().endswith(".txt") else _SEPARATORS[:-1])
     }
     best = max(counts, key=counts.__getitem__)
-    return list(_separated(_text(file.read()), best, file)) if counts[best] else []
+    rows = list(_separated(_text(file.read()), best, file)) if counts[best] else []
+    for row in rows:
+        # An open quote swallows the rows below it.
+        for below in (cell.splitlines()[1:] for cell in row.cells if "\n" in cell):
+            if any(best in line and any(map(is_image, line.split(best))) for line in below):
+                raise S4Error(f"{file}, line {row.line}: there is a quote left open")
+    return rows
 
 
 def _text(contents: bytes) -> str:
@@ -81,13 +91,20 @@ def _separated(text: str, separator: str, strict_for: File | None) -> Iterator[R
 def _records(text: str, strict_for: File | None) -> Iterator[tuple[int, dict[str, Any]]]:
     for number, line in enumerate(io.StringIO(text, newline=None), 1):
         try:
-            record = json.loads(line.strip().removesuffix(","))
+            record = json.loads(line)
         except (ValueError, RecursionError):
             record = None
         if isinstance(record, dict):
             yield number, record
-        elif strict_for and line.strip() not in ("", "[", "]"):
+        elif strict_for and line.strip():
             raise S4Error(f"{strict_for}, line {number}: expected a JSON object, not {line!r:.60}")
+
+
+def _listed_records(file: File) -> list[dict[str, Any]]:
+    try:
+        return [record for record in json.loads(_text(file.read())) if isinstance(record, dict)]
+    except (ValueError, RecursionError) as error:
+        raise S4Error(f"{file} cannot be read as JSON: {error}") from None
 
 
 def _parquet_records(file: File) -> list[dict[str, Any]]:

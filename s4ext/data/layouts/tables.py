@@ -111,7 +111,7 @@ def _candidates(listing: Listing) -> list[Parts]:
 def _matched(listing: Listing, parts: Parts, index: ImageIndex, is_named: bool) -> _Matched | None:
     file = listing.file(parts)
     table = Table.of(file, read_rows(file, index.has), index)
-    if not table or not table.rows or not table.readings:
+    if not table or len(table.rows) < 2 or not table.readings:
         return None
     stem = os.path.splitext(parts[-1])[0]
     roles = set(splits_in(stem)) or {"eval" for word in words_of(stem) if is_held_out(word)}
