@@ -260,3 +260,28 @@ def test_whatever_pythons_csv_writes_is_read_back(names, separator, order):
         write(Path(folder, "labels.csv"), text.getvalue())
         classes = [" ".join(name.split()) for name in names] * 4
         assert read_labels(Path(folder)) == {"train": expected("images/", classes=classes)}
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [("id,site", "{n},{k}"), ("id,site,label", "{n},{k},"), ("id,site,label", "{n},{k},ant")],
+)
+@pytest.mark.parametrize("folder", ["train", "images"])
+def test_a_test_table_without_true_labels_is_no_test_split(tmp_path, folder, header, row):
+    images_in(tmp_path, folder, "test")
+    write(tmp_path / "train.csv", table("id,site,label", "{n},{k},{c}"))
+    write(tmp_path / "test.csv", table(header, row))
+    assert read_labels(tmp_path) == {"train": expected(f"{folder}/")}
+
+
+def test_a_few_other_pictures_do_not_make_the_tables_folder_a_class(tmp_path):
+    touch(tmp_path, [*expected("leaves/"), "docs/logo.png"])
+    write(tmp_path / "labels.csv", PLAIN)
+    assert read_labels(tmp_path) == {"train": expected("leaves/")}
+
+
+def test_a_split_may_lack_the_column_of_a_class(tmp_path):
+    images_in(tmp_path, "train", "valid")
+    write(tmp_path / "train/_classes.csv", FORMS["one-hot"])
+    write(tmp_path / "valid/_classes.csv", table("image_id,bee", "{f},1"))
+    assert read_labels(tmp_path)["val"] == expected("valid/", classes=["bee"] * 12)

@@ -46,12 +46,13 @@ class ImageIndex:
         split = folder_split(tuple(folders)) or split
         table_split = folder_split(table)
 
-        def fit(image: Parts) -> tuple[int, int, bool, bool, bool]:
+        def fit(image: Parts) -> tuple[int, int, bool, bool, bool, bool]:
             own = [self._folder(folder) for folder in image[:-1]]
             return (
                 shared_depth(own[::-1], folders[::-1]),
                 shared_depth(image[:-1], table),
                 folder_split(image[:-1]) == (split or "train"),
+                folder_split(image[:-1]) is None,
                 own[-1:] == [_folded(label)],
                 composed(image[-1]) == composed(name),
             )

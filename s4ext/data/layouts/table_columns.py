@@ -35,6 +35,7 @@ _NUMBER = re.compile(r"-?\d+(?:[.,](\d+))?")
 _SPACED = re.compile(r"\d{1,3}( \d{3})+")
 _EXPONENT = re.compile(r"-?\d(?:[.,]\d+)?[eE][+-]\d\d")
 _TOTAL = re.compile("(grand|sub)?totals?|sum")
+_ONE_HOT = "its columns of 0 and 1"
 _ROBOFLOW = "_classes.csv"
 
 
@@ -58,6 +59,8 @@ class Table:
             for column in range(len(self._headings))
             if column != image_column and any(row.cell(column) for row in self.rows)
         ]
+        used = {image_column, *self._others}
+        self._blank = [key for column, key in enumerate(self._keys) if column not in used]
 
     @classmethod
     def of(cls, file: File, rows: Sequence[Row], index: ImageIndex) -> Table | None:
@@ -87,6 +90,12 @@ class Table:
     def heads_a_label(self) -> bool:
         return any(self._columns(words, self._others) for words in _LABEL)
 
+    def lacks_labels_of(self, other: Table) -> bool:
+        """As a competition's test.csv has every column of its train.csv but the label."""
+        is_part = self.has_header and set(self._keys) < set(other._keys)
+        has_own = self.heads_a_label or _ONE_HOT in self.readings
+        return is_part and not has_own and not set(other.readings) <= set(self._headings)
+
     def place(self, row: Row) -> str:
         return f"{self.file}, line {row.line}"
 
@@ -97,7 +106,10 @@ class Table:
         flags = [c for c in others if self.has_header and self._is_flag(c)]
         named = next(filter(None, (self._columns(words, others) for words in _LABEL)), [])
         if self.file.name == _ROBOFLOW or self._is_one_hot(flags, others, named):
-            return {"its columns of 0 and 1": self._one_hot(flags)}
+            return {_ONE_HOT: self._one_hot(flags)}
+        # A test table may have the column, and nothing in it.
+        if not named and any(words.fullmatch(key) for words in _LABEL for key in self._blank):
+            return {}
         if not named:
             named = [c for c in others if not _NO_LABEL.fullmatch(self._keys[c])]
             counts = {column: len(set(self._values(column))) for column in named}

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import dropwhile
+from itertools import chain, dropwhile
 
 from s4ext.data.layouts.image_index import ImageIndex, folder_split, shared_depth
 from s4ext.data.layouts.listing import Listing, Parts
@@ -30,7 +30,7 @@ from s4ext.errors import S4Error, S4Warning
 
 _GUESSES = re.compile(r"submi|predict|(?<![a-z])preds?(?![a-z])", re.IGNORECASE)
 _STORAGE = re.compile(
-    r"(.*[\W_])?(images?|imgs?|photos?|pictures?|pics|data|files|jpe?g|jpegimages|png)"
+    r"images?|imgs?|photos?|pictures?|pics|data|files|jpe?g|jpegimages|png"
     r"|.*(images?|imgs?|part|batch|shard|chunk|fold|folder|archive)[\W_]*\d+",
     re.IGNORECASE,
 )
@@ -68,6 +68,7 @@ def read_tables(listing: Listing, only: Parts | None = None) -> dict[str, list[S
         return None
     index = ImageIndex(listing.images)
     tables = [found for parts in paths if (found := _matched(listing, parts, index, bool(only)))]
+    tables = [each for each in tables if not _withholds_labels(each, tables)]
     if not tables or not (only or _outweigh_folders(listing, tables)):
         return None
     entries = _entries(listing, tables)
@@ -124,14 +125,20 @@ def _matched(listing: Listing, parts: Parts, index: ImageIndex, is_named: bool) 
         index.find(row.cell(table.image_column), parts[:-1], split or named, value)
         for row, split, value in zip(table.rows, given, values, strict=True)
     ]
-    folders = {found[0][:-1] for found in images if found}
-    is_in_test = {folder_split(folder) for folder in folders} == {"test"}
-    # So a sample submission is known under any name.
-    if is_in_test and not (is_named or named or parts[:-1]) and len(set(values)) == 1:
-        return None
     # Kaggle's train.csv is all that has labels, so a folder may still hold some of it out.
     default = None if named == "train" else named
-    return _Matched(table, parts[:-1], images, [s or default for s in given]) if folders else None
+    return (
+        _Matched(table, parts[:-1], images, [s or default for s in given]) if any(images) else None
+    )
+
+
+def _withholds_labels(matched: _Matched, tables: Sequence[_Matched]) -> bool:
+    """Whether it lists test images with a stand-in for each label, or with other facts only."""
+    others = [each.table for each in tables if each is not matched]
+    rows = zip(matched.images, matched.splits, strict=True)
+    is_test = all((split or folder_split(own[0][:-1])) == "test" for own, split in rows if own)
+    is_constant = all(len(set(values)) == 1 for values in matched.table.readings.values())
+    return any((is_test and is_constant) or matched.table.lacks_labels_of(each) for each in others)
 
 
 def _lists_classes(values: Sequence[str], listing: Listing) -> bool:
@@ -147,10 +154,16 @@ def _outweigh_folders(listing: Listing, tables: Sequence[_Matched]) -> bool:
         images = [each.images[row][0] for row in rows]
         readings = [[values[row] for row in rows] for values in each.table.readings.values()]
         folders, names = _class_folders(listing, images)
-        if len(names) > 1 and any(_same(folders, values) for values in readings):
+        is_storage = all(map(_STORAGE.fullmatch, names)) and names.isdisjoint(chain(*readings))
+        is_whole_set = len(set(folders)) == 1 and 2 * len(images) > len(listing.images)
+        if len(names) < 2 or is_storage:
+            adds_something = True
+        elif any(_same(folders, values) for values in readings):
             given = zip((each.splits[row] for row in rows), _folder_splits(images), strict=True)
             adds_something |= any(own and own != (split or "train") for own, split in given)
-        elif len(names) > 1 and _could_be_classes(names, each.table):
+        elif is_whole_set and each.table.heads_a_label:
+            adds_something = True
+        elif _could_be_classes(names, each.table):
             first, second = sorted(names)[:2]
             raise S4Error(
                 f"the classes could be folders such as {first} and {second}, or be given by "
@@ -171,13 +184,13 @@ def _same(folders: Sequence[str], values: Sequence[str]) -> bool:
 
 
 def _could_be_classes(folders: set[str], table: Table) -> bool:
-    """Folders such as images_1 only store, and so may p01 and 3fa9, beside a column of labels."""
+    """Beside a column headed as labels, folders such as p01 and 3fa9 only store the images."""
     if any(folders <= set(values) for values in table.readings.values()):
         return True
     is_serial = len({re.sub(r"\d+", "", name) for name in folders}) == 1
     is_hashed = all(re.fullmatch("[0-9a-f-]+", name) for name in folders)
     is_coded = is_serial or (is_hashed and not "".join(folders).isalpha())
-    return not (all(map(_STORAGE.fullmatch, folders)) or (is_coded and table.heads_a_label))
+    return not (is_coded and table.heads_a_label)
 
 
 def _class_folders(listing: Listing, images: Sequence[Parts]) -> tuple[list[str], set[str]]:
