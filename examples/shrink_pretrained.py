@@ -17,7 +17,8 @@ def main() -> None:
     parser.add_argument("data")
     parser.add_argument("--params", required=True, help="the budget, such as 60M")
     parser.add_argument("--image-size", type=int, help="by default the model's own")
-    parser.add_argument("--epochs", type=int, default=5)
+    parser.add_argument("--epochs", type=int, help="by default enough for the number of images")
+    parser.add_argument("--flip", action="store_true", help="mirror at random, for photographs")
     parser.add_argument("--lr", type=float, default=1e-4)
     parser.add_argument("--generations", type=int, default=10)
     parser.add_argument("--device", default="cpu")
@@ -40,7 +41,7 @@ def main() -> None:
     space.check_legal(budget)
 
     supernet = pretrained.supernet(space, data.class_names, images=data.train).to(options.device)
-    s4ext.train(supernet, data.train, epochs=options.epochs, lr=options.lr)
+    s4ext.train(supernet, data.train, epochs=options.epochs, lr=options.lr, flip=options.flip)
     evaluator = s4ext.Evaluator(supernet)
     with evaluator.frozen():
         best = s4ext.evolve(space, budget, evaluator.scorer(data.val), options.generations).best

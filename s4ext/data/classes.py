@@ -39,7 +39,8 @@ def match_classes(names: Sequence[str], known: Sequence[str]) -> list[int | None
         if are_positions(ours):
             return [int(_spelling(name)) for name in ours]
         if are_positions(theirs):
-            return sorted(range(len(theirs)), key=lambda at: int(_spelling(theirs[at])))
+            places = {int(_spelling(name)): place for place, name in enumerate(theirs)}
+            return [places[position] for position in range(len(ours))]
     return [found.get(position) for position in range(len(ours))]
 
 
@@ -59,7 +60,8 @@ def _imagenet(subset: str) -> dict[str, str]:
     """Names by WordNet id."""
     from timm.data import ImageNetInfo
 
-    return ImageNetInfo(subset).label_descriptions(as_dict=True)
+    classes = ImageNetInfo(subset)
+    return {each: classes.label_name_to_description(each) for each in classes.label_names()}
 
 
 def _classes(names: list[str]) -> list[_Class]:

@@ -27,7 +27,7 @@ class _Recorder(PyTorchOperators):
         self.inner: list[Tensor] = []
         self.outputs: list[Tensor] = []
 
-    def _outputs(  # type: ignore[override]
+    def _outputs(
         self, x: Tensor, inner: Tensor, sizes: Sequence[int], layer: Layer, add_input: bool
     ) -> list[Tensor]:
         outputs = super()._outputs(x, inner, sizes, layer, add_input)

@@ -85,7 +85,7 @@ def _found(module: nn.Module, origin: str) -> tuple[nn.Module, Architecture]:
         name
         for name, part in parts.items()
         if isinstance(part, VisionTransformer)
-        or (name in configs and "embeddings" in part._modules)
+        or (name in configs and hasattr(part._modules.get("embeddings"), "cls_token"))
     ]
     if len(vits) > 1:
         raise S4Error(f"{origin} holds the ViTs {vits[0]} and {vits[1]}: pass one")
@@ -141,7 +141,7 @@ def _read(
     layers = {name: part for name, part in named.items() if LAYER.fullmatch(name)}
     inside = tuple(f"{name}." for name in layers)
     parameters = vit.named_parameters(remove_duplicate=False)
-    state = {
+    state: dict[str, Tensor] = {
         name: value
         for name, value in ((architecture.renamed(name), value) for name, value in parameters)
         if (KNOWN.fullmatch(name) or name.startswith(("blocks.", "dist_token")))

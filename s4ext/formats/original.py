@@ -132,7 +132,7 @@ def from_timm_layout(state: dict[str, Tensor], architecture: Architecture, origi
         check_head_inputs(tensors["head.weight"].shape[-1], width, origin)
 
     own_size = architecture.preprocessing.image_size
-    grid = _complete_positions(tensors, own_size // patch)
+    grid = _complete_positions(tensors, own_size // patch, origin)
     family = ViT(
         image_size=own_size if architecture.fits_positions else patch * grid,
         patch_size=patch,
@@ -200,12 +200,14 @@ def _block_sizes(tensors: dict[str, Tensor], depth: int, origin: str) -> tuple[i
     return sizes.pop()
 
 
-def _complete_positions(tensors: dict[str, Tensor], usual_grid: int) -> int:
+def _complete_positions(tensors: dict[str, Tensor], usual_grid: int, origin: str) -> int:
     """Gives zeros to the tokens that have no position, and returns the side of the grid."""
     width = tensors["cls_token"].shape[-1]
     positions = tensors.get("pos_embed", torch.zeros(1, usual_grid**2, width))
-    grid = math.isqrt(positions.shape[1])
-    tensors["pos_embed"] = F.pad(positions, (0, 0, grid**2 + 1 - positions.shape[1], 0))
+    grid = math.isqrt(count := positions.shape[1])
+    if count > grid**2 + 1:
+        raise unsupported(origin, f"{count} positions, and so images that are not square")
+    tensors["pos_embed"] = F.pad(positions, (0, 0, grid**2 + 1 - count, 0))
     return grid
 
 

@@ -105,8 +105,8 @@ def _of_adapter(
     name: str, config: Mapping[str, Any], given: Name | None, origin: str
 ) -> tuple[dict[str, Tensor], Architecture]:
     lora.check_plain(config, origin)
-    base = given or config.get("base_model_name_or_path")
-    if not base or (base := _whole_name(base)) == name:
+    base = _whole_name(given or config.get("base_model_name_or_path") or name)
+    if base == name:
         raise S4Error(f"{origin} does not name the model that it adapts: give it as architecture")
     architecture, saved_as = _described(base, processor_in=name)
     weights = timm_vit.published_weights(base) if _is_timms(base) else _weights(base, _WEIGHTS)

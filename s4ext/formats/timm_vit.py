@@ -143,6 +143,7 @@ def _with_classes(
     if subset := infer_imagenet_subset(settings):
         imagenet = ImageNetInfo(subset)
         # The ids tell apart the classes that share a name.
-        names, ids = imagenet.label_descriptions(), imagenet.label_names()
+        ids = imagenet.label_names()
+        names = [imagenet.label_name_to_description(each) for each in ids]
         return replace(architecture, class_names=names, class_descriptions=ids)
     return architecture

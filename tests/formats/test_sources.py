@@ -132,6 +132,7 @@ def without(name):
         (lambda: without("blocks.3.mlp.fc1.bias"), r"no weights for blocks\.3\.mlp\.fc1\.bias"),
         (lambda: tuned(global_pool="avg").state_dict(), "fc_norm.bias, which its architecture"),
         (lambda: tuned(embed_dim=32).state_dict(), "32 wide, and its architecture 64"),
+        (lambda: tuned(img_size=(32, 48)).state_dict(), "7 positions.* not square"),
         (lambda: prefixed("ema.", tuned()) | prefixed("net.", tuned()), "'ema.' and 'net.'"),
         (lambda: prefixed("a.", tuned()) | {"b.weight": torch.ones(2, 3)}, "parameter b.weight"),
         (lambda: prefixed("a.", tuned()) | {"mean": torch.ones(3)}, "the parameter mean"),
