@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from s4ext.errors import S4Error, S4Warning
@@ -24,7 +25,7 @@ from s4ext.families.image_processor import (
 from s4ext.geometry import Geometry
 
 _NAMES = "a timm name, a Hugging Face name such as facebook/dinov2-small, or a folder"
-_PROCESSOR = "preprocessor_config.json"
+_PROCESSOR, _WRAPPED = "preprocessor_config.json", "timm_model."
 # Parts of a transformers model that no layer's tokens depend on. A checkpoint may lack them.
 _UNUSED = ("pooler", "mask_token")
 # They say who saved a config, or describe a head, and change no token.
@@ -76,13 +77,23 @@ class _Timm(Source):
             return self._create(image_size, pretrained=False)
 
     def pretrained(self, image_size: int) -> nn.Module:
-        return self._create(image_size, pretrained=True)
+        return self._create(image_size, pretrained=True, **self._unwrapped())
 
-    def _create(self, image_size: int | None, pretrained: bool) -> nn.Module:
+    def _unwrapped(self) -> dict[str, Any]:
+        """Options that give timm the weights which its wrapper in transformers saved."""
+        is_wrapped = self._config.get("model_type") == "timm_wrapper"
+        path = find_file(self.name, "model.safetensors") if is_wrapped else None
+        stored = load_file(path) if path else {}
+        if not any(name.startswith(_WRAPPED) for name in stored):
+            return {}
+        state = {name.removeprefix(_WRAPPED): value for name, value in stored.items()}
+        return {"num_classes": 0, "pretrained_cfg_overlay": {"state_dict": state, "source": ""}}
+
+    def _create(self, image_size: int | None, pretrained: bool, **options: Any) -> nn.Module:
         import timm
 
         prefix = "local-dir:" if is_folder(self.name) else "hf-hub:" if self._config else ""
-        return timm.create_model(prefix + self.name, pretrained, img_size=image_size)
+        return timm.create_model(prefix + self.name, pretrained, img_size=image_size, **options)
 
     def pixels(self, model: Any) -> Pixels:
         patches, config = model.patch_embed, model.pretrained_cfg

@@ -134,12 +134,12 @@ def _described(name: str, processor_in: str | None = None) -> tuple[Architecture
     with _reading(name, _CONFIG):
         if not (config := read_json(name, _CONFIG)):
             raise ValueError("it is missing or empty")
-    # Both libraries describe a model in config.json, and timm's names its "architecture".
-    if "architecture" in config:
-        return timm_vit.named(config["architecture"], config), ""
-    homes = [processor_in, name] if processor_in else [name]
-    saved_as = "".join(config.get("architectures") or ())
-    return transformers_vit.of_config(config, name, homes), saved_as
+        # Both libraries describe a model in config.json, and timm's names its "architecture".
+        if "architecture" in config:
+            return timm_vit.named(config["architecture"], config), ""
+        homes = [processor_in, name] if processor_in else [name]
+        saved_as = "".join(config.get("architectures") or ())
+        return transformers_vit.of_config(config, name, homes), saved_as
 
 
 def _weights(name: str, usual: tuple[str, ...]) -> dict[str, Tensor]:
@@ -166,7 +166,7 @@ def _reading(name: str, what: str) -> Iterator[None]:
         yield
     except S4Error:
         raise
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, TypeError, AttributeError) as error:
         raise S4Error(
             f"{name} must be a model's folder or Hugging Face repository, but its {what} cannot "
             f"be read: {error}"

@@ -8,9 +8,9 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import nn
 from torch.nn.utils import prune
 
-from s4ext import Pretrained, S4Error, Supernet
+from s4ext import LadderDecoder, Pretrained, S4Error, Subnet, Supernet
 from tests.formats.originals import assert_largest_is, timm_vit, transformers_model
-from tests.networks import randomise
+from tests.networks import random_images, randomise
 
 
 def assert_is_kept(model, reference=None):
@@ -139,6 +139,10 @@ def test_transformers_wrapper_of_timm(tmp_path):
         assert_largest_is(model, supernet)
         assert supernet.class_names == ("b", "a")
         assert (supernet.preprocessing.mean[0], supernet.preprocessing.resized_side) == (0.1, 20)
+    ladder = LadderDecoder(backbone=tmp_path, num_classes=2, head_dim=4)
+    backbone, images = ladder.front_end(Subnet(4, 1, mlp_ratio=1)), random_images(ladder, 2)
+    tokens = model.timm_model.norm(backbone(images)[:, 0])
+    torch.testing.assert_close(tokens, model.timm_model.forward_features(images))
 
 
 def zero_head(model):

@@ -146,6 +146,16 @@ def test_a_checkpoint_that_is_not_its_architecture_is_refused(tmp_path, state, m
         Pretrained(tmp_path / "model.pt", NAME)
 
 
+@pytest.mark.parametrize(
+    "text",
+    ['{"architecture": null}', '{"architecture": "test_vit",}', "[]", '{"architecture": "x"}'],
+)
+def test_a_wrong_config_is_named(tmp_path, text):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(S4Error, match=r"config\.json|cannot load x"):
+        Pretrained(tmp_path)
+
+
 def test_a_head_that_may_read_the_pooler_is_refused(tmp_path):
     model = transformers_model("ViTModel")
     model.config.save_pretrained(tmp_path)
