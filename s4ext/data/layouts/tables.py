@@ -9,43 +9,27 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain, dropwhile
 
-from s4ext.data.layouts.image_index import ImageIndex, folder_split, shared_depth
+from s4ext.data.layouts.image_index import ImageIndex, folder_split
 from s4ext.data.layouts.listing import Listing, Parts
 from s4ext.data.layouts.split_folders import named_split_folders
 from s4ext.data.layouts.split_names import (
     held_out_split,
     is_held_out,
     split_alone,
-    split_called,
     splits_in,
     words_of,
 )
-from s4ext.data.layouts.table_columns import Table, agree
+from s4ext.data.layouts.table_columns import Table
 from s4ext.data.layouts.table_files import Row, is_label_table, read_rows
+from s4ext.data.layouts.table_or_folders import Matched, folder_splits, outweigh_folders
 from s4ext.data.layouts.tree import class_folders, split_listings
 from s4ext.data.shard import Shard, numbered
 from s4ext.errors import S4Error, S4Warning
 
 _GUESSES = re.compile(r"submi|predict|(?<![a-z])preds?(?![a-z])", re.IGNORECASE)
-_STORAGE = re.compile(
-    r"images?|imgs?|photos?|pictures?|pics|data|files|jpe?g|jpegimages|png"
-    r"|.*(images?|imgs?|part|batch|shard|chunk|fold|folder|archive)[\W_]*\d+",
-    re.IGNORECASE,
-)
 _TABLE = re.compile("labels?|metadata|data|train|val|test", re.IGNORECASE)
 _LIST = re.compile("label|annot|train|val|test|list|truth", re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class _Matched:
-    """A table, with the images that could be each row's, and the split that it gives the row."""
-
-    table: Table
-    folder: Parts
-    images: list[list[Parts]]
-    splits: list[str | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +53,7 @@ def read_tables(listing: Listing, only: Parts | None = None) -> dict[str, list[S
     index = ImageIndex(listing.images)
     tables = [found for parts in paths if (found := _matched(listing, parts, index, bool(only)))]
     tables = [each for each in tables if not _withholds_labels(each, tables)]
-    if not tables or not (only or _outweigh_folders(listing, tables)):
+    if not tables or not (only or outweigh_folders(listing, tables)):
         return None
     entries = _entries(listing, tables)
     splits = _by_split(listing, entries)
@@ -109,7 +93,7 @@ def _candidates(listing: Listing) -> list[Parts]:
     return [parts for parts, name in names.items() if name not in stems or _TABLE.fullmatch(name)]
 
 
-def _matched(listing: Listing, parts: Parts, index: ImageIndex, is_named: bool) -> _Matched | None:
+def _matched(listing: Listing, parts: Parts, index: ImageIndex, is_named: bool) -> Matched | None:
     file = listing.file(parts)
     table = Table.of(file, read_rows(file, index.has), index)
     if not table or len(table.rows) < 2 or not table.readings:
@@ -128,11 +112,11 @@ def _matched(listing: Listing, parts: Parts, index: ImageIndex, is_named: bool) 
     # Kaggle's train.csv is all that has labels, so a folder may still hold some of it out.
     default = None if named == "train" else named
     return (
-        _Matched(table, parts[:-1], images, [s or default for s in given]) if any(images) else None
+        Matched(table, parts[:-1], images, [s or default for s in given]) if any(images) else None
     )
 
 
-def _withholds_labels(matched: _Matched, tables: Sequence[_Matched]) -> bool:
+def _withholds_labels(matched: Matched, tables: Sequence[Matched]) -> bool:
     """Whether it lists test images with a stand-in for each label, or with other facts only."""
     others = [each.table for each in tables if each is not matched]
     rows = zip(matched.images, matched.splits, strict=True)
@@ -146,84 +130,7 @@ def _lists_classes(values: Sequence[str], listing: Listing) -> bool:
     return len(set(values)) == len(values) and 2 * len(values) <= len(listing.images)
 
 
-def _outweigh_folders(listing: Listing, tables: Sequence[_Matched]) -> bool:
-    """Whether to go by the tables. Raises if they and the folders are two readings."""
-    adds_something = False
-    for each in tables:
-        rows = [row for row, found in enumerate(each.images) if found]
-        images = [each.images[row][0] for row in rows]
-        readings = [[values[row] for row in rows] for values in each.table.readings.values()]
-        folders, names = _class_folders(listing, images)
-        is_storage = all(map(_STORAGE.fullmatch, names)) and names.isdisjoint(chain(*readings))
-        is_whole_set = len(set(folders)) == 1 and 2 * len(images) > len(listing.images)
-        if len(names) < 2 or is_storage:
-            adds_something = True
-        elif any(_same(folders, values) for values in readings):
-            given = zip((each.splits[row] for row in rows), _folder_splits(images), strict=True)
-            adds_something |= any(own and own != (split or "train") for own, split in given)
-        elif is_whole_set and each.table.heads_a_label:
-            adds_something = True
-        elif _could_be_classes(names, each.table):
-            first, second = sorted(names)[:2]
-            raise S4Error(
-                f"the classes could be folders such as {first} and {second}, or be given by "
-                f"{' or '.join(each.table.readings)} in {each.table.file}, which sorts the "
-                "images differently: name the table as the data, or move it away"
-            )
-        else:
-            adds_something = True
-    return adds_something
-
-
-def _same(folders: Sequence[str], values: Sequence[str]) -> bool:
-    """A table may number the folders, but not call one by another's name."""
-    pairs = {(folder, value) for folder, value in zip(folders, values, strict=True) if value}
-    names = {folder for folder, _ in pairs}
-    is_swapped = any(value != name and value in names for name, value in pairs)
-    return bool(pairs) and agree(*zip(*pairs, strict=True)) and not is_swapped
-
-
-def _could_be_classes(folders: set[str], table: Table) -> bool:
-    """Beside a column headed as labels, folders such as p01 and 3fa9 only store the images."""
-    if any(folders <= set(values) for values in table.readings.values()):
-        return True
-    is_serial = len({re.sub(r"\d+", "", name) for name in folders}) == 1
-    is_hashed = all(re.fullmatch("[0-9a-f-]+", name) for name in folders)
-    is_coded = is_serial or (is_hashed and not "".join(folders).isalpha())
-    return not (is_coded and table.heads_a_label)
-
-
-def _class_folders(listing: Listing, images: Sequence[Parts]) -> tuple[list[str], set[str]]:
-    """Each image's class if there were no table, or "" for none, and all such classes."""
-    inside = {folder: folder for folder in {image[:-1] for image in images}}
-    if all(map(folder_split, inside)):
-        inside = {folder: _below_split(folder) for folder in inside}
-    if len(set(inside.values())) > 1:
-        shared = shared_depth(*inside.values())
-        classes = ["".join(inside[image[:-1]][shared:][:1]) for image in images]
-        return classes, set(classes) - {""}
-    folder = images[0][:-1]
-    if not inside[folder] or _STORAGE.fullmatch(folder[-1]):
-        return [""] * len(images), set()
-    # The table may be about one class.
-    beside = {parts[0] for parts in listing.below(*folder[:-1]).images if len(parts) > 1}
-    return [folder[-1]] * len(images), {name for name in beside if not folder_split((name,))}
-
-
-def _below_split(folder: Parts) -> Parts:
-    name, *below = dropwhile(lambda name: not folder_split((name,)), folder)
-    return tuple(below[1:] if below[:1] == [name] else below)
-
-
-def _folder_splits(images: Sequence[Parts]) -> list[str | None]:
-    """Among folders that are not all splits, one called "test tube" is none."""
-    splits = {folder: folder_split(folder) for folder in {image[:-1] for image in images}}
-    if not all(splits.values()):
-        splits = {f: folder_split(tuple(filter(split_called, f))) for f in splits}
-    return [splits[image[:-1]] for image in images]
-
-
-def _entries(listing: Listing, tables: Sequence[_Matched]) -> dict[Parts, _Entry]:
+def _entries(listing: Listing, tables: Sequence[Matched]) -> dict[Parts, _Entry]:
     entries: dict[Parts, _Entry] = {}
     for image, entry in (pair for each in tables for pair in _labelled(listing, each)):
         first = entries.setdefault(image, entry)
@@ -251,7 +158,7 @@ def _entries(listing: Listing, tables: Sequence[_Matched]) -> dict[Parts, _Entry
     return entries
 
 
-def _labelled(listing: Listing, matched: _Matched) -> Iterator[tuple[Parts, _Entry]]:
+def _labelled(listing: Listing, matched: Matched) -> Iterator[tuple[Parts, _Entry]]:
     table = matched.table
     columns = table.rows, matched.images, table.labels(), matched.splits
     for row, found, label, split in zip(*columns, strict=True):
@@ -273,7 +180,7 @@ def _by_split(listing: Listing, entries: dict[Parts, _Entry]) -> dict[str, list[
     """In the listing's order, so that sorting a table changes nothing."""
     images = [parts for parts in listing.images if parts in entries]
     splits = defaultdict[str, list[Parts]](list)
-    for image, by_folder in zip(images, _folder_splits(images), strict=True):
+    for image, by_folder in zip(images, folder_splits(images), strict=True):
         split = entries[image].split or by_folder or split_alone(listing.name) or "train"
         splits[split].append(image)
     if "eval" in splits:
