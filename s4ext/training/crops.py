@@ -49,19 +49,26 @@ def resized_crops(images: Tensor, boxes: Floats, side: int) -> Tensor:
     """Each image's box at this side, as float32. Shrinking averages, so nothing aliases."""
     start, size = to_device(torch.from_numpy(boxes).float(), images.device)
     down, across = (_filter(start[i], size[i], images.shape[2 + i], side) for i in range(2))
-    rows = images.float().flatten(1, 2) @ across.mT
-    return down[:, None] @ rows.unflatten(1, images.shape[1:3])
+    # With the channels between the two axes, each pass is one matrix multiplication an image.
+    pixels = images.transpose(1, 2).contiguous().float()
+    shortened = (down @ pixels.flatten(2)).view(len(images), -1, images.shape[3])
+    return (shortened @ across.mT).unflatten(1, (side, -1)).transpose(1, 2).contiguous()
 
 
 def _filter(start: Tensor, size: Tensor, pixels: int, side: int) -> Tensor:
     """[image, output pixel, input pixel]: the weights along one axis."""
-    step = size[:, None, None] * (pixels / side)
-    outputs, inputs = (torch.arange(n, device=start.device) + 0.5 for n in (side, pixels))
-    centres = start[:, None, None] * pixels + step * outputs[:, None]
-    away = (inputs - centres).div_(step.clamp(min=1)).abs_().clamp_(max=2)
+    step, device = size[:, None, None] * (pixels / side), start.device
+    outputs = torch.arange(side, device=device)[:, None] + 0.5
+    centres = start[:, None, None] * pixels + step * outputs - 0.5
+    # Only a band of each row is not zero. At an edge it slides inwards, to stay whole.
+    band = min(math.ceil(4 * max(pixels / side, 1)) + 2, pixels)
+    first = (centres - band / 2).ceil().clamp(0, pixels - band).long()
+    inputs = first + torch.arange(band, device=device)
+    away = ((inputs - centres) / step.clamp(min=1)).abs().clamp(max=2)
     near, far = (1.5 * away - 2.5) * away * away + 1, -0.5 * (away - 1) * (away - 2) ** 2
     weights = torch.where(away < 1, near, far)
-    return weights.div_(weights.sum(2, keepdim=True))
+    weights = weights / weights.sum(2, keepdim=True)
+    return weights.new_zeros(len(start), side, pixels).scatter_(2, inputs, weights)
 
 
 def stored_side(image_size: int, min_area: float) -> int:
