@@ -87,7 +87,9 @@ class _Timm(Source):
         if not any(name.startswith(_WRAPPED) for name in stored):
             return {}
         state = {name.removeprefix(_WRAPPED): value for name, value in stored.items()}
-        return {"num_classes": 0, "pretrained_cfg_overlay": {"state_dict": state, "source": ""}}
+        state = {name: value for name, value in state.items() if not name.startswith("head.")}
+        overlay = {"state_dict": state, "source": "", "num_classes": 0}
+        return {"num_classes": 0, "pretrained_cfg_overlay": overlay}
 
     def _create(self, image_size: int | None, pretrained: bool, **options: Any) -> nn.Module:
         import timm
