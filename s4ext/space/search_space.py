@@ -17,7 +17,8 @@ from s4ext.space import refusals
 from s4ext.space.budget import Budget, checked_budget
 from s4ext.space.encoding import DEPTH, Encoding
 from s4ext.space.layout import Layout
-from s4ext.space.sizes import fitting_of, legal_among
+from s4ext.space.shares import share_of
+from s4ext.space.sizes import allowed_among, fitting_of
 from s4ext.space.steps import steps_of
 from s4ext.space.subnet import Subnet
 from s4ext.space.subnets import Subnets
@@ -144,7 +145,7 @@ class SearchSpace:
 
     def share_within(self, budget: Budget) -> float:
         """The exact probability that a random subnet fits. It is 0 only if none does."""
-        return fitting_of(self._encoding, checked_budget(budget)).share()
+        return share_of(self._encoding, checked_budget(budget))
 
     def sample(self, n: int, seed: int = 0, budget: Budget | None = None) -> Subnets:
         """Independent draws with each decision uniform, conditioned on fitting the budget.
@@ -189,16 +190,15 @@ class SearchSpace:
             if any(direction):
                 with suppress(S4Error):
                     built.append((direction, self.shifted(direction)))
-        return dict(built[i] for i in legal_among([space._encoding for _, space in built], budget))
+        return dict(built[i] for i in _legal_among([space._encoding for _, space in built], budget))
 
     def is_legal(self, budget: Budget) -> bool:
         """Whether the budget's rule allows this space, and some subnet meets all its limits."""
-        return bool(legal_among([self._encoding], checked_budget(budget)))
+        return bool(_legal_among([self._encoding], checked_budget(budget)))
 
     def check_legal(self, budget: Budget) -> None:
         """Unless legal, raise `BudgetError` with the sizes and the nearest legal shift."""
-        # One subnet's size spares a wide space the seconds that its table takes.
-        if refusals.is_over(self, checked_budget(budget)) or not self.is_legal(budget):
+        if not self.is_legal(budget):
             raise BudgetError(refusals.not_legal(self, budget))
 
     def to_dict(self) -> dict[str, Any]:
@@ -249,6 +249,11 @@ class SearchSpace:
         if fitting.share() == 0:
             raise BudgetError(refusals.nothing_fits(self, budget))
         return fitting
+
+
+def _legal_among(encodings: Sequence[Encoding], budget: Budget) -> list[int]:
+    allowed = allowed_among(encodings, budget)
+    return [i for i in allowed if not budget.min_params or share_of(encodings[i], budget)]
 
 
 def _check_names(family: Layout[Any], owner: str, names: object) -> None:

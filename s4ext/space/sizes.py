@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -14,13 +15,15 @@ from s4ext import _space
 from s4ext.errors import BudgetError, S4Error
 from s4ext.space.budget import RULES, Budget, limits_of
 from s4ext.space.encoding import DEPTH, WIDTH, Encoding
-from s4ext.space.layout import Decision, Layout, SizedStep
+from s4ext.space.layout import Decision, Layout, SizedStep, Value
 from s4ext.space.steps import outline_of, steps_of
 from s4ext.space.subnet import Subnet
 from s4ext.space.subnets import Subnets
-from s4ext.space.values import Number, is_collection, shown
+from s4ext.space.values import Number, exact, is_collection, shown
 
 MEASURES = ("params", "paper_params", "macs")
+
+_Call = tuple[Callable[..., SizedStep], tuple[Any, ...]]
 
 
 def count(layout: Layout[Any], subnets: Subnet | Iterable[Subnet], what: str) -> NDArray[np.int64]:
@@ -38,7 +41,7 @@ def count(layout: Layout[Any], subnets: Subnet | Iterable[Subnet], what: str) ->
     if not is_collection(subnets):
         raise S4Error(f"expected a Subnet or a sequence of them, not {shown(subnets)}")
     sizes = [sum(getattr(step, what) for step in steps_of(layout, subnet)) for subnet in subnets]
-    _check_size(max(sizes, default=0))
+    check_size(max(sizes, default=0))
     return np.array(sizes, dtype=np.int64)
 
 
@@ -57,9 +60,9 @@ def table_of(encoding: Encoding) -> _space.SizeTable:
     options = np.zeros((*shapes, len(encoding.radices), most, len(MEASURES)), dtype=np.int64)
     for w, d in np.ndindex(shapes):
         shape = family, choices[WIDTH][w], choices[DEPTH][d]
-        fixed[w, d] = _fixed_sizes(*shape)
+        fixed[w, d] = fixed_sizes(*shape)
         for k in range(2, len(choices)):
-            sizes = _block_sizes(*shape, family.dimensions[k], choices[k])
+            sizes = block_sizes(*shape, family.dimensions[k], choices[k])
             target = options[w, d, encoding.columns[k].start :, : len(choices[k])]
             np.add.at(target, encoding.offsets[d], sizes)
     try:
@@ -74,11 +77,15 @@ def fitting_of(encoding: Encoding, budget: Budget) -> _space.FittingSubnets:
         return table_of(encoding).within(limits_of(budget))
 
 
-def legal_among(encodings: Sequence[Encoding], budget: Budget) -> list[int]:
-    """The positions of the spaces that the budget allows."""
-    tables = [table_of(encoding) for encoding in encodings]
-    with _within_table_limit(budget):
-        return _space.legal_spaces(tables, RULES.index(budget.rule), limits_of(budget))
+def allowed_among(encodings: Sequence[Encoding], budget: Budget) -> list[int]:
+    """The positions of the spaces whose subnet by the budget's rule meets the upper limits."""
+    rule, (_, params, macs) = RULES.index(budget.rule), limits_of(budget)
+    # Only that subnet's sizes are read, and a whole table is large.
+    tables = [
+        table_of(replace(each, choices=tuple((c[(len(c) - 1) * rule // 2],) for c in each.choices)))
+        for each in encodings
+    ]
+    return _space.legal_spaces(tables, rule, (0, params, macs))
 
 
 @contextmanager
@@ -93,29 +100,52 @@ def _within_table_limit(budget: Budget) -> Iterator[None]:
 
 
 @lru_cache(maxsize=1024)
-def _fixed_sizes(family: Layout[Any], embed_dim: int, depth: int) -> NDArray[np.int64]:
+def fixed_sizes(family: Layout[Any], embed_dim: int, depth: int) -> NDArray[np.int64]:
     items = outline_of(family, embed_dim, depth).items
     return _sizes([step for step in items if not isinstance(step, Decision)]).sum(axis=0)
 
 
-@lru_cache(maxsize=1024)
-def _block_sizes(
+@lru_cache(maxsize=4096)
+def block_sizes(
     family: Layout[Any], embed_dim: int, depth: int, dimension: str, values: tuple[Number, ...]
 ) -> NDArray[np.int64]:
     """[blocks, values, measures]"""
     outline = outline_of(family, embed_dim, depth)
-    places = {d.block: i for i, d in outline.decisions.items() if d.dimension == dimension}
-    columns = [_sizes([outline.step(places[b], value) for b in outline.blocks]) for value in values]
-    return np.stack(columns, axis=1)
+    makers = {d.block: d.step for d in outline.decisions.values() if d.dimension == dimension}
+    sizes = np.stack([_option_sizes(_call_of(makers[block]), values) for block in outline.blocks])
+    check_size(max(map(sum, sizes.max(axis=1).T.tolist())))
+    return sizes
+
+
+def _call_of(maker: Callable[[Value], SizedStep]) -> _Call:
+    """Partial functions never compare equal, though most blocks have the same at every depth."""
+    if isinstance(maker, partial) and not maker.keywords:
+        with suppress(TypeError):
+            hash(call := (maker.func, maker.args))
+            return call
+    return partial(maker), ()
+
+
+@lru_cache(maxsize=4096)
+def _option_sizes(call: _Call, values: tuple[Number, ...]) -> NDArray[np.int64]:
+    return np.array([_step_sizes(call, value) for value in values], dtype=np.int64)
+
+
+@lru_cache(maxsize=1 << 15)
+def _step_sizes(call: _Call, value: Number) -> tuple[int, int, int]:
+    function, arguments = call
+    step = function(*arguments, exact(value))
+    check_size(max(sizes := (step.params, step.paper_params, step.macs)))
+    return sizes
 
 
 def _sizes(steps: Sequence[SizedStep]) -> NDArray[np.int64]:
     """[steps, measures], which can be summed over steps without overflow."""
     rows = [(step.params, step.paper_params, step.macs) for step in steps]
-    _check_size(max(map(sum, zip(*rows, strict=True)), default=0))
+    check_size(max(map(sum, zip(*rows, strict=True)), default=0))
     return np.array(rows, dtype=np.int64).reshape(-1, len(MEASURES))
 
 
-def _check_size(size: int) -> None:
+def check_size(size: int) -> None:
     if size > _space.MAX_SIZE:
         raise S4Error(f"a size of {shown(size)} is too large to count: the limit is 2^61")
