@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 
 import torch
 
 from s4ext.errors import S4Error
 
 _DTYPES = {"auto": None, "bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def named_dtype(name: str) -> torch.dtype | None:
@@ -38,9 +42,25 @@ def named_device(name: str) -> torch.device:
 
 
 def total_bytes(device: torch.device) -> int:
+    """The most memory that this process could have there."""
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory)
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_container_limits()])
+
+
+def _container_limits() -> Iterator[int]:
+    """Those of this process's control group and of all above it, under cgroup v1 or v2."""
+    for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else ():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        name = "memory.limit_in_bytes" if controllers else "memory.max"
+        # A container may see its own group at the root, and not under the path that is listed.
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents):
+            with suppress(OSError):
+                if (limit := (_GROUPS / controllers / folder / name).read_text().strip()) != "max":
+                    yield int(limit)
 
 
 def free_gpu_bytes(device: torch.device) -> int:

@@ -23,6 +23,7 @@ from s4ext.cli.search import search
 from s4ext.cli.space import space
 from s4ext.cli.train import train
 from s4ext.errors import S4Error
+from s4ext.evaluation.retry import is_out_of_memory
 from s4ext.ranks import launched_ranks
 
 app = typer.Typer(
@@ -70,3 +71,12 @@ def main(arguments: list[str] | None = None) -> None:
     except (S4Error, OSError) as error:
         complain("error", str(error))
         sys.exit(exit_status(error))
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not is_out_of_memory(error):
+            raise
+        complain(
+            "error",
+            "out of memory: free some or raise the container's limit, and repeat the command; or "
+            "use smaller images, batches or choices",
+        )
+        sys.exit(1)

@@ -1,8 +1,11 @@
 """A run's progress on standard error."""
 
+import time
+from datetime import timedelta
 from typing import Self
 
 from rich import progress
+from rich.console import Console
 from rich.table import Column
 
 from s4ext.cli.output import complain, console
@@ -11,14 +14,43 @@ from s4ext.run.wording import decision_text, ruled_out_lines
 from s4ext.search import Iteration
 
 _LABEL_WIDTH = 20
+_LEAST_SECONDS_BETWEEN_LINES, _MOST_SECONDS_BETWEEN_LINES = 5, 60
+
+
+class _Log:
+    """One task's progress as lines: when it begins, at each tenth, and at least every minute."""
+
+    def __init__(self, task: str, console: Console) -> None:
+        self._task, self._console = task, console
+        self._first: tuple[float, int] | None = None
+        self._written_at, self._tenths = time.monotonic(), 0
+        self._write("begins")
+
+    def advance(self, done: int, total: int | None) -> None:
+        if not total or done >= total:
+            return
+        now, tenths = time.monotonic(), 10 * done // total
+        # A resumed task does not start at 0.
+        began, first = self._first = self._first or (now, done)
+        wait = (
+            _LEAST_SECONDS_BETWEEN_LINES if tenths > self._tenths else _MOST_SECONDS_BETWEEN_LINES
+        )
+        if done > first and now - self._written_at >= wait:
+            left = timedelta(seconds=round((now - began) * (total - done) / (done - first)))
+            self._write(f"{100 * done // total}%, about {left} left")
+            self._written_at, self._tenths = now, tenths
+
+    def _write(self, state: str) -> None:
+        self._console.print(f"{self._task:{_LABEL_WIDTH}} {state}", soft_wrap=True)
 
 
 class Bars(Progress):
-    """One live bar at a time. Each leaves a line behind, which is all that a log file gets."""
+    """One live bar at a time. Each leaves a line behind. A log file also gets lines on the way."""
 
     def __init__(self) -> None:
         self._console = console(stderr=True)
         self._bar: progress.Progress | None = None
+        self._log: _Log | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -30,6 +62,9 @@ class Bars(Progress):
         if self._bar is None or self._bar.tasks[0].description != task:
             self._close()
             self._bar = self._open(task)
+            self._log = None if self._console.is_interactive else _Log(task, self._console)
+        if self._log:
+            self._log.advance(done, total)
         self._bar.update(self._bar.task_ids[0], completed=done, total=total)
 
     def reused(self, task: str) -> None:

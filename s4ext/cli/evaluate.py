@@ -10,6 +10,7 @@ import typer
 
 from s4ext.cli import options
 from s4ext.cli.bars import Bars
+from s4ext.cli.origins import naming_origins
 from s4ext.cli.output import by_class_sections, candidates_table, print_json, print_sections
 from s4ext.errors import S4Error
 from s4ext.run.wording import scored_on_text
@@ -54,7 +55,7 @@ def evaluate(
         chosen = saved.supernet.space.sample(random or 0, config.seed, config.budget.build())
     else:
         chosen = read_subnets(subnets, saved.supernet.steps)
-    with Bars() as bars:
+    with naming_origins(None, overrides, flags, defaults), Bars() as bars:
         result = evaluate_subnets(saved, config, chosen, split, bars)
     if json:
         print_json(result)

@@ -10,6 +10,7 @@ import typer
 
 from s4ext.cli import options
 from s4ext.cli.bars import Bars
+from s4ext.cli.origins import naming_origins
 from s4ext.cli.output import complain, exit_status, print_json
 from s4ext.cli.summary import print_summary
 from s4ext.errors import S4Error
@@ -55,10 +56,15 @@ def run(
     from s4ext.run.validation import validated
 
     folder = out.expanduser() if out else Path("runs", Path(config).stem)
-    with joined(rank_timeout) as ranks, _reported_once(ranks), _interruptible(folder, ranks):
+    flags = {"data": data, "seed": seed, "device": device}
+    with (
+        joined(rank_timeout) as ranks,
+        _reported_once(ranks),
+        naming_origins(config, overrides, flags),
+        _interruptible(folder, ranks),
+    ):
         former = ranks.from_first(lambda: former_defaults(folder))
         with ranks.together():
-            flags = {"data": data, "seed": seed, "device": device}
             settings = options.load_settings(config, overrides, flags, {})
             loaded = validated(Config, on_top_of(former, settings))
         with Bars() if ranks.is_first else nullcontext(Progress()) as progress:

@@ -6,6 +6,7 @@ import typer
 
 from s4ext.cli import options
 from s4ext.cli.bars import Bars
+from s4ext.cli.origins import naming_origins
 from s4ext.cli.output import by_class_sections, candidates_table, print_json, print_sections
 from s4ext.run.digits import SCALES
 from s4ext.run.wording import budget_text, scored_on_text
@@ -36,8 +37,9 @@ def search(
     saved = open_supernet(supernet, space)
     flags = {"data": data, "seed": seed, "device": device}
     flags |= {"budget.params": params, "budget.macs": macs}
-    config = validated(ScoringConfig, options.load_settings(None, overrides, flags, saved.settings))
-    with Bars() as bars:
+    with naming_origins(None, overrides, flags, saved.settings), Bars() as bars:
+        settings = options.load_settings(None, overrides, flags, saved.settings)
+        config = validated(ScoringConfig, settings)
         result = search_supernet(saved, config, split, bars)
     if json:
         print_json(result)

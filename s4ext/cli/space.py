@@ -1,13 +1,17 @@
 """`s4ext space`"""
 
 from functools import partial
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from s4ext.cli import options
+from s4ext.cli.origins import naming_origins
 from s4ext.cli.output import complain, print_json, print_sections, table
 from s4ext.run.wording import budget_text, move_text, ruled_out_lines, values_text
+
+if TYPE_CHECKING:
+    from s4ext.run.config import Config
 
 _WITHOUT_DATA = {"num_classes": 10, "in_chans": 3}
 
@@ -19,8 +23,11 @@ def space(
     json: options.Json = False,
 ) -> None:
     """Show a space's sizes, its share within the budget, and its legal neighbours."""
-    loaded = options.load_config(config, overrides, data=data)
+    with naming_origins(config, overrides, {"data": data}):
+        _show(options.load_config(config, overrides, data=data), json)
 
+
+def _show(loaded: "Config", json: bool) -> None:
     from s4ext.run.overview import overview
     from s4ext.run.preparation import beyond_weights, open_pretrained, space_for, space_on_data
 

@@ -7,6 +7,7 @@ import typer
 
 from s4ext.cli import options
 from s4ext.cli.bars import Bars
+from s4ext.cli.origins import naming_origins
 from s4ext.cli.output import print_json, print_sections
 from s4ext.errors import S4Error
 from s4ext.run.wording import counted
@@ -37,9 +38,12 @@ def train(
 
     _refuse_unused(overrides, is_subnet=subnet is not None, has_start=start is not None)
     flags, out = {"data": data, "seed": seed, "device": device}, out.expanduser()
-    with Bars() as bars:
-        if start is not None:
-            saved = open_supernet(start, space)
+    saved = None if start is None else open_supernet(start, space)
+    with (
+        naming_origins(config, overrides, flags, saved.settings if saved else None),
+        Bars() as bars,
+    ):
+        if saved is not None:
             settings = options.load_settings(config, overrides, flags, saved.settings)
             unused = Config.model_fields.keys() - TrainingConfig.model_fields.keys()
             used = {name: value for name, value in settings.items() if name not in unused}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any, Literal, Self
 
@@ -226,7 +227,18 @@ class Config(ScoringConfig, TrainingConfig):
         taken = {field.name for field in fields(FAMILIES[name]) if field.init}
         options = {key: value for key, value in defaults.items() if key in taken} | options
         holder = create_model("Holder", __base__=Section, family=(FAMILIES[name], ...))
-        return dict(validated(holder, {"family": options}))["family"]
+        try:
+            return dict(validated(holder, {"family": options}))["family"]
+        except S4Error as error:
+            unset = sorted(taken - self.family.keys())
+            notes = [self._origin(key) for key in unset if re.search(rf"\b{key} \d", str(error))]
+            raise S4Error(". ".join([str(error), *notes])) from None
+
+    def _origin(self, option: str) -> str:
+        """Of a family's option that the config leaves out."""
+        if self.pretrained:
+            return f"That {option} is {self.pretrained}'s own"
+        return f"That {option} is the default, which family.{option} changes"
 
 
 def _typed(kind: type, name: str, value: Any) -> Any:

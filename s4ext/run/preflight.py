@@ -25,7 +25,8 @@ def check_memory(space: SearchSpace, device: torch.device) -> None:
     if (needed := params * _TRAINING_BYTES_A_PARAMETER) > memory:
         raise S4Error(
             f"training the supernet's {params:,} parameters takes over {needed / _GIB:,.1f} GiB, "
-            f"and {device} has {memory / _GIB:.1f} GiB: lower the space's largest choices"
+            f"and {device} has {memory / _GIB:.1f} GiB. It is for {space.family.num_classes:,} "
+            f"classes at {space.family.image_size} px: lower the space's largest choices"
         )
 
 
@@ -48,9 +49,9 @@ def check_batches(
         needed, memory = batch * least_kept_bytes(space.family, subnet), total_bytes(device)
         if needed > memory:
             raise S4Error(
-                f"a training step on {batch:,} images takes over {needed / _GIB:,.1f} GiB, and "
-                f"{device} has {memory / _GIB:.1f} GiB: lower {section}.batch_size or "
-                "family.image_size"
+                f"a training step on {batch:,} images takes over {needed / _GIB:,.1f} GiB at "
+                f"{space.family.image_size} px, and {device} has {memory / _GIB:.1f} GiB: set a "
+                f"lower {section}.batch_size or family.image_size"
             )
 
 

@@ -12,7 +12,7 @@ import torch
 from s4ext.data.demo import DEMO
 from s4ext.data.load import classes_and_channels
 from s4ext.devices import named_dtype
-from s4ext.errors import BackendError, S4Error
+from s4ext.errors import BackendError, BudgetError, S4Error
 from s4ext.evaluation import contenders
 from s4ext.families import Family
 from s4ext.formats.pretrained import Pretrained
@@ -58,7 +58,13 @@ def set_up(
     """Everything that can be checked without decoding the images."""
     data, pretrained = data_source(config), open_pretrained(config)
     space, budget = space_on_data(config, pretrained, data, splits), config.budget.build()
-    space.check_legal(budget)
+    try:
+        space.check_legal(budget)
+    except BudgetError as error:
+        classes, size = space.family.num_classes, space.family.image_size
+        raise BudgetError(
+            f"{error}. Sizes are for the data's {classes:,} classes, at {size} px"
+        ) from None
     check_gradient_arguments(space, config.explore.samples, config.explore.estimator)
     device = ranks.device(config.device)
     check_memory(space, device)
@@ -119,11 +125,12 @@ def space_on_data(
     family = space.family
     if family.num_classes != classes:
         raise S4Error(
-            f"family.num_classes is {family.num_classes}, but {data} has {classes} classes: "
-            "leave it out, and the data sets it"
+            f"{data} has {classes} classes, and the config's num_classes is {family.num_classes}: "
+            "pass the data that it is for, or use a config that leaves the number to the data"
         )
     if family.in_chans not in (1, 3):
-        raise S4Error(f"family.in_chans is 1 or 3 for image files, not {family.in_chans}")
+        owner = "family.in_chans" if "in_chans" in config.family else "the pretrained model"
+        raise S4Error(f"{owner} asks for {family.in_chans} channels, and images have 1 or 3")
     return space
 
 
