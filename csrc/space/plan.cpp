@@ -37,7 +37,7 @@ class Planner {
     std::ranges::stable_sort(order, [&](int64_t a, int64_t b) {
       return std::ranges::lexicographical_compare(row(a), row(b));
     });
-    descend(order, 0, take_slot());
+    descend(order, 0, take_slot(false));
     return std::move(plan_);
   }
 
@@ -50,10 +50,15 @@ class Planner {
     return level + 1 == lists_.length || row(subnet)[level + 1] == kNoStep;
   }
 
-  int32_t take_slot() {
-    if (free_slots_.empty()) return plan_.slots++;
-    const int32_t slot = free_slots_.back();
-    free_slots_.pop_back();
+  // A slot is as large as the most that it holds, so single tokens get slots of their own.
+  int32_t take_slot(bool first_token_only) {
+    std::vector<int32_t>& free = free_slots_[first_token_only];
+    if (free.empty()) {
+      holds_one_token_.push_back(first_token_only);
+      return plan_.slots++;
+    }
+    const int32_t slot = free.back();
+    free.pop_back();
     return slot;
   }
 
@@ -103,10 +108,10 @@ class Planner {
         if (node.is_last) {
           instruction.finished.assign(node.subnets.begin(), node.subnets.end());
         } else {
-          instruction.outputs.push_back(take_slot());
+          instruction.outputs.push_back(take_slot(call.first_token_only));
         }
       }
-      if (instruction.frees_input) free_slots_.push_back(input);
+      if (instruction.frees_input) free_slots_[holds_one_token_[input]].push_back(input);
       plan_.instructions.push_back(instruction);
 
       std::vector<size_t> order(instruction.outputs.size());
@@ -118,7 +123,8 @@ class Planner {
 
   const StepLists& lists_;
   Plan plan_{{}, 0};
-  std::vector<int32_t> free_slots_;
+  std::vector<int32_t> free_slots_[2];
+  std::vector<bool> holds_one_token_;
 };
 
 }  // namespace

@@ -30,7 +30,7 @@ struct Instruction {
 
 struct Plan {
   std::vector<Instruction> instructions;
-  int32_t slots;  // the most activations alive at once
+  int32_t slots;  // the most whole activations alive at once, plus the most single tokens
 };
 
 Plan prefix_plan(const StepLists& lists);

@@ -35,8 +35,8 @@ def make_plan(lists):
 def test_the_plan_computes_each_prefix_once_and_every_subnet(lists):
     tasks, calls, written, leaves, slot_count = make_plan(lists)
     needs_all_tokens = {row[: i + 1] for row, tail in lists for i in range(len(row) - tail)}
-    slots, computed, finished, most_alive = {0: ()}, [], {}, 1
-    leaf, flat = 0, []
+    slots, computed, finished, most_alive = {0: ()}, [], {}, [1, 0]
+    leaf, flat, one_token = 0, [], {0: False}
     for (task, source, frees_input, writer), row in zip(calls, written.tolist(), strict=True):
         (steps, narrow, is_last), outputs = tasks[task], [slot for slot in row if slot >= 0]
         assert slots[source] == (flat[writer] if writer >= 0 else ())
@@ -47,6 +47,7 @@ def test_the_plan_computes_each_prefix_once_and_every_subnet(lists):
         if outputs:
             assert not set(outputs) & set(slots)
             slots.update(zip(outputs, prefixes, strict=True))
+            assert all(one_token.setdefault(slot, narrow) == narrow for slot in outputs)
             computed += prefixes
             continuing = [(row, tail) for row, tail in lists if len(row) > len(prefixes[0])]
             wanted = {row[: i + 1] for row, tail in continuing for i in range(len(row) - tail)}
@@ -55,12 +56,13 @@ def test_the_plan_computes_each_prefix_once_and_every_subnet(lists):
         else:
             finished |= dict.fromkeys(np.flatnonzero(leaves == leaf), prefixes[0])
             leaf += 1
-        most_alive = max(most_alive, len(slots))
+        alive = [one_token[slot] for slot in slots]
+        most_alive = [max(most, alive.count(kind)) for kind, most in enumerate(most_alive)]
         if frees_input:
             del slots[source]
     assert finished == {i: row for i, (row, _) in enumerate(lists)}
     assert sorted(computed) == sorted({row[:i] for row, _ in lists for i in range(1, len(row))})
-    assert slot_count == most_alive
+    assert slot_count == sum(most_alive)
     assert not slots or not lists
 
 
