@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -58,7 +59,8 @@ class Backend:
         if name != "auto" and (obstacle := why_unsupported(name, device, dtype)):
             raise BackendError(f'{obstacle}. backend="torch" runs anywhere.')
         names = self._for_auto() if name == "auto" else [name]
-        self.contenders = {each: operators_of(each) for each in names}
+        self.contenders = names
+        self._operators: dict[str, Operators] = {}
         self.calibration = Calibration(device, dtype, choices or {}) if len(names) > 1 else None
         self._mixed = cast(Operators, ByShape(self._chosen_for))
 
@@ -73,23 +75,34 @@ class Backend:
 
     def _chosen_for(self, shape: CallShape, x: Tensor) -> Operators:
         assert self.calibration
-        return self.contenders[self.calibration.chosen.get(shape, "torch")]
+        chosen = None if shape in self.calibration.unchecked else self.calibration.chosen.get(shape)
+        return self._operators_of(chosen or "torch")
+
+    def _operators_of(self, contender: str) -> Operators:
+        """Made on first use, since Triton is slow to import, and may be broken."""
+        if contender not in self._operators:
+            self._operators[contender] = operators_of(contender)
+        return self._operators[contender]
 
     @property
     def _in_use(self) -> str:
         """A contender, "mixed", or "auto" until it has chosen."""
         if not self.calibration:
-            return next(iter(self.contenders))
-        used = set(self.calibration.chosen.values()) or {"auto"}
+            return self.contenders[0]
+        chosen = self.calibration.chosen | dict.fromkeys(self.calibration.unchecked, "torch")
+        used = set(chosen.values()) or {"auto"}
         return used.pop() if len(used) == 1 else "mixed"
 
     @property
     def name(self) -> str:
         return f"{self._in_use}-{self.device.type}"
 
-    @property
-    def operators(self) -> Operators:
-        return self.contenders.get(self._in_use, self._mixed)
+    def operators(self, images: int) -> Operators:
+        """For batches of so many images."""
+        on_gpu = self.device.type != "cpu"
+        if on_gpu and self.calibration and self.calibration.is_host_bound(images):
+            return self._operators_of("native")
+        return self._operators_of(self._in_use) if self._in_use in CONTENDERS else self._mixed
 
     @property
     def choices(self) -> dict[str, str] | None:
@@ -117,16 +130,21 @@ class Session:
         element = torch.float32.itemsize if widened else backend.dtype.itemsize
         return (sum(sizes) * 9 // 8 + 2 * max(sizes)) * element
 
-    def walker(self, plan: Plan) -> Walker:
+    def walker(self, plan: Plan, images: int) -> Walker:
         """In C++ if the plan takes the native kernels alone, and else in Python."""
-        ops = self.backend.operators
-        if not self._weights or self._weights.ops is not ops:
+        ops = self.backend.operators(images)
+        # Only a CPU's kernels read weights in a form of their own.
+        if not self._weights or (
+            self._weights.ops is not ops and self.backend.device.type == "cpu"
+        ):
             self._weights = PreparedWeights(self._network, ops, self.backend.dtype)
+        weights = copy.copy(self._weights)
+        weights.ops = ops
         if isinstance(ops, Kernels):
             with suppress(Untraceable):
-                program = Program(plan, first_shape(self._network), self._routines, self._weights)
+                program = Program(plan, first_shape(self._network), self._routines, weights)
                 return partial(program.walk, ops)
-        return partial(walk, plan, self._weights)
+        return partial(walk, plan, weights)
 
     @cached_property
     def _routines(self) -> Routines:

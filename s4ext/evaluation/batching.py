@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from s4ext.devices import free_gpu_bytes
+from s4ext.devices import free_gpu_bytes, total_bytes
 from s4ext.errors import S4Error
 from s4ext.evaluation.plan import LEAVES_AT_ONCE, Plan
 from s4ext.families.step import Step, widest_sides
@@ -15,6 +15,7 @@ from s4ext.ops.pytorch import MAX_GRID_SIDE
 from s4ext.supernet.network import Network
 
 _MIB = 1 << 20
+_HOST = torch.device("cpu")
 # The largest activation should stay in the last-level cache from one step to the next.
 _ACTIVATION_BYTES_PER_THREAD = 2 * _MIB
 # The fused kernels run one block on a multiprocessor, so a GPU needs several waves of them.
@@ -64,7 +65,7 @@ class Memory:
         elif device.type == "cuda":
             self._limit = self._fixed + free_gpu_bytes(device) // 2
         else:
-            self._limit = self._fixed + _DEFAULT_HOST_BYTES
+            self._limit = self._fixed + min(_DEFAULT_HOST_BYTES, total_bytes(_HOST) // 4)
 
     @property
     def for_images(self) -> int:

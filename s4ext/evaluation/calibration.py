@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 
@@ -12,12 +13,16 @@ from s4ext.evaluation.call_shapes import CallShape
 from s4ext.evaluation.census import Use, census
 from s4ext.evaluation.contenders import CONTENDERS
 from s4ext.evaluation.probe import ProbeError, Verdict
-from s4ext.evaluation.verdicts import verdicts, verdicts_path
+from s4ext.evaluation.verdicts import BATCH_SLACK, verdicts, verdicts_path
 from s4ext.supernet.network import Network
 
 # Only the native kernels give the same bits in every batch, and run with no Python between steps.
 # So another contender must win by more than timing noise: on its shape, and over all of them.
 _SHAPE_MARGIN, _TOTAL_MARGIN = 0.05, 0.03
+# The least that Python takes to run a step on Triton or PyTorch.
+_PYTHON_SECONDS = 100e-6
+# A child takes seconds to start, so one probes all of a space that has no more widths than this.
+_WIDTHS_AT_ONCE = 4
 
 
 def check_choices(choices: Mapping[str, str] | None) -> None:
@@ -36,37 +41,63 @@ class Calibration:
         self._device, self._dtype = device, dtype
         self.given = dict(given)
         self.chosen: dict[CallShape, str] = {}
-        self.verdicts: dict[CallShape, Verdict] = {}
-        self._images: dict[int, int] = {}
+        self.unchecked: set[CallShape] = set()
+        """PyTorch runs these for now, which is no choice for another evaluator to repeat."""
+        self._verdicts: dict[CallShape, Verdict] = {}
+        self._uses: dict[CallShape, Use] = {}
+        self._asked: dict[int, int] = {}
+        self._checked: dict[int, int] = {}
         self._warned: set[object] = set()
         self._can_probe = True
 
-    def cover(self, network: Network, widths: Iterable[int], images: int, share: bool) -> None:
-        """Choose for all subnets of these widths, in batches of up to so many images."""
-        widths = sorted(width for width in widths if self._images.get(width, 0) < images)
-        if not widths:
-            return
-        uses = census(network, widths, self._dtype, share)
-        found = self._verdicts({shape: images * use.batch_per_image for shape, use in uses.items()})
-        choices = dict.fromkeys(uses, "torch") | _fastest(found, uses)
-        for shape, verdict in found.items():
-            # Another width may have met this shape, and its scores must stay as they were.
-            if self.verdicts.get(shape) == verdict:
-                choices[shape] = self.chosen[shape]
-            if self.given.get(str(shape)) in verdict.seconds:
-                choices[shape] = self.given[str(shape)]
-        self.chosen |= choices
-        self.verdicts |= found
-        self._images |= dict.fromkeys(widths, images)
-        self._warn_of_faults(found)
+    def cover(self, network: Network, widths: Collection[int], images: int, share: bool) -> int:
+        """Choose for all subnets of these widths, for batches of about so many images.
 
-    def _verdicts(self, batches: Mapping[CallShape, int]) -> dict[CallShape, Verdict]:
+        Returns the largest batch on which their kernels have been checked.
+        """
+        if new := [width for width in widths if BATCH_SLACK * self._asked.get(width, 0) < images]:
+            every = [subnet.embed_dim for subnet in network.covering_subnets]
+            new = every if len(every) <= _WIDTHS_AT_ONCE else new
+            checked = self._choose(census(network, new, self._dtype, share), images)
+            self._asked |= dict.fromkeys(new, max(checked, images))
+            self._checked |= dict.fromkeys(new, checked)
+        return min(self._checked[width] for width in widths)
+
+    def is_host_bound(self, images: int) -> bool:
+        """Whether the native kernels would end such a batch before Python could launch others."""
+        if self.unchecked or any("native" not in each.seconds for each in self._verdicts.values()):
+            return False
+        seconds = 0.0
+        for shape, use in self._uses.items():
+            verdict, batch = self._verdicts[shape], images * use.batch_per_image
+            seconds += use.calls * verdict.seconds["native"] * batch / verdict.batch
+        return seconds < _PYTHON_SECONDS * sum(use.calls for use in self._uses.values())
+
+    def _choose(self, uses: Mapping[CallShape, Use], images: int) -> int:
+        found = self._judged({shape: images * use.batch_per_image for shape, use in uses.items()})
+        for shape, choice in _fastest(found, uses).items():
+            if self.given.get(str(shape)) in found[shape].seconds:
+                self.chosen[shape] = self.given[str(shape)]
+            # Another width may have met this shape, and its scores must stay as they were.
+            elif self._verdicts.get(shape) != found[shape]:
+                self.chosen[shape] = choice
+        self.unchecked = (self.unchecked | uses.keys()) - found.keys()
+        self._verdicts |= found
+        self._uses |= uses
+        self._warn_of_faults(found)
+        batches = (max(found[shape].batch // uses[shape].batch_per_image, 1) for shape in found)
+        return min(batches, default=sys.maxsize)
+
+    def _judged(self, batches: Mapping[CallShape, int]) -> dict[CallShape, Verdict]:
         found: dict[CallShape, Verdict] = {}
         try:
-            found.update(verdicts(batches, self._device, self._dtype) if self._can_probe else ())
+            found.update(verdicts(batches, self._device, self._dtype, self._can_probe))
         except (ProbeError, OSError) as error:
             self._can_probe = False
-            _warn(f"the kernels could not be checked on {self._device} ({error}): using PyTorch")
+            _warn(
+                f"a second process could not check the kernels on {self._device} ({error}), so "
+                'PyTorch scores. The back end "native" runs them unchecked'
+            )
         return found
 
     def _warn_of_faults(self, found: Mapping[CallShape, Verdict]) -> None:

@@ -88,6 +88,7 @@ def _present(**values: object) -> dict[str, int]:
     return {name: value is not None for name, value in values.items()}
 
 
+_FIRST = {"attend": "q", "convolve": "maps"}
 # Each takes its operator's arguments after the first.
 _OPTIONS: dict[str, Callable[..., dict[str, int]]] = {
     "linear": _linear,
@@ -113,7 +114,8 @@ class ByShape:
     def prepare(self, weight: Tensor) -> Tensor:
         return BLAS.prepare(weight)
 
-    def _run(self, operator: str, x: Tensor, /, *arguments: Any, **keywords: Any) -> Any:
+    def _run(self, operator: str, /, *given: Any, **keywords: Any) -> Any:
+        x, *arguments = given or [keywords.pop(_FIRST.get(operator, "x"))]
         shape = CallShape.of(operator, x.shape[1:], **_OPTIONS[operator](*arguments, **keywords))
         return getattr(self._pick(shape, x), operator)(x, *arguments, **keywords)
 

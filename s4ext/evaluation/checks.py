@@ -19,7 +19,7 @@ _GRID, _WIDTH = 7, 216
 _TOKENS, _MAP = (_GRID**2 + 1, _WIDTH), (_GRID**2, _WIDTH)
 _FUSED = {"bias": True, "norm": True, "add_input": True}
 _SHAPES = {
-    "linear": CallShape.of("linear", _TOKENS, outputs=756, bias=True, gelu=True),
+    "linear": CallShape.of("linear", _TOKENS, outputs=756, bias=True, gelu=True, residual=True),
     "norm": CallShape.of("norm", _TOKENS),
     "mlp": CallShape.of("mlp", _TOKENS, hidden=756, **_FUSED),
     "attention": CallShape.of("attention", _TOKENS, heads=3, head_dim=64, **_FUSED),
@@ -61,8 +61,7 @@ def _check(target: str, contender: str, device: torch.device, images: int) -> It
                 continue
             error, allowed, failure = math.nan, math.nan, None
             try:
-                trial = Trial(shape, device, dtype)
-                error, allowed = trial.error(operators_of(contender), images), trial.allowed
+                error, allowed = Trial(shape, device, dtype).check(operators_of(contender), images)
             # Triton raises errors of many types, and after an illegal address even PyTorch fails.
             except Exception as raised:
                 failure = str(raised).strip().partition("\n")[0]

@@ -234,7 +234,7 @@ class Evaluator:
         backend, network = session.backend, self.supernet
         steps = plan.steps
         if backend.calibration:
-            # One size for all plans, so that one probe serves them all.
+            # The same wish for every plan, so that one probe serves them all.
             steps = [step for each in network.covering_subnets for step in network.steps(each)]
         wanted = self._batch_size or images.source.batch_size
         wanted = wanted or preferred_batch(steps, backend.device, backend.dtype)
@@ -242,14 +242,14 @@ class Evaluator:
         most = min(wanted, most, max(len(images.source), images.count))
         if backend.calibration:
             widths = {subnet.embed_dim for subnet in subnets}
-            backend.calibration.cover(network, widths, most, self._share)
+            most = min(most, backend.calibration.cover(network, widths, most, self._share))
         return even_batch(images.count, most, backend.device)
 
     def _run_plan(
         self, plan: Plan, images: Selection, metric: metrics.Metric, session: Session, size: int
     ) -> Tensor:
         device, dtype = session.backend.device, session.backend.dtype
-        classes, walker = self.supernet.family.num_classes, session.walker(plan)
+        classes, walker = self.supernet.family.num_classes, session.walker(plan, size)
         results = metric.zeros(plan.leaf_count, images.count, device)
         # Both are read once, at the end, so that the host never waits for a GPU in between.
         checksum = torch.zeros((), dtype=torch.float64, device=device)

@@ -24,8 +24,8 @@ from s4ext.evaluation.call_shapes import CallShape
 from s4ext.evaluation.contenders import competes, contenders_on
 from s4ext.ops import library
 
-# These come from outside, and say nothing about a kernel.
-_INTERRUPTIONS = (signal.SIGINT, signal.SIGTERM, signal.SIGKILL, signal.SIGHUP)
+# The exit statuses that a kernel can cause. Any other signal came from outside.
+_CRASHES = (1, -signal.SIGSEGV, -signal.SIGBUS, -signal.SIGILL, -signal.SIGFPE, -signal.SIGABRT)
 
 
 @dataclass(frozen=True)
@@ -67,10 +67,10 @@ def probe(
             if "seconds" in record:
                 shape = left.pop(0)
                 faults = crashes[shape.operator] | record["faults"]
-                yield shape, Verdict(batches[shape], record["seconds"], faults)
+                yield shape, Verdict(record["batch"], record["seconds"], faults)
         if left:
             culprit = records[-1].get("running") if records else None
-            if culprit in (None, "torch") or -status in _INTERRUPTIONS:
+            if culprit in (None, "torch") or status not in _CRASHES:
                 raise ProbeError(_cause(status, errors))
             crashes[left[0].operator][culprit] = _cause(status, errors)
 

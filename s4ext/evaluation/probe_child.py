@@ -30,6 +30,13 @@ _TIMED_RUNS = 3
 _QUEUED_SECONDS, _MOST_QUEUED = 0.003, 20
 
 
+def _lacks_memory(error: Exception) -> bool:
+    """In the words of PyTorch, Triton or cuBLAS."""
+    named = "out of memory" in str(error) or "ALLOC_FAILED" in str(error)
+    by_torch = isinstance(error, RuntimeError) and is_out_of_memory(error)
+    return named or by_torch or isinstance(error, MemoryError)
+
+
 class _Probe:
     def __init__(self, device: torch.device, dtype: torch.dtype, log: Path) -> None:
         self._device, self._dtype, self._path = device, dtype, log
@@ -44,8 +51,8 @@ class _Probe:
         faulthandler.dump_traceback_later(_PATIENCE_SECONDS, exit=True, file=_ERROR_OUTPUT)
         try:
             yield
-        except RuntimeError as error:
-            if is_out_of_memory(error):
+        except Exception as error:
+            if _lacks_memory(error) or isinstance(error, OSError):
                 self._log(running=None)
             raise
         # An illegal address shows only now, and ends the process.
@@ -53,6 +60,16 @@ class _Probe:
         self._log(running=None)
 
     def judge(self, shape: CallShape, batch: int, contenders: Sequence[str]) -> None:
+        """At this batch or, if memory is short, at the largest half of it that fits."""
+        while True:
+            try:
+                return self._judge(shape, batch, contenders)
+            except Exception as error:
+                if batch == 1 or not _lacks_memory(error):
+                    raise
+            batch //= 2
+
+    def _judge(self, shape: CallShape, batch: int, contenders: Sequence[str]) -> None:
         trial, faults = Trial(shape, self._device, self._dtype), {}
         for name in contenders:
             if name != "torch":
@@ -60,21 +77,21 @@ class _Probe:
                     if fault := self._fault(trial, name, batch):
                         faults[name] = fault
         passed = [name for name in contenders if name not in faults]
-        self._log(seconds=self._times(trial, passed, batch), faults=faults)
+        self._log(batch=batch, seconds=self._times(trial, passed, batch), faults=faults)
 
     def _fault(self, trial: Trial, contender: str, batch: int) -> str | None:
         # The batch decides which kernels a GPU launches, and later ones may be smaller.
         halvings = batch.bit_length() if self._device.type == "cuda" else 1
         for size in (batch >> times for times in range(halvings)):
             try:
-                error = trial.error(operators_of(contender), size)
+                error, allowed = trial.check(operators_of(contender), size)
             # Triton's compiler and launcher raise errors of many types.
             except Exception as failure:
-                if isinstance(failure, RuntimeError) and is_out_of_memory(failure):
+                if _lacks_memory(failure) or isinstance(failure, OSError):
                     raise
                 return str(failure).strip().partition("\n")[0] or type(failure).__name__
-            if not error <= trial.allowed:
-                return f"the error is {error:.3g}, and {trial.allowed:.3g} is allowed"
+            if not error <= allowed:
+                return f"the error is {error:.3g}, and {allowed:.3g} is allowed"
         return None
 
     def _times(self, trial: Trial, contenders: Sequence[str], batch: int) -> dict[str, float]:

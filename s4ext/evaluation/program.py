@@ -13,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from s4ext.errors import S4Error
 from s4ext.evaluation.moves import Untraceable
 from s4ext.evaluation.plan import LEAVES_AT_ONCE, Plan, Task
 from s4ext.evaluation.retry import is_out_of_memory
@@ -98,6 +99,7 @@ class Program:
         self, plan: Plan, shape: Shape, routines: Routines, weights: PreparedWeights
     ) -> None:
         self._plan, self._routines, self._weights = plan, routines, weights
+        self._shape = shape
         self._input = plan.slots + len(plan.sides)
         self._group = min(plan.leaf_count, LEAVES_AT_ONCE)
         self._linked = [routines.get(Task(side), shape, (), weights) for side in plan.sides]
@@ -182,6 +184,8 @@ class Program:
 
     def walk(self, kernels: Kernels, x: Tensor) -> Iterator[Tensor]:
         """Yields the logits of the plan's leaves in groups. Each overwrites the one before."""
+        if x.shape[1:] != self._shape:
+            raise S4Error(f"the first step takes {list(self._shape)}, not {list(x.shape[1:])}")
         images, leaves = len(x), self._plan.leaf_count
         routines = torch.from_numpy(self._code[0] + images * self._code[1])
         slots = [kernels.new_output(x, (images * size,), x.dtype) for size in self._elements]

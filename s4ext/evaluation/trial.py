@@ -21,40 +21,53 @@ from s4ext.ops.tolerance import allowed_error, largest_error
 _CHECKED_ROWS, _FEWEST_IMAGES = 256, 3
 # Weights are this much larger than the slice in use, as a supernet's are.
 _MARGIN = 16
+# A whole batch in float64 would take many times the memory of the kernels.
+_COMPARED_ELEMENTS = 1 << 22
+_WITH_TWO_FORMS = ("linear", "mlp", "attention")
 
 Work = Callable[[], list[Tensor]]
 
 
 class Trial:
-    """A batch repeats a few images in random order, so float64 on those gives all of its result."""
+    """A batch repeats a few images in random order, so float64 on those gives all of its result.
+
+    A shape has a plain form, and one with all that its name leaves open: a smaller sibling, a
+    residual whose rows repeat, and single tokens that lie apart.
+    """
 
     def __init__(self, shape: CallShape, device: torch.device, dtype: torch.dtype) -> None:
         self._shape, self._device, self._dtype = shape, device, dtype
         self._images = max(_CHECKED_ROWS // math.prod(shape.input[:-1]), _FEWEST_IMAGES)
         few = torch.arange(self._images, device=device)
-        self._exact = self._work(PYTORCH, torch.float64, few, siblings=True)()
-        rounded = self._work(PYTORCH, dtype, few, siblings=True)()
-        self.allowed = allowed_error(torch.stack(rounded), torch.stack(self._exact), dtype)
+        self._forms: dict[bool, tuple[Tensor, float]] = {}
+        for plain in (True, False) if shape.operator in _WITH_TWO_FORMS else (True,):
+            exact, rounded = (
+                torch.stack(self._work(PYTORCH, each, few, plain)())
+                for each in (torch.float64, dtype)
+            )
+            self._forms[plain] = exact, allowed_error(rounded, exact, dtype)
 
-    def error(self, ops: Operators, batch: int) -> float:
-        """The largest, with a smaller sibling and without. It may be NaN."""
-        order, errors = self._order(batch), []
-        for siblings in (True, False)[: len(self._exact)]:
-            results = self._work(ops, self._dtype, order, siblings)()
-            for result, exact in zip(results, self._exact[-len(results) :], strict=True):
-                errors.append(largest_error(result, exact[order]))
-        return math.nan if any(map(math.isnan, errors)) else max(errors)
+    def check(self, ops: Operators, batch: int) -> tuple[float, float]:
+        """The largest error and the one allowed, in the form that does worst. It may be NaN."""
+        order, found = self._order(batch), []
+        for plain, (exact, allowed) in self._forms.items():
+            results = self._work(ops, self._dtype, order, plain)()
+            size = max(_COMPARED_ELEMENTS // exact[0, 0].numel(), 1)
+            for result, own in zip(results, exact, strict=True):
+                parts = zip(result.split(size), order.split(size), strict=True)
+                found += [(largest_error(part, own[images]), allowed) for part, images in parts]
+        return max(found, key=lambda pair: math.inf if math.isnan(pair[0]) else pair[0] - pair[1])
 
     def work(self, ops: Operators, batch: int) -> Work:
-        return self._work(ops, self._dtype, self._order(batch), siblings=False)
+        return self._work(ops, self._dtype, self._order(batch), plain=True)
 
     def _order(self, batch: int) -> Tensor:
         generator = torch.Generator().manual_seed(batch)
         return torch.randint(self._images, (batch,), generator=generator).to(self._device)
 
-    def _work(self, ops: Operators, dtype: torch.dtype, order: Tensor, siblings: bool) -> Work:
+    def _work(self, ops: Operators, dtype: torch.dtype, order: Tensor, plain: bool) -> Work:
         operands = _Operands(ops, self._dtype, dtype, self._images, order)
-        arguments, keywords = operands.of(self._shape, siblings)
+        arguments, keywords = operands.of(self._shape, plain)
         call = partial(getattr(ops, self._shape.operator), *arguments, **keywords)
         return call if self._shape.operator in ("mlp", "attention") else lambda: [call()]
 
@@ -88,21 +101,26 @@ class _Operands:
     def _norm(self, width: int) -> Norm:
         return Norm(self._random(width + _MARGIN), self._random(width + _MARGIN), 1e-5)
 
-    def of(self, shape: CallShape, siblings: bool) -> tuple[Sequence[Any], dict[str, Any]]:
+    def of(self, shape: CallShape, plain: bool) -> tuple[Sequence[Any], dict[str, Any]]:
         """The operator's arguments and keywords."""
         has, width = defaultdict(int, shape.options), shape.input[-1]
         x, outputs, bias = self._batch(*shape.input), has["outputs"], has["bias"]
         flags = ("gelu", "out_fp32", "add_input", "queries")
         keywords: dict[str, Any] = {name: has[name] for name in flags if has[name]}
+        tokens = math.prod(shape.input[:-1])
+        if tokens == 1 and not plain:
+            x = torch.stack([x, x.flip(-1)], 1)[:, 0]
         if has["norm"]:
             keywords["norm"] = self._norm(width)
 
         def sizes(largest: int, smaller: int) -> list[int]:
-            return [smaller, largest] if siblings and smaller else [largest]
+            return [smaller, largest] if smaller and not plain else [largest]
 
         match shape.operator:
             case "linear":
-                if has["residual"]:
+                if has["residual"] and not plain:
+                    keywords["residual"] = self._random(tokens, outputs + _MARGIN)
+                elif has["residual"]:
                     keywords["residual"] = self._batch(*shape.input[:-1], outputs).flatten(0, -2)
                 return (x, self._layer(outputs, width, bias), outputs), keywords
             case "norm":

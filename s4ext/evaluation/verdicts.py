@@ -10,7 +10,7 @@ import platform
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
-from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -23,24 +23,28 @@ from s4ext.evaluation.probe import Verdict, probe
 from s4ext.ops import library
 from s4ext.writing import replacing
 
+_LONGEST_WAIT_SECONDS = 900
+BATCH_SLACK = 2
+"""Work that could run in batches this much larger than was checked is not worth a new probe."""
+
 
 def verdicts(
-    batches: Mapping[CallShape, int], device: torch.device, dtype: torch.dtype
+    batches: Mapping[CallShape, int], device: torch.device, dtype: torch.dtype, may_probe: bool
 ) -> Iterator[tuple[CallShape, Verdict]]:
-    """One for each shape, at this batch or a larger one. Only those not yet kept are probed."""
+    """One for each shape, at about this batch or a larger one. Those not yet kept are probed."""
     path = verdicts_path(device, dtype)
     kept = _read(path)
     with ExitStack() as stack:
-        if _missing(batches, kept):
+        if may_probe and _missing(batches, kept):
             # Processes take turns, so that none is timed beside another, and all choose alike.
             with suppress(OSError):
                 path.parent.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(FileLock(path.with_suffix(".lock")))
+                stack.enter_context(FileLock(path.with_suffix(".lock"), _LONGEST_WAIT_SECONDS))
             kept = _read(path)
             stack.callback(_write, path, kept)
         missing = _missing(batches, kept)
         yield from ((shape, kept[str(shape)]) for shape in batches if shape not in missing)
-        for shape, verdict in probe(missing, device, dtype) if missing else ():
+        for shape, verdict in probe(missing, device, dtype) if missing and may_probe else ():
             kept[str(shape)] = verdict
             yield shape, verdict
 
@@ -53,7 +57,9 @@ def verdicts_path(device: torch.device, dtype: torch.dtype) -> Path:
     else:
         hardware = [platform.node(), library.instruction_set(), torch.get_num_threads()]
     contenders = contenders_on(device, dtype)
-    triton = metadata.version("triton") if "triton" in contenders else None
+    # Its file holds its version. Its distribution has had several names, and importing it is slow.
+    spec = find_spec("triton") if "triton" in contenders else None
+    triton = Path(spec.origin).read_bytes() if spec and spec.origin else None
     key = repr([hardware, str(dtype), contenders, torch.__version__, triton, _build_digest()])
     return cache_folder() / f"verdicts-{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
 
@@ -86,7 +92,7 @@ def _missing(batches: Mapping[CallShape, int], kept: Mapping[str, Verdict]) -> d
     return {
         shape: batch
         for shape, batch in batches.items()
-        if str(shape) not in kept or kept[str(shape)].batch < batch
+        if str(shape) not in kept or BATCH_SLACK * kept[str(shape)].batch < batch
     }
 
 

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import signal
 import tempfile
 import warnings
 from pathlib import Path
@@ -15,12 +16,15 @@ from s4ext.evaluation.batching import preferred_batch
 from s4ext.evaluation.call_shapes import ByShape
 from s4ext.evaluation.census import census
 from s4ext.evaluation.plan import StepTable
+from s4ext.evaluation.program import Program
 from s4ext.evaluation.walk import walk
 from s4ext.evaluation.weights import PreparedWeights
+from s4ext.ops import triton_operators
 from s4ext.ops.blas import BLAS
 from s4ext.ops.kernels import Kernels
 from tests.families.test_every_family import SPACES
 from tests.networks import random_images, randomise, small_supernet
+from tests.targets import needs_gpu
 
 CHOICES = {"embed_dim": [16, 24], "depth": [1, 2], "num_heads": [2], "mlp_ratio": [1, 2]}
 SUPERNET = small_supernet(CHOICES)
@@ -36,7 +40,7 @@ class InProcess:
     """The probe with no child and no clock. PyTorch takes `torch_seconds(shape)`, and we take 1."""
 
     def __init__(self, monkeypatch):
-        self.jobs, self.torch_seconds = [], lambda shape: 2.0
+        self.jobs, self.native_seconds, self.torch_seconds = [], 1.0, lambda shape: 2.0
         monkeypatch.setattr(probe, "run_child", self.run)
         monkeypatch.setattr(probe_child._Probe, "_times", self.times)
 
@@ -47,7 +51,7 @@ class InProcess:
             return list(map(json.loads, log)), 0, ""
 
     def times(self, trial, contenders, batch):
-        seconds = {"native": 1.0, "torch": self.torch_seconds(str(trial._shape))}
+        seconds = {"native": self.native_seconds, "torch": self.torch_seconds(str(trial._shape))}
         return {name: seconds[name] for name in contenders}
 
 
@@ -134,7 +138,7 @@ def test_a_wrong_kernel_costs_one_warning_even_if_it_was_chosen_elsewhere(
     evaluator = auto(choices={"mlp 10x24 hidden=48 bias norm add_input": "native"})
     with pytest.warns(s4ext.S4Warning, match="native mlp kernels failed") as caught:
         assert_right(logits(evaluator))
-        assert_right(logits(evaluator, images=6), images=6)
+        assert_right(logits(evaluator, images=9), images=9)
     assert len(caught) == 1 and len(on_torch(evaluator)) == 2
     with warnings.catch_warnings(action="error"):
         assert_right(logits(auto(choices=evaluator.choices)))
@@ -146,19 +150,62 @@ def test_the_probe_takes_the_images_given_and_checks_again_for_more(probed, monk
     with warnings.catch_warnings(action="error"):
         logits(evaluator, images=8)
         logits(evaluator, images=5)
+        assert_right(logits(evaluator, images=16), images=16)
     (job,) = probed.jobs
     assert {batch for _, batch, _ in job["trials"]} == {8}
     with pytest.warns(s4ext.S4Warning, match="native mlp kernels failed"):
-        assert_right(logits(evaluator, images=9), images=9)
+        assert_right(logits(evaluator, images=17), images=17)
 
 
 def test_one_probe_serves_a_whole_search(probed):
     images = random_images(SUPERNET.family, 20)
     scorer = auto().scorer((images, torch.zeros(20, dtype=torch.int64)))
-    scorer.correct([s4ext.Subnet(width, 1, 2, 1) for width in (16, 24)], [3])
+    scorer.correct([s4ext.Subnet(16, 1, 2, 1)], [3])
     scorer.correct(SUBNETS, range(7))
     scorer(SUBNETS[:1])
     assert len(probed.jobs) == 1
+
+
+def test_a_child_that_lacks_memory_checks_a_smaller_batch_and_none_larger_runs(probed, monkeypatch):
+    def crowded(out, _):
+        if len(out) > 300:
+            raise RuntimeError("Triton Error [CUDA]: out of memory")
+        return out
+
+    plant(monkeypatch, crowded)
+    batches, walk = [], Program.walk
+    monkeypatch.setattr(Program, "walk", lambda *a: batches.append(len(a[2])) or walk(*a))
+    evaluator = auto(batch_size=1000)
+    with warnings.catch_warnings(action="error"):
+        for _ in range(2):
+            logits(evaluator, SUBNETS[:1], images=1000)
+    assert (len(probed.jobs), set(batches)) == (1, {250})
+
+
+def test_a_kernel_that_drops_the_positions_is_caught(probed, monkeypatch):
+    linear = Kernels.linear
+
+    def careless(kernels, x, *given, residual=None, **options):
+        whole = residual is not None and len(residual) == x[..., 0].numel()
+        return linear(kernels, x, *given, residual=residual if whole else None, **options)
+
+    monkeypatch.setattr(Kernels, "linear", careless)
+    with pytest.warns(s4ext.S4Warning, match="native linear kernels failed"):
+        assert_right(logits(auto()))
+
+
+@needs_gpu
+def test_a_batch_that_would_wait_for_python_takes_the_native_kernels(probed, monkeypatch):
+    probed.native_seconds, probed.torch_seconds = 400e-6, lambda shape: 200e-6
+    supernet = small_supernet(CHOICES | {"embed_dim": [16], "mlp_ratio": [1]}).cuda()
+    monkeypatch.setattr(probe_child._Probe, "_fault", lambda *_: None)
+    monkeypatch.setattr(triton_operators, "why_unsupported", lambda *_: "not in this test")
+    batches, walk = [], Program.walk
+    monkeypatch.setattr(Program, "walk", lambda *a: batches.append(len(a[2])) or walk(*a))
+    evaluator = s4ext.Evaluator(supernet)
+    whole, few = (logits(evaluator, SUBNETS[:1], images) for images in (16, 3))
+    assert (evaluator.backend_name, batches) == ("torch-cuda", [3])
+    torch.testing.assert_close(few, whole[:, :3], atol=0.1, rtol=0)
 
 
 def test_a_gpus_batch_fits_a_grid():
@@ -186,17 +233,21 @@ def test_a_cache_that_cannot_be_written_costs_only_time(probed, tmp_path):
 
 @pytest.mark.parametrize(
     "ending",
-    [([{"running": "native"}], -9, ""), ([{"running": None}], 1, "torch.OutOfMemoryError: full")],
+    [
+        ([{"running": "native"}], -signal.SIGUSR1, ""),
+        ([{"running": None}], 1, "torch.OutOfMemoryError: full"),
+    ],
     ids=["killed", "out of memory"],
 )
 def test_a_probe_that_cannot_finish_blames_no_kernel(probed, monkeypatch, ending):
-    evaluator = auto()
+    given = {"mlp 10x24 hidden=48 bias norm add_input": "native"}
+    evaluator = auto(choices=given)
     with monkeypatch.context() as patch, pytest.warns(s4ext.S4Warning) as caught:
         patch.setattr(probe, "run_child", lambda job: ending)
         assert_right(logits(evaluator))
-        logits(evaluator, images=5)
-    assert ["could not be checked" in str(each.message) for each in caught] == [True]
-    assert evaluator.backend_name == "torch-cpu"
+        logits(evaluator, images=50)
+    assert ["could not check" in str(each.message) for each in caught] == [True]
+    assert (evaluator.backend_name, evaluator.choices) == ("torch-cpu", given)
     logits(later := auto())
     assert later.backend_name == "native-cpu"
 

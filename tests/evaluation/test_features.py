@@ -62,15 +62,6 @@ def test_logits_are_the_supernets(supernet, subnets, backend):
     torch.testing.assert_close(logits, expected, rtol=0, atol=1e-4)
 
 
-def test_autos_choices_cover_the_sides_and_can_be_repeated(supernet, subnets):
-    first, (pixels, _) = s4ext.Evaluator(supernet), labelled_pixels(2)
-    logits = first.logits(subnets, pixels)
-    assert "keysandvalues" in first.choices
-    assert_same_bits(
-        s4ext.Evaluator(supernet, choices=first.choices).logits(subnets, pixels), logits
-    )
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_logits_are_the_same_bits_whatever_else_is_in_the_call(supernet, subnets, dtype):
     pixels, _ = labelled_pixels(9)

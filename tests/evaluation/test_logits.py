@@ -18,7 +18,7 @@ def native_evaluator(target, supernet, **options):
     # These are libraries of their own, and the emulator takes types that a CPU's would refuse.
     evaluator = s4ext.Evaluator(supernet, torch.bfloat16, "native", **options)
     evaluator._backend.dtype = target.dtype
-    evaluator._backend.contenders = {"native": target.kernels}
+    evaluator._backend._operators = {"native": target.kernels}
     return evaluator
 
 

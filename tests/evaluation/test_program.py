@@ -55,6 +55,13 @@ def test_kept_routines_read_the_weights_of_now():
     assert_same_bits(*both_walks(supernet, subnets, 2))
 
 
+def test_an_input_of_another_shape_is_refused():
+    supernet = small_supernet()
+    supernet.preprocessing = replace(supernet.preprocessing, image_size=16)
+    with pytest.raises(s4ext.S4Error, match=r"takes \[3, 12, 12\], not \[3, 16, 16\]"):
+        s4ext.Evaluator(supernet).logits(supernet.space.center, torch.ones(1, 3, 16, 16).byte())
+
+
 @dataclass(frozen=True)
 class Tampered(Mlp):
     change: object = None

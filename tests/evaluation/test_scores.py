@@ -93,7 +93,7 @@ def test_frozen_blocks_may_end_in_any_order(evaluator, subnets, data):
 
 
 def test_frozen_packs_each_weight_once(evaluator, subnets, data, monkeypatch):
-    kernels, packed = evaluator._backend.operators, []
+    kernels, packed = evaluator._backend.operators(1), []
     prepare = kernels.prepare
     monkeypatch.setattr(kernels, "prepare", lambda weight: packed.append(1) or prepare(weight))
     with evaluator.frozen():
