@@ -3,74 +3,177 @@
 from __future__ import annotations
 
 import os
-import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from dataclasses import replace
 from io import BytesIO
-from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
-from s4ext.data.cache import Pixels, Store
-from s4ext.data.pixels import DAMAGE, as_picture, is_grey, to_pixels, too_large
+from s4ext.data.identity import identity_of
+from s4ext.data.levels import EIGHT_BITS, FULL_RANGE, Deep, extremes, levels_for
+from s4ext.data.pixels import DAMAGE, size_of, to_pixels, too_large, upright
+from s4ext.data.pool import ORIGINAL, Findings, Originals, Store
 from s4ext.data.shard import Shard, StoredImage
+from s4ext.data.target import Target
 from s4ext.errors import S4Error
+from s4ext.preprocessing import Levels
 
-_IMAGES_AT_ONCE = 512
+OnProgress = Callable[[int, int], object] | None
+
+_IMAGES_AT_ONCE, _BYTES_AT_ONCE = 512, 2**28
 # Smaller files spend their time in Python, where threads only get in each other's way.
 _MIN_BYTES_FOR_THREADS = 8192
 _BROKEN_IMAGES_NAMED = 10
+# A JPEG is known by its smallest draft of at least this side, so this must never change.
+_DRAFT_SIDE = 320
 
 
-def channels_of(shards: Sequence[Shard]) -> int:
-    """1 if every image is greyscale, else 3."""
-    return 1 if all(grey for grey, _ in _headers(shards)) else 3
-
-
-def side_of(shards: Sequence[Shard], image_size: int | None) -> int:
-    """The side at which to keep the images. Enlarging is left to the device, batch by batch."""
-    sides = []
-    for _, side in _headers(shards):
-        if image_size is not None and side >= image_size:
-            return image_size
-        sides.append(side)
-    if image_size is None:
-        return statistics.median_low(sides or [1])
-    return max(sides, default=1)
-
-
-def decode(
-    shards: Sequence[Shard],
-    rows: Sequence[int],
-    channels: int,
-    side: int,
-    store: Store,
-    on_progress: Callable[[int, int], object] | None,
-) -> None:
+def decode(shards: Sequence[Shard], target: Target, store: Store, report: OnProgress) -> Findings:
     """Store each image in its row. All the broken ones are reported together, at the end."""
+    count = sum(len(shard.labels) for shard in shards)
+    originals = np.zeros(count, ORIGINAL)
+    deep: dict[int, _Depth] = {}
+    drafted = set[int]()
 
-    def fill(job: tuple[StoredImage, int]) -> str | None:
+    def first_pass(row: int, image: StoredImage) -> None:
+        given = image[1]
+        if isinstance(given, np.ndarray) and _is_ready(given, target):
+            originals[row] = identity_of(given), *size_of(given)
+            store(row, given)
+            return
+        content, size = _content(image, _DRAFT_SIDE)
+        originals[row] = identity_of(content), *size
+        if isinstance(content, np.ndarray):
+            deep[row] = _Depth(*extremes(content), content.itemsize)
+            return
+        if content.size != size:
+            drafted.add(row)
+            needed = target.side if target.geometry.mode == "whole" else None
+            if needed is None or needed > min(content.size):
+                content, _ = _content(image, needed)
+        with _blamed(image[0]):
+            pixels = to_pixels(content, target)
+        store(row, pixels)
+
+    _for_each(shards, first_pass, target, report)
+    _join_lossless_copies(shards, originals, drafted, target)
+    first = 0
+    for shard in shards:
+        if shard.originals is not None:
+            originals[first : first + len(shard.labels)] = shard.originals
+        first += len(shard.labels)
+    if not deep:
+        return Findings(originals)
+    return Findings(originals, *_decode_deep(shards, deep, target, store, report))
+
+
+class _Depth(NamedTuple):
+    low: int
+    high: int
+    bytes: int
+
+
+def _decode_deep(
+    shards: Sequence[Shard],
+    deep: dict[int, _Depth],
+    target: Target,
+    store: Store,
+    report: OnProgress,
+) -> tuple[Levels, Levels]:
+    """Now that all their values are known. Gives their own levels, and those that were used."""
+    lows, highs, widths = np.array(list(deep.values())).T
+    own = levels_for(int(lows.min()), int(highs.max()))
+    if target.is_format_1 and own != EIGHT_BITS:
+        own = FULL_RANGE
+    used, is_wide = target.levels or own, widths == 4
+    # NumPy's integers end up in 32-bit files. Beside 16-bit ones, they are no dark part of those.
+    are_bytes = not is_wide.all() and ((lows >= 0) & (highs <= 255))[is_wide].all()
+
+    def second_pass(row: int, image: StoredImage) -> None:
+        if row in deep:
+            levels = EIGHT_BITS if are_bytes and deep[row].bytes == 4 else used
+            store(row, to_pixels(_content(image, None)[0], replace(target, levels=levels)))
+
+    _for_each(shards, second_pass, target, report)
+    return own, used
+
+
+@contextmanager
+def opened(image: StoredImage) -> Iterator[Image.Image]:
+    name, contents = image
+    assert not isinstance(contents, np.ndarray)
+    with _blamed(name), Image.open(name if contents is None else BytesIO(contents)) as picture:
+        yield picture
+
+
+def _is_ready(pixels: Deep, target: Target) -> bool:
+    return pixels.dtype == np.uint8 and pixels.shape == (target.channels, target.side, target.side)
+
+
+def _content(image: StoredImage, least: int | None) -> tuple[Image.Image | Deep, tuple[int, int]]:
+    """With its full size, upright. A JPEG is decoded at as little as an eighth, down to `least`."""
+    if isinstance(image[1], np.ndarray):
+        return upright(image[1]), size_of(image[1])
+    with opened(image) as picture:
+        if least is None or not isinstance(picture, JpegImageFile):
+            return (content := upright(picture)), size_of(content)
+        full = picture.size
+        picture.draft(None, (least, least))
+        content = upright(picture)
+        return content, full if size_of(content) == picture.size else full[::-1]
+
+
+def _join_lossless_copies(
+    shards: Sequence[Shard], originals: Originals, drafted: set[int], target: Target
+) -> None:
+    """A large JPEG is known by its draft. A PNG of its full pixels takes the same identity."""
+    if not drafted:
+        return
+    is_drafted = np.zeros(len(originals), bool)
+    is_drafted[list(drafted)] = True
+    sizes = originals["width"].astype(np.int64) << 32 | originals["height"]
+    suspects = is_drafted & np.isin(sizes, sizes[~is_drafted])
+    if not suspects.any():
+        return
+    identities, by_full_pixels = originals["identity"], dict[int, int]()
+
+    def look(row: int, image: StoredImage) -> None:
+        if suspects[row]:
+            by_full_pixels[identity_of(_content(image, None)[0])] = identities[row]
+
+    _for_each(shards, look, target, None)
+    identities[:] = [by_full_pixels.get(each, each) for each in identities.tolist()]
+
+
+def _for_each(
+    shards: Sequence[Shard],
+    visit: Callable[[int, StoredImage], None],
+    target: Target,
+    report: OnProgress,
+) -> None:
+    def attempt(job: tuple[int, StoredImage]) -> str | None:
         try:
-            pixels = _pixels(job[0], channels, side)
+            visit(*job)
         except S4Error as error:
             return str(error)
-        store(job[1], pixels)
         return None
 
-    done, broken, next_rows = 0, list[str](), iter(rows)
+    done, broken, total = 0, list[str](), sum(len(shard.labels) for shard in shards)
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         for shard in shards:
-            pending = zip(shard.images(), next_rows, strict=False)
-            while chunk := list(islice(pending, _IMAGES_AT_ONCE)):
-                sample = [_work(image, side) for image, _ in chunk[::32]]
-                each = map if statistics.fmean(sample) < _MIN_BYTES_FOR_THREADS else pool.map
-                broken += filter(None, each(fill, chunk))
+            for chunk in _chunks(shard.images()):
+                work = np.mean([_work(image, target) for image in chunk[::32]])
+                each = map if work < _MIN_BYTES_FOR_THREADS else pool.map
+                broken += filter(None, each(attempt, enumerate(chunk, done)))
                 done += len(chunk)
-                if on_progress:
-                    on_progress(done, len(rows))
+                if report:
+                    report(done, total)
     if len(broken) == 1:
         raise S4Error(f"{broken[0]}. Replace or remove it")
     if broken:
@@ -78,43 +181,32 @@ def decode(
         raise S4Error(f"{len(broken):,} images are broken. Replace or remove them:\n{named}")
 
 
-def _work(image: StoredImage, side: int) -> int:
+def _chunks(images: Iterable[StoredImage]) -> Iterator[list[StoredImage]]:
+    chunk, held = [], 0
+    for image in images:
+        chunk.append(image)
+        held += 0 if image[1] is None else memoryview(image[1]).nbytes
+        if len(chunk) == _IMAGES_AT_ONCE or held > _BYTES_AT_ONCE:
+            yield chunk
+            chunk, held = [], 0
+    if chunk:
+        yield chunk
+
+
+def _work(image: StoredImage, target: Target) -> int:
     """About how many bytes Pillow has to go through."""
     name, contents = image
     if contents is None:
         return os.path.getsize(name) if os.path.isfile(name) else 0
     if isinstance(contents, bytes):
         return len(contents)
-    return 0 if contents.shape[1:] == (side, side) else contents.size
-
-
-def _pixels(image: StoredImage, channels: int, side: int) -> Pixels:
-    if isinstance(image[1], np.ndarray) and image[1].shape == (channels, side, side):
-        return image[1]
-    with _opened(image) as picture:
-        return to_pixels(picture, channels, side)
-
-
-def _headers(shards: Sequence[Shard]) -> Iterator[tuple[bool, int]]:
-    """Whether each image is grey, and its shorter side. `decode` reports the broken ones."""
-    for shard in shards:
-        for image in shard.images():
-            if isinstance(image[1], np.ndarray):
-                yield len(image[1]) < 3, min(image[1].shape[1:])
-                continue
-            with suppress(S4Error), _opened(image) as picture:
-                yield is_grey(picture), min(picture.size)
+    return 0 if _is_ready(contents, target) else contents.size
 
 
 @contextmanager
-def _opened(image: StoredImage) -> Iterator[Image.Image]:
-    name, contents = image
+def _blamed(name: str) -> Iterator[None]:
     try:
-        if isinstance(contents, np.ndarray):
-            yield as_picture(contents)
-        else:
-            with Image.open(name if contents is None else BytesIO(contents)) as picture:
-                yield picture
+        yield
     except Image.DecompressionBombError:
         raise too_large(name) from None
     except DAMAGE as error:

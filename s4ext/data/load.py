@@ -1,31 +1,29 @@
-"""Loads a data set. Pillow and PyArrow are imported only when it needs them."""
+"""Loads a data set: decodes its images, and divides them into splits."""
 
 from __future__ import annotations
 
-import hashlib
-import reprlib
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from s4ext.data.cache import stored_images
 from s4ext.data.demo import CLASS_NAMES, DEMO, demo_splits
-from s4ext.data.layouts.cifar import DOWNLOAD_PREFIX, download_cifar
-from s4ext.data.shard import Shard, aligned_labels, check_named_alike, class_names_of
-from s4ext.data.source import TensorSource, as_tensor
-from s4ext.data.splits import SPLITS, Data, Positions, check_split, divide
+from s4ext.data.division import HELD_ONE_IN, SPLITS, Division, Labels, by_content, by_position
+from s4ext.data.identity import identity_of
+from s4ext.data.origin import Origin
+from s4ext.data.pool import ORIGINAL, Findings, Pool
+from s4ext.data.shard import Shard, classes_and_labels
+from s4ext.data.split import Split
+from s4ext.data.splits import Data, check_split
+from s4ext.data.target import Target
 from s4ext.errors import S4Error, S4Warning
+from s4ext.preprocessing import Preprocessing
+from s4ext.seen import Seen
 from s4ext.space.values import checked_integer
-
-Shards = dict[str, list[Shard]]
-Labels = dict[str, NDArray[np.int64]]
 
 
 def load_data(
@@ -33,140 +31,156 @@ def load_data(
     *,
     image_size: int | None = None,
     channels: int | None = None,
+    preprocessing: Preprocessing | None = None,
     class_names: Sequence[str] | None = None,
+    seen: Seen | None = None,
     seed: int = 0,
     on_progress: Callable[[int, int], object] | None = None,
 ) -> Data:
     """Decode labelled images once, into memory or, if they are many, into a mapped file.
 
-    `path` is a folder or a file in a layout of docs/data.md, "builtin:demo",
-    "torchvision:cifar10" or "torchvision:cifar100" (which download), a `Dataset`, or a dict from
-    "train", "val" and "test" to datasets.
+    A missing val or test split is about a tenth of the training images, picked by their content.
 
-    Images are cropped to their central square and share one side: `image_size`, unless all the
-    training images are smaller, and by default their median. `channels` is 1 or 3, and by default
-    1 only if all of them are greyscale. Labels count along `class_names`, such as a trained
-    network's, and by default along the training split's. A missing val or test split is a
-    stratified tenth of the training images, 10,000 at most, picked by `seed`.
-    `on_progress(done, total)` counts decoded images.
+    Args:
+        path: a folder or a file in a layout of docs/data.md, "builtin:demo",
+            "torchvision:cifar10" or "torchvision:cifar100" (which download), a `Dataset`, or a
+            dict from "train", "val" and "test" to datasets.
+        image_size: the side that whole images are resized to, unless all the training images
+            are smaller. The default is the median of their shorter sides.
+        channels: 1 or 3. The default is 1 only if all the training images are greyscale.
+        preprocessing: a network's, in place of those two. Files are then read just as it needs.
+        class_names: what labels count along, such as a trained network's. The default is the
+            training split's.
+        seen: a supernet's `seen`. What it trained on is not scored, and what it held out is not
+            trained on.
+        seed: picks the images that are held out.
+        on_progress: called with the images decoded so far, and their total.
     """
-    image_size = None if image_size is None else checked_integer("image_size", image_size, 1)
-    if channels not in (None, 1, 3):
-        raise S4Error(f"images have 1 or 3 channels, not {channels!r}")
+    target = _target(image_size, channels, preprocessing)
     seed = checked_integer("seed", seed, 0)
     if class_names is not None and not _is_list_of_names(class_names):
         raise S4Error(f"class_names must be a list of names, not {class_names!r:.60}")
-    if isinstance(path, str) and path == DEMO:
-        return _demo(channels, class_names, seed)
+    if not isinstance(seen, Seen | None):
+        raise S4Error(f"seen must be a supernet's .seen, not {seen!r:.60}")
+    return decode_data(path, target, class_names, on_progress).divided(seed, seen)
 
-    from s4ext.data.decode import channels_of, side_of
 
-    origin = str(path) if isinstance(path, str | PathLike) else "the data"
-    shards = _shards(path, channels, image_size)
-    names, labels = _classes_and_labels(shards, class_names)
-    positions = divide(labels, seed)
-    held_out = [name for name in SPLITS if name in positions and name not in shards]
-    if "test" in held_out:
-        message = (
-            f"{origin} has no labelled test split, so {len(positions['test']):,} of its "
-            f"{len(labels['train']):,} training images are held out as one"
+@dataclass(frozen=True)
+class Undivided:
+    """Decoded images with their labels. Those with no `origin` are the demo's."""
+
+    origin: Origin | None
+    target: Target
+    pool: Pool
+    class_names: Sequence[str]
+    labels: Labels
+
+    def divided(self, seed: int, seen: Seen | None = None, as_format_1: bool = False) -> Data:
+        """The demo never changes, so it keeps the exact tenth that format 1 held out."""
+        identities = self.pool.identities
+        division = by_position(self.labels, seed) if as_format_1 or not self.origin else None
+        if division is None or (seen and self._goes_against(division, seen)):
+            division = by_content(self.labels, identities, seed, seen or Seen())
+        name = str(self.origin or DEMO)
+        if not division.rows:
+            raise S4Error(f"{name} has no images left, since {division.left_out[-1][2]}")
+        _warn(name, division)
+        labels = np.concatenate(list(self.labels.values()))
+        shared = self.class_names, self.target, self.origin
+        splits = {
+            split: Split(self.pool, rows, torch.from_numpy(labels[rows]), *shared)
+            for split, rows in division.rows.items()
+        }
+        return Data(name, splits, self.class_names, self.target.geometry, division)
+
+    def _goes_against(self, division: Division, seen: Seen) -> bool:
+        held = np.concatenate([seen.val, seen.test])
+        return any(
+            np.isin(self.pool.identities[rows], held if name == "train" else seen.train).any()
+            for name, rows in division.rows.items()
         )
-        warnings.warn(message, S4Warning, stacklevel=2)
-    leading = next(iter(shards.values()))
-    channels, side = channels or channels_of(leading), side_of(leading, image_size)
-    images = _decoded(list(chain(*shards.values())), positions, channels, side, on_progress)
-    joined = np.concatenate(list(labels.values()))
-    parts = images.split([len(own) for own in positions.values()])
-    splits = {
-        name: TensorSource(part, torch.from_numpy(joined[own]))
-        for (name, own), part in zip(positions.items(), parts, strict=True)
-    }
-    return Data(origin, splits, names, held_out)
+
+
+def decode_data(
+    path: Any,
+    target: Target,
+    class_names: Sequence[str] | None = None,
+    on_progress: Callable[[int, int], object] | None = None,
+    format_1: bool = False,
+) -> Undivided:
+    """`format_1` finds the files as the runs of that format did."""
+    if isinstance(path, str) and path == DEMO:
+        return _demo(target, class_names)
+    origin = Origin(path, on_progress, format_1)
+    shards = origin.shards(target)
+    names, labels = classes_and_labels(shards, class_names)
+    return Undivided(origin, target, origin.decoded(shards, target), names, labels)
 
 
 def classes_and_channels(path: str | PathLike[str], needed: Iterable[str] = ()) -> tuple[int, int]:
     """How many of each `load_data` would find, without decoding.
 
-    It must also find the `needed` splits, or be able to hold them out. Train implies val.
+    It must also find the `needed` splits, or enough images to hold them out. Train implies val.
     """
     if path == DEMO:
         return len(CLASS_NAMES), 1
 
-    from s4ext.data.decode import channels_of
+    from s4ext.data.survey import channels_of
 
     with warnings.catch_warnings():
         # `load_data` gives them.
         warnings.simplefilter("ignore", S4Warning)
-        shards = _shards(path, None, None)
-    names, labels = _classes_and_labels(shards, None)
-    present, needed = divide(labels, seed=0), list(needed)
+        shards = Origin(path).shards(Target())
+    names, labels = classes_and_labels(shards, None)
+    present = SPLITS if len(labels.get("train", ())) >= HELD_ONE_IN else labels.keys()
+    needed = list(needed)
     for name in needed + ["val"] * ("train" in needed):
         check_split(str(path), name, present)
     return len(names), channels_of(next(iter(shards.values())))
+
+
+def _target(
+    image_size: int | None, channels: int | None, preprocessing: Preprocessing | None
+) -> Target:
+    if preprocessing is None:
+        size = None if image_size is None else checked_integer("image_size", image_size, 1)
+        target = Target(channels, size)
+    elif not isinstance(preprocessing, Preprocessing):
+        raise S4Error(f"preprocessing must be a network's, not {type(preprocessing).__name__}")
+    else:
+        target = Target.of(preprocessing)
+        if image_size not in (None, target.image_size) or channels not in (None, target.channels):
+            raise S4Error("preprocessing sets image_size and channels: leave those out")
+    if target.channels not in (None, 1, 3):
+        raise S4Error(f"images have 1 or 3 channels, not {target.channels!r}")
+    return target
 
 
 def _is_list_of_names(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(name, str) for name in value)
 
 
-def _shards(path: Any, channels: int | None, image_size: int | None) -> Shards:
-    """The splits that exist, training first."""
-    from s4ext.data.layouts.dataset import read_datasets
-    from s4ext.data.layouts.detect import read_path
-
-    if not isinstance(path, str | PathLike):
-        found = read_datasets(path, channels, image_size)
-    elif str(path).startswith(DOWNLOAD_PREFIX):
-        found = download_cifar(str(path))
-    else:
-        found = read_path(Path(path).expanduser())
-    return {name: found[name] for name in SPLITS if name in found}
-
-
-def _classes_and_labels(
-    shards: Shards, given: Sequence[str] | None
-) -> tuple[Sequence[str], Labels]:
-    check_named_alike(list(chain(*shards.values())))
-    leading = next(iter(shards.values()))
-    names = given or class_names_of(leading)
-    owner = f"the class list {reprlib.repr(list(given))}" if given else leading[0].name
-    return names, {
-        split: np.concatenate([aligned_labels(shard, names, owner) for shard in own])
-        for split, own in shards.items()
-    }
+def _warn(origin: str, division: Division) -> None:
+    messages = [
+        f"{origin}: the {split} split leaves out {count:,} of its images, since {reason}"
+        for split, count, reason in division.left_out
+    ]
+    if "test" in division.held_out:
+        sizes = {name: len(division.rows.get(name, ())) for name in ("train", *division.held_out)}
+        messages.append(
+            f"{origin} has no labelled test split, so {sizes['test']:,} of its "
+            f"{sum(sizes.values()):,} training images are held out as one"
+        )
+    for message in messages:
+        warnings.warn(message, S4Warning, stacklevel=4)
 
 
-def _decoded(
-    shards: Sequence[Shard],
-    positions: Mapping[str, Positions],
-    channels: int,
-    side: int,
-    on_progress: Callable[[int, int], object] | None,
-) -> torch.Tensor:
-    """The splits' images end to end. Each goes straight to its row, so holding out copies none."""
-    from s4ext.data.decode import decode
-
-    rows = np.argsort(np.concatenate(list(positions.values())))
-    images = stored_images(
-        (len(rows), channels, side, side),
-        lambda store: decode(shards, rows.tolist(), channels, side, store, on_progress),
-        chain([hashlib.sha256(rows.data).hexdigest()], *(shard.version() for shard in shards)),
-    )
-    return as_tensor(images, "images")
-
-
-def _demo(channels: int | None, class_names: Sequence[str] | None, seed: int) -> Data:
+def _demo(target: Target, class_names: Sequence[str] | None) -> Undivided:
     stored = demo_splits()
     shards = {
         name: [Shard(DEMO, split.labels.numpy(), CLASS_NAMES)] for name, split in stored.items()
     }
-    names, labels = _classes_and_labels(shards, class_names)
-    whole = TensorSource(
-        torch.cat([split.images for split in stored.values()]).expand(-1, channels or 1, -1, -1),
-        torch.from_numpy(np.concatenate(list(labels.values()))),
-    )
-    splits = {
-        name: TensorSource(*whole.read(torch.from_numpy(own)))
-        for name, own in divide(labels, seed).items()
-    }
-    return Data(DEMO, splits, names, held_out=["val"])
+    pixels = np.concatenate([split.images for split in stored.values()])
+    originals = np.array([(identity_of(image), *image.shape[1:]) for image in pixels], ORIGINAL)
+    pool = Pool(pixels.repeat(target.channels or 1, axis=1), Findings(originals))
+    return Undivided(None, target, pool, *classes_and_labels(shards, class_names))

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
 from s4ext.data.shard import IMAGE_KEYS, LABEL_KEYS
+from s4ext.data.target import Target
 from s4ext.errors import S4Error
 
 Batch = tuple[Tensor, Tensor]
@@ -50,16 +51,14 @@ def image_and_label(sample: Any, labelled: bool = True, prepared: bool = True) -
     return sample[0], sample[1]
 
 
-def collate(
-    samples: Sequence[Any], channels: int | None, image_size: int | None, labelled: bool
-) -> Batch:
+def collate(samples: Sequence[Any], target: Target, labelled: bool) -> Batch:
     batches = []
     for sample in samples:
         image, label = image_and_label(sample, labelled)
         if hasattr(image, "getbands"):
-            from s4ext.data.pixels import to_pixels
+            from s4ext.data.pixels import to_pixels, upright
 
-            image = to_pixels(image, channels, image_size)
+            image = to_pixels(upright(image), target)
         image = as_tensor(image, "an image")
         # An image processor gives one image as a batch of one.
         image = image if image.dim() == 4 and len(image) == 1 else image[None]

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from s4ext.data.classes import match_classes
+from s4ext.data.pool import Originals
 from s4ext.errors import S4Error
 
 MAX_CLASSES = 1_000_000
@@ -23,16 +24,17 @@ MAX_CLASSES = 1_000_000
 IMAGE_KEYS = ("img", "image")
 LABEL_KEYS = ("label", "fine_label", "labels")
 
-StoredImage = tuple[str, bytes | NDArray[np.uint8] | None]
-"""A name by which the user can find the image, and a file's contents, or pixels of shape
-[channels, height, width], or None if the name is the path of a file."""
+StoredImage = tuple[str, bytes | NDArray[np.integer[Any]] | None]
+"""A name by which the user can find the image, and a file's contents, or pixels of 8 or 16 bits and
+shape [channels, height, width], or None if the name is the path of a file."""
 
 
 @dataclass(frozen=True)
 class Shard:
     """Part of a split. Its labels count along its own `class_names`, if it has any.
 
-    `version()` gives text that changes whenever the images do.
+    `version()` gives text that changes whenever the images do. `originals` describes images that
+    the reader has already resized.
     """
 
     name: str
@@ -40,6 +42,7 @@ class Shard:
     class_names: tuple[str, ...] | None
     images: Callable[[], Iterable[StoredImage]] = tuple
     version: Callable[[], Iterable[str]] = tuple
+    originals: Originals | None = None
 
     def __post_init__(self) -> None:
         count = math.inf if self.class_names is None else len(self.class_names)

@@ -7,14 +7,14 @@ import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_collate
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Subset, default_collate
 
 from s4ext.data.sampler import Sampling
 from s4ext.data.samples import (
@@ -29,8 +29,11 @@ from s4ext.data.samples import (
     joined,
 )
 from s4ext.data.shard import IMAGE_KEYS, positions_among
+from s4ext.data.target import Target
 from s4ext.errors import S4Error
+from s4ext.preprocessing import Levels, Preprocessing
 from s4ext.seeding import seeded
+from s4ext.seen import Seen
 
 __all__ = [
     "Batch",
@@ -48,6 +51,10 @@ class ImageSource(ABC):
     """What the labels count along, if that is known."""
     batch_size: int | None = None
     """That of the `DataLoader` that the images come from."""
+    seen: Seen | None = None
+    """What a network has seen once it has trained on these images, if they can be told apart."""
+    levels: Levels | None = None
+    """The black and white of the files, if they had more than 8 bits."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -63,6 +70,10 @@ class ImageSource(ABC):
     def epoch_order(self, seed: int) -> Tensor:
         """The `epoch_size` positions that an epoch trains on."""
         return torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))
+
+    def fitted_to(self, preprocessing: Preprocessing) -> ImageSource:
+        """The same images as a network needs them, if they were resized in another way."""
+        return self
 
     def resident(self, device: torch.device | str, limit_bytes: float) -> ImageSource:
         """A source that reads onto `device`. Data in memory moves there whole if it fits."""
@@ -90,7 +101,7 @@ class TensorSource(ImageSource):
     def read(self, indices: slice | Tensor) -> Batch:
         if isinstance(indices, slice):
             return self.images[indices], self.labels[indices]
-        _check_positions(indices, len(self))
+        check_positions(indices, len(self))
         indices = to_device(indices, self.images.device)
         return self.images.index_select(0, indices), self.labels.index_select(0, indices)
 
@@ -212,7 +223,7 @@ class _DatasetSource(ImageSource):
     def read(self, indices: slice | Tensor) -> Batch:
         if isinstance(indices, Tensor):
             indices = indices.cpu()
-            _check_positions(indices, len(self))
+            check_positions(indices, len(self))
         positions = self._positions[indices]
         if not len(positions):
             images, labels = self.read(slice(1))
@@ -229,6 +240,7 @@ def as_source(
     num_classes: int | None = None,
     channels: int | None = None,
     image_size: int | None = None,
+    preprocessing: Preprocessing | None = None,
     class_names: Sequence[str] | None = None,
     labelled: bool = True,
     training: bool = False,
@@ -239,18 +251,25 @@ def as_source(
         num_classes: labels are checked against it: at once if they are in memory, and else as
             they are read.
         channels, image_size: what PIL images become. Tensors stay as they are.
+        preprocessing: a network's, in place of those two. A split of `load_data` that has
+            another geometry is decoded again.
         class_names: a network's. If the data names its classes too, its labels are renumbered.
         labelled: False also takes images alone, and leaves any labels unread.
         training: epochs follow a loader's sampler, if that picks other images at each pass.
 
     An iterable dataset has no positions, so it is read once and kept.
     """
+    target = Target(channels, image_size)
+    if preprocessing:
+        target = Target.of(preprocessing)
+        # A network that trains takes on the levels of its images.
+        data = _fitted(data, replace(preprocessing, levels=None) if training else preprocessing)
     if isinstance(data, ImageSource) and not isinstance(data, TensorSource):
         return data
     dataset = data.dataset if isinstance(data, DataLoader) else data
     own = declared_names(dataset) if labelled else None
     reader = _Reader(own, num_classes, class_names, labelled)
-    collate_fn = partial(collate, channels=channels, image_size=image_size, labelled=labelled)
+    collate_fn = partial(collate, target=target, labelled=labelled)
     if isinstance(data, TensorSource):
         return _from_tensors(data, reader, labelled, training)
     if isinstance(data, DataLoader):
@@ -285,6 +304,17 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
+def _fitted(data: Any, preprocessing: Preprocessing) -> Any:
+    if isinstance(data, ImageSource):
+        return data.fitted_to(preprocessing)
+    if isinstance(data, Subset | DataLoader):
+        inner = _fitted(data.dataset, preprocessing)
+        if inner is not data.dataset:
+            data = copy.copy(data)
+            vars(data)["dataset"] = inner  # A loader refuses the assignment.
+    return data
+
+
 def _is_batch(data: Any, labelled: bool) -> bool:
     arrays = Tensor | np.ndarray
     if isinstance(data, Mapping):
@@ -301,7 +331,9 @@ def _from_tensors(
 ) -> TensorSource:
     """The same object if its labels stay, since kept features are looked up by it."""
     if not labelled:
-        return TensorSource(source.images, torch.zeros_like(source.labels))
+        source = copy.copy(source)
+        source.labels, source.class_names = torch.zeros_like(source.labels), None
+        return source
     # The evaluator checks labels on a GPU itself, without waiting for it.
     if not (reader.renumbers or training or source.labels.is_cpu):
         return source
@@ -345,7 +377,7 @@ def _read_once(batches: Iterable[Any], reader: _Reader) -> TensorSource:
     return TensorSource(*joined(checked), reader.class_names)
 
 
-def _check_positions(indices: Tensor, count: int) -> None:
+def check_positions(indices: Tensor, count: int) -> None:
     if indices.dim() != 1 or indices.dtype != torch.int64:
         raise S4Error(f"indices must be 1-D int64, not {indices.dtype} {list(indices.shape)}")
     # Looking at indices on a GPU would wait for it, so there the caller answers for them.

@@ -182,12 +182,10 @@ class Evaluator:
         return Memory(self.supernet, device, dtype, session.weight_bytes, self._limit)
 
     def _source(self, data: Any, labelled: bool = True) -> ImageSource:
-        family = self.supernet.family
         return as_source(
             data,
-            num_classes=family.num_classes,
-            channels=family.in_chans,
-            image_size=family.image_size,
+            num_classes=self.supernet.family.num_classes,
+            preprocessing=self.supernet.preprocessing,
             class_names=self.supernet.class_names,
             labelled=labelled,
         )

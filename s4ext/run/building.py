@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -13,12 +14,13 @@ from s4ext.data import Data
 from s4ext.data.statistics import channel_statistics
 from s4ext.errors import S4Error
 from s4ext.evaluation.retry import is_out_of_memory
+from s4ext.geometry import CENTRAL_SQUARE
 from s4ext.ranks import ALONE, Ranks
 from s4ext.run.preparation import Setup
+from s4ext.seeding import derive_seed, seeded
 from s4ext.space import SearchSpace, Subnet
 from s4ext.supernet import Model, Preprocessing, Supernet
 from s4ext.training.recipe import Recipe
-from s4ext.training.seeding import derive_seed, seeded
 from s4ext.training.trainer import Trainer, training
 
 _WEIGHTS, _TRAINING = range(2)
@@ -33,7 +35,10 @@ class Builder:
 
     def supernet(self, space: SearchSpace) -> Supernet:
         if self._pretrained:
-            return self._pretrained.supernet(space, self._data.class_names, images=self._data.train)
+            data = self._data
+            supernet = self._pretrained.supernet(space, data.class_names, images=data.train)
+            supernet.preprocessing = self._as_begun(supernet.preprocessing)
+            return supernet
         return Supernet(space, self._preprocessing, self._data.class_names)
 
     def model(self, subnet: Subnet) -> Model:
@@ -41,8 +46,13 @@ class Builder:
 
     @cached_property
     def _preprocessing(self) -> Preprocessing:
-        statistics = self._family.preprocessing() or channel_statistics(self._data.train.images)
-        return Preprocessing(self._family.image_size, *statistics)
+        statistics = self._family.preprocessing() or channel_statistics(self._data.train)
+        return self._as_begun(Preprocessing(self._family.image_size, *statistics))
+
+    def _as_begun(self, preprocessing: Preprocessing) -> Preprocessing:
+        """A run of format 1 keeps to central squares, also for the networks that it has left."""
+        is_format_1 = self._data.geometry == CENTRAL_SQUARE
+        return replace(preprocessing, geometry=CENTRAL_SQUARE) if is_format_1 else preprocessing
 
 
 @contextmanager

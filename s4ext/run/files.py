@@ -16,10 +16,11 @@ TRAINING = "training.json"
 MODEL = "model.safetensors"
 SUPERNET = "supernets/{number}/supernet.safetensors"
 CHECKPOINT = "checkpoint.safetensors"
+SEEN = "seen.safetensors"
 LOCK = ".s4ext.lock"
 
 RESULT_FORMAT = 1
-TRAINING_FORMAT = 1
+TRAINING_FORMAT = 2
 
 
 def write_whole(path: Path, text: str) -> None:

@@ -19,6 +19,7 @@ from s4ext.ranks import Ranks
 from s4ext.run import files
 from s4ext.run.config_file import as_yaml
 from s4ext.run.journal import Record, read_header, write_header
+from s4ext.run.migration import store_seen
 from s4ext.writing import UNFINISHED, remove_unfinished
 
 _STRAYS = {files.LOCK, ".DS_Store", "Thumbs.db", "lost+found"}
@@ -26,6 +27,7 @@ _STRAYS = {files.LOCK, ".DS_Store", "Thumbs.db", "lost+found"}
 _FREE_TO_CHANGE = ("data", "device")
 # What a run did if its header lacks the setting. Unlike a default, this never changes.
 _UNSTATED = {"explore.warm_start": False, "explore.move": "cosine", "search.metric": "accuracy"}
+_FROM_THE_DATA = {"family.num_classes": "classes", "family.in_chans": "channels"}
 _MOST_DIFFERENCES = 5
 
 
@@ -76,6 +78,7 @@ class RunFolder:
         self.path, self._ranks = path, ranks
         self._config, self._device_type = config, device_type
         self._settings = _flat(config) | {"device": device_type}
+        self._migrate: Callable[[], None] = lambda: None
 
     def check_ranks_agree(self) -> None:
         first = self._ranks.from_first(lambda: self._settings)
@@ -86,6 +89,12 @@ class RunFolder:
     def check(self) -> None:
         if header := read_header(self.path / files.JOURNAL):
             stored = _UNSTATED | _flat(header["config"]) | {"device": header["device"]}
+            for key, noun in _FROM_THE_DATA.items():
+                if stored.get(key) != self._settings.get(key):
+                    raise self._another_run(
+                        f"the number of {noun} was {stored.get(key)} and is now "
+                        f"{self._settings.get(key)}, with the data in {self._config['data']}"
+                    )
             if changes := _differences(stored, self._settings, "{} was {} and is now {}"):
                 raise self._another_run(changes)
         else:
@@ -113,6 +122,8 @@ class RunFolder:
                 # It must not pass for the result of the model that is trained next.
                 (self.path / files.RESULT).unlink()
                 return None
+            if result:
+                self._migrate()
             return result
 
         return self._ranks.from_first(read)
@@ -120,6 +131,7 @@ class RunFolder:
     def store_result(self, result: dict[str, Any]) -> None:
         text = json.dumps(result, indent=1) + "\n"
         self._ranks.from_first(partial(files.write_whole, self.path / files.RESULT, text))
+        self._ranks.from_first(self._migrate)
 
     def _header(self, data: Data, digest: str, weights: str | None, dtype: str) -> Record:
         path = self.path / files.JOURNAL
@@ -143,6 +155,8 @@ class RunFolder:
             )
         if header["weights"] != weights:
             raise self._another_run(f"{self._borrowed()} are not those it began with")
+        if header["format"] == 1 and data.train.seen:
+            self._migrate = partial(store_seen, self.path, digest, data.train.seen)
         if not (self.path / files.CONFIG).exists():
             files.write_whole(self.path / files.CONFIG, as_yaml(self._config))
         return header

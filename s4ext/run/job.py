@@ -22,12 +22,13 @@ from s4ext.run.delivery import Validated, deliver_inherited, inherited_is_better
 from s4ext.run.doubts import at_chance, noisy_direction
 from s4ext.run.folder import claimed
 from s4ext.run.journal import Journal, Record
+from s4ext.run.migration import format_1_header
 from s4ext.run.networks import Networks
 from s4ext.run.preflight import check_batches
 from s4ext.run.preparation import Setup, beyond_weights, set_up
 from s4ext.run.progress import Progress
 from s4ext.run.result import Outcome, Winner
-from s4ext.run.saved import load_for
+from s4ext.run.saved import load_for_run
 from s4ext.run.scores import JournalledScorer
 from s4ext.run.scoring_stages import searched
 from s4ext.search import Exploration, Iteration, explore
@@ -40,12 +41,13 @@ def run_job(config: Config, out: Path, progress: Progress, ranks: Ranks = ALONE)
 
     A model at chance is kept like any other, and the result's "failure" says so.
     """
+    format_1 = ranks.from_first(partial(format_1_header, out))
     with ranks.together():
-        setup, clock = set_up(config, ranks=ranks), Clock()
+        setup, clock = set_up(config, ranks=ranks, format_1=format_1), Clock()
     with claimed(out, setup.resolved(), setup.device.type, ranks) as folder:
         with clock.stage("load_data"):
             with ranks.together():
-                data = load_for(setup.space.family, setup.data, config.seed, progress)
+                data = load_for_run(setup, progress, format_1)
                 recipes = {"train": config.train, "retrain": config.retrain}
                 check_batches(setup.space, setup.device, len(data.train), recipes, ranks)
                 weights = setup.borrowed_weights()

@@ -12,7 +12,7 @@ from s4ext.errors import S4Error, check_format
 from s4ext.ranks import ALONE, Ranks
 from s4ext.run.files import write_whole
 
-FORMAT = 1
+FORMAT = 2
 
 Record = dict[str, Any]
 

@@ -19,6 +19,7 @@ from s4ext.formats.pretrained import Pretrained
 from s4ext.ops import library
 from s4ext.ranks import ALONE, Ranks
 from s4ext.run.config import CommonConfig, Config, EvaluateConfig
+from s4ext.run.journal import Record
 from s4ext.run.preflight import check_memory
 from s4ext.search.gradient import check_gradient_arguments
 from s4ext.space import Budget, SearchSpace
@@ -53,11 +54,17 @@ class Setup:
 
 
 def set_up(
-    config: Config, splits: tuple[str, ...] = ("train", "test"), ranks: Ranks = ALONE
+    config: Config,
+    splits: tuple[str, ...] = ("train", "test"),
+    ranks: Ranks = ALONE,
+    format_1: Record | None = None,
 ) -> Setup:
-    """Everything that can be checked without decoding the images."""
+    """Everything that can be checked without decoding the images.
+
+    `format_1` is the header of a run of that format, whose data may now read in another way.
+    """
     data, pretrained = data_source(config), open_pretrained(config)
-    space, budget = space_on_data(config, pretrained, data, splits), config.budget.build()
+    space, budget = space_on_data(config, pretrained, data, splits, format_1), config.budget.build()
     try:
         space.check_legal(budget)
     except BudgetError as error:
@@ -117,10 +124,17 @@ def space_for(config: Config, pretrained: Pretrained | None, **from_data: int) -
 
 
 def space_on_data(
-    config: Config, pretrained: Pretrained | None, data: str, splits: tuple[str, ...] = ()
+    config: Config,
+    pretrained: Pretrained | None,
+    data: str,
+    splits: tuple[str, ...] = (),
+    format_1: Record | None = None,
 ) -> SearchSpace:
     """The start space, for the classes and channels of this data."""
-    classes, channels = classes_and_channels(data, splits)
+    if format_1:
+        classes, channels = len(format_1["class_names"]), format_1["config"]["family"]["in_chans"]
+    else:
+        classes, channels = classes_and_channels(data, splits)
     space = space_for(config, pretrained, num_classes=classes, in_chans=channels)
     family = space.family
     if family.num_classes != classes:

@@ -4,19 +4,25 @@ from __future__ import annotations
 
 import json
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from s4ext.data import Data, load_data
+from s4ext.data import Data
+from s4ext.data.load import Undivided, decode_data
 from s4ext.data.statistics import data_digest
-from s4ext.errors import S4Error, S4Warning, check_format
+from s4ext.data.target import Target
+from s4ext.errors import S4Error, S4Warning
 from s4ext.families import Family
+from s4ext.geometry import CENTRAL_SQUARE, Geometry
+from s4ext.preprocessing import Preprocessing
 from s4ext.run import files
 from s4ext.run.config_file import read_settings
-from s4ext.run.journal import read_header
+from s4ext.run.journal import Record
+from s4ext.run.migration import Format1Record, format_1_record, likely_seen
+from s4ext.run.preparation import Setup
 from s4ext.run.progress import Progress
 from s4ext.supernet import Supernet
 
@@ -27,28 +33,52 @@ _SUPERNET_FILE = Path(files.SUPERNET).name
 class Saved:
     supernet: Supernet
     settings: dict[str, Any]
-    """The data, seed and budget that it was trained with, if an s4ext command trained it.
+    """The data, seed and budget that it was trained with, if an s4ext command trained it."""
+    format_1: Format1Record | None = None
+    is_autoformers: bool = False
 
-    The seed picks the validation images. Another would score on some that were trained on.
-    """
-    data_digest: str | None = None
-    """Of the splits that it was trained with, if that is on record."""
+    def images_to_score(self, source: str, split: str, progress: Progress) -> Data:
+        """None that the supernet has trained on is in a val or test split."""
+        target = Target.of(self.supernet.preprocessing)
+        data, is_known = self._load(source, target, split, self._own_seed, progress)
+        if split in data.held_out and not is_known:
+            warnings.warn(
+                "there is no record of the supernet's training, so it may have trained on these "
+                f"{split} images, which are a tenth of the training split. That would flatter its "
+                f"scores: give the data a {split} split",
+                S4Warning,
+                stacklevel=2,
+            )
+        return data
 
-    def warn_if_seen(self, data: Data, split: str) -> None:
-        """One more image, or another seed, changes all that is held out."""
-        if split not in data.held_out or self.data_digest == data_digest(data):
-            return
-        cause = (
-            "the images or the seed are not those of the supernet's training"
-            if self.data_digest
-            else "there is no record of what the supernet's training held out"
-        )
-        warnings.warn(
-            f"{cause}, so it may have trained on these {split} images, which are a tenth of the "
-            f"training split. That would flatter its scores: give the data a {split} split",
-            S4Warning,
-            stacklevel=2,
-        )
+    def images_to_train(self, source: str, seed: int, progress: Progress) -> Data:
+        """What the supernet held out stays held out. The seed only places new images.
+
+        For an AutoFormer checkpoint the classes are the data's own, and else the supernet's.
+        """
+        target = replace(Target.of(self.supernet.preprocessing), levels=None)
+        if self.is_autoformers:
+            return decode_data(source, target, None, _decoding(progress)).divided(seed)
+        return self._load(source, target, "val", seed, progress)[0]
+
+    @property
+    def _own_seed(self) -> int:
+        return int(self.settings.get("seed", 0))
+
+    def _load(
+        self, source: str, target: Target, split: str, seed: int, progress: Progress
+    ) -> tuple[Data, bool]:
+        """With whether it is known what the supernet has seen."""
+        supernet = self.supernet
+        decode = partial(_decoded, supernet.family, target, supernet.class_names, progress)
+        if self.format_1:
+            data, seen = self.format_1.load(decode, source, split, seed, supernet.seen)
+            supernet.record_training(seen, None)
+            return data, True
+        images, seen = decode(source), supernet.seen
+        if seen is None and target.is_format_1:
+            return images.divided(seed, likely_seen(images, seed)), False
+        return images.divided(seed, seen), seen is not None
 
 
 def open_supernet(path: Path, space_yaml: Path | None) -> Saved:
@@ -59,7 +89,9 @@ def open_supernet(path: Path, space_yaml: Path | None) -> Saved:
     if space_yaml is not None:
         if path.is_dir():
             raise S4Error(f"--space goes with an AutoFormer checkpoint, and {path} is a folder")
-        return Saved(Supernet.from_autoformer(path, space_yaml.expanduser()), {})
+        return Saved(
+            Supernet.from_autoformer(path, space_yaml.expanduser()), {}, is_autoformers=True
+        )
     if path.is_file() and path.name != _SUPERNET_FILE:
         raise S4Error(
             f"{path} is not a {_SUPERNET_FILE}: if it is an AutoFormer checkpoint, pass its YAML "
@@ -71,7 +103,8 @@ def open_supernet(path: Path, space_yaml: Path | None) -> Saved:
     run = folder.resolve().parent.parent
     is_the_runs = (run / files.JOURNAL).exists() and not (folder / files.TRAINING).exists()
     records = run if is_the_runs else folder
-    return Saved(Supernet.load(folder), _settings(records), _data_digest(records))
+    settings = _settings(records)
+    return Saved(Supernet.load(folder), settings, format_1_record(records, settings))
 
 
 def record_data(folder: Path, data: Data) -> None:
@@ -81,27 +114,45 @@ def record_data(folder: Path, data: Data) -> None:
 
 
 def load_for(
-    family: Family,
-    source: str,
-    seed: int,
-    progress: Progress,
-    class_names: Sequence[str] | None = None,
+    family: Family, source: str, seed: int, progress: Progress, geometry: Geometry | None = None
 ) -> Data:
+    """For new networks. The geometry is by default the family's own, or the whole image."""
+    own = Preprocessing(family.image_size, *(family.preprocessing() or ([0], [1]))).geometry
+    target = Target(family.in_chans, family.image_size, geometry or own)
+    return _decoded(family, target, None, progress, source).divided(seed)
+
+
+def load_for_run(setup: Setup, progress: Progress, format_1: Record | None = None) -> Data:
+    """With the header of a run of `format_1`, the squares and the splits that it began with."""
+    family, seed = setup.space.family, setup.config.seed
+    if format_1 is None:
+        geometry = setup.pretrained.preprocessing.geometry if setup.pretrained else None
+        return load_for(family, setup.data, seed, progress, geometry)
+    target = Target(family.in_chans, family.image_size, CENTRAL_SQUARE)
+    images = _decoded(family, target, format_1["class_names"], progress, setup.data, format_1=True)
+    return images.divided(seed, as_format_1=True)
+
+
+def _decoded(
+    family: Family,
+    target: Target,
+    class_names: Sequence[str] | None,
+    progress: Progress,
+    source: str,
+    format_1: bool = False,
+) -> Undivided:
     """With a trained network's `class_names`, labels count along those."""
-    data = load_data(
-        source,
-        image_size=family.image_size,
-        channels=family.in_chans,
-        class_names=class_names,
-        seed=seed,
-        on_progress=partial(progress.advance, "Decode images"),
-    )
-    if len(data.class_names) != family.num_classes:
+    images = decode_data(source, target, class_names, _decoding(progress), format_1)
+    if len(images.class_names) != family.num_classes:
         raise S4Error(
             f"the supernet has {family.num_classes} classes, and {source} has "
-            f"{len(data.class_names)}: pass data with the classes that it was trained on"
+            f"{len(images.class_names)}: pass data with the classes that it was trained on"
         )
-    return data
+    return images
+
+
+def _decoding(progress: Progress) -> Callable[[int, int], object]:
+    return partial(progress.advance, "Decode images")
 
 
 def _searched(run: Path) -> Path:
@@ -112,18 +163,6 @@ def _searched(run: Path) -> Path:
             f"the run in {run} has searched no supernet: name one, such as {run / example}"
         )
     return Path(run, result["search"]["weights"]).parent
-
-
-def _data_digest(folder: Path) -> str | None:
-    if header := read_header(folder / files.JOURNAL):
-        return header["data"]
-    try:
-        record = json.loads((folder / files.TRAINING).read_bytes())
-        found, digest = int(record["format"]), str(record["data"])
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
-        return None
-    check_format(folder / files.TRAINING, found, files.TRAINING_FORMAT)
-    return digest
 
 
 def _settings(folder: Path) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from s4ext.run.accuracies import split_figures, subnet_figures
 from s4ext.run.config import ScoringConfig
 from s4ext.run.preparation import backend_and_dtype, data_source
 from s4ext.run.progress import Progress
-from s4ext.run.saved import Saved, load_for
+from s4ext.run.saved import Saved
 from s4ext.search import Score, SearchResult, evolve
 from s4ext.search.scoring import check_option
 from s4ext.space import Budget, SearchSpace, Subnet
@@ -78,11 +78,7 @@ def _scorer(
     check_option("--split", split, SPLITS)
     device, supernet = named_device(config.device), saved.supernet
     backend, dtype = backend_and_dtype(config.evaluate, device)
-    split_seed = int(saved.settings.get("seed", 0))
-    data = load_for(
-        supernet.family, data_source(config), split_seed, progress, supernet.class_names
-    )
-    saved.warn_if_seen(data, split)
+    data = saved.images_to_score(data_source(config), split, progress)
     evaluator = Evaluator(supernet.to(device), dtype, backend)
     return evaluator, evaluator.scorer(getattr(data, split), config.search.metric), data.class_names
 

@@ -11,6 +11,7 @@ from typing import Any
 from s4ext.data import Data
 from s4ext.devices import named_device
 from s4ext.errors import S4Error
+from s4ext.formats.heads import with_classes
 from s4ext.run import files
 from s4ext.run.building import FINAL_MODEL, Builder, new_training
 from s4ext.run.config import Config, EvaluateConfig, ExploreConfig, TrainingConfig
@@ -19,8 +20,9 @@ from s4ext.run.folder import claimed_empty
 from s4ext.run.preflight import check_batches
 from s4ext.run.preparation import data_source, set_up
 from s4ext.run.progress import Progress
-from s4ext.run.saved import Saved, load_for, record_data
+from s4ext.run.saved import Saved, load_for_run, record_data
 from s4ext.run.subnet_file import read_one_subnet
+from s4ext.seeding import derive_seed, seeded
 from s4ext.space import SearchSpace
 from s4ext.supernet import Model, Supernet
 
@@ -39,7 +41,7 @@ def train_anew(
     if subnet and config.retrain.finetune and not setup.pretrained:
         raise S4Error("retrain.finetune needs weights to start from: pass a supernet as --start")
     with claimed_empty(out):
-        data = load_for(family, setup.data, config.seed, progress)
+        data = load_for_run(setup, progress)
         builder = Builder(setup, data)
 
         def build() -> Supernet | Model:
@@ -62,9 +64,10 @@ def train_further(
     subnet = read_one_subnet(subnet_file, supernet.steps) if subnet_file else None
     named_device(config.device)
     with claimed_empty(out):
-        data = load_for(supernet.family, source, config.seed, progress, supernet.class_names)
-        if start.data_digest:
-            start.warn_if_seen(data, "val")
+        data = start.images_to_train(source, config.seed, progress)
+        if start.is_autoformers:
+            with seeded(derive_seed(config.seed)):
+                supernet = with_classes(supernet, data.class_names)
         # From here on its outputs mean these classes, in whatever order later data lists them.
         supernet.class_names = data.class_names
         resolved = config.model_dump(exclude={"retrain": {"sampling"}}) | {"data": source}

@@ -43,10 +43,6 @@ class Model(Network):
         return self._steps
 
     @property
-    def typical_subnet(self) -> Subnet:
-        return self.subnet
-
-    @property
     def covering_subnets(self) -> Sequence[Subnet]:
         return [self.subnet]
 

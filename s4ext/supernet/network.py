@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 from operator import attrgetter
 from typing import Any
@@ -19,7 +19,8 @@ from s4ext.families.slices import Parameters, Slice
 from s4ext.families.step import Branch, SideOutputs, Step, is_norm, widest_sides
 from s4ext.ops.operands import Layer
 from s4ext.ops.pytorch import PYTORCH, leading
-from s4ext.preprocessing import Preprocessing
+from s4ext.preprocessing import Levels, Preprocessing
+from s4ext.seen import Seen
 from s4ext.space import Subnet
 
 
@@ -94,11 +95,6 @@ class Network(nn.Module, ABC):
 
     @property
     @abstractmethod
-    def typical_subnet(self) -> Subnet:
-        """One that stands for the rest when a back end is timed."""
-
-    @property
-    @abstractmethod
     def covering_subnets(self) -> Sequence[Subnet]:
         """The largest of each width, which between them read every slice."""
 
@@ -107,6 +103,11 @@ class Network(nn.Module, ABC):
         """The elements of each layer that an evaluator derives for one width."""
         steps = (step for subnet in self.covering_subnets for step in self.steps(subnet))
         return [each.elements for each in {each for step in steps for each in step.slices()}]
+
+    def record_training(self, seen: Seen | None, levels: Levels | None) -> None:
+        """Note what is known of the images that it trains on."""
+        if levels:
+            self.preprocessing = replace(self.preprocessing, levels=levels)
 
     def no_weight_decay(self) -> set[str]:
         """Norms, tokens and position tables, as timm's optimisers expect them."""

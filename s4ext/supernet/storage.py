@@ -16,6 +16,7 @@ from s4ext.errors import S4Error, check_format
 from s4ext.families import Family
 from s4ext.geometry import CENTRAL_SQUARE
 from s4ext.preprocessing import Preprocessing
+from s4ext.seen import Seen
 from s4ext.supernet.network import Network
 from s4ext.writing import replacing
 
@@ -26,9 +27,12 @@ _HEADER_KEY = "s4ext"
 NetworkT = TypeVar("NetworkT", bound=Network)
 
 
-def save_network(network: Network, path: Path, description: dict[str, Any]) -> None:
+def save_network(
+    network: Network, path: Path, description: dict[str, Any], seen: Seen | None = None
+) -> None:
     header = {"format": FORMAT, **network._description(), **description}
-    save_tensors(network.state_dict(), path.expanduser(), header)
+    tensors = network.state_dict() | (seen.tensors() if seen else {})
+    save_tensors(tensors, path.expanduser(), header)
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path, header: dict[str, Any]) -> None:
@@ -63,6 +67,7 @@ def load_network(path: Path, build: Callable[..., NetworkT]) -> NetworkT:
         preprocessing = Preprocessing(**implied | header["preprocessing"])
         with torch.device("meta"):
             network = build(header, family, preprocessing, header["class_names"])
+        network.record_training(Seen.take_from(tensors), None)
         network.load_state_dict(tensors, assign=True)
     except (*DAMAGE, RuntimeError) as error:
         raise S4Error(f"{path} is damaged, or was not saved by s4ext: {error!r}") from None

@@ -14,7 +14,8 @@ from s4ext.errors import S4Error
 from s4ext.families import Family, ViT
 from s4ext.families.step import Step
 from s4ext.ops.pytorch import leading
-from s4ext.preprocessing import Preprocessing
+from s4ext.preprocessing import Levels, Preprocessing
+from s4ext.seen import Seen
 from s4ext.space import SearchSpace, Subnet
 from s4ext.supernet.model import Model
 from s4ext.supernet.network import Network
@@ -26,7 +27,8 @@ _FILE = "supernet.safetensors"
 class Supernet(Network):
     """A subnet uses the first blocks, and the leading slice of each weight.
 
-    There is no current subnet: each call names its own.
+    There is no current subnet: each call names its own. `seen` lists the images of `load_data`
+    that it has trained on, and those that were held out beside them.
     """
 
     def __init__(
@@ -39,6 +41,7 @@ class Supernet(Network):
             raise S4Error(f"a supernet needs a SearchSpace, not {space!r}")
         super().__init__(cast(Family, space.family), space.largest, preprocessing, class_names)
         self.space = space
+        self.seen: Seen | None = None
 
     def forward(self, images: Tensor, subnet: Subnet, drop_path: float = 0.0) -> Tensor:
         """Logits. Float images count as normalised; uint8 images get `preprocessing`."""
@@ -60,13 +63,14 @@ class Supernet(Network):
         return steps
 
     @property
-    def typical_subnet(self) -> Subnet:
-        return self.space.center
-
-    @property
     def covering_subnets(self) -> Sequence[Subnet]:
         largest = {name: choices[-1] for name, choices in self.space.choices.items()}
         return [Subnet(**largest | {"embed_dim": w}) for w in self.space.choices["embed_dim"]]
+
+    def record_training(self, seen: Seen | None, levels: Levels | None) -> None:
+        super().record_training(seen, levels)
+        if seen:
+            self.seen = seen | self.seen
 
     def extract(self, subnet: Subnet) -> Model:
         """A plain module with a copy of the subnet's inherited weights."""
@@ -81,6 +85,7 @@ class Supernet(Network):
         """Start from the slices that another space's supernet shares with this one."""
         if other.family != self.family:
             raise S4Error(f"weights of {other.family} do not fit {self.family}")
+        self.record_training(other.seen, None)
         theirs = other.state_dict()
         for name, mine in self.state_dict().items():
             if name in theirs:
@@ -88,7 +93,7 @@ class Supernet(Network):
                 leading(mine, *overlap).copy_(leading(theirs[name], *overlap))
 
     def save(self, folder: str | PathLike[str]) -> None:
-        save_network(self, Path(folder, _FILE), {"space": self.space.to_dict()})
+        save_network(self, Path(folder, _FILE), {"space": self.space.to_dict()}, self.seen)
 
     @classmethod
     def load(cls, folder: str | PathLike[str]) -> Supernet:

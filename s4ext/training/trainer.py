@@ -77,6 +77,7 @@ def training(
 ) -> Iterator[Trainer]:
     """For a caller that runs the epochs itself."""
     source = _source_for(network, data)
+    network.record_training(source.seen, source.levels)
     modes = {module: module.training for module in network.modules()}
     try:
         with torch.enable_grad():
@@ -90,12 +91,10 @@ def training(
 
 
 def _source_for(network: Supernet | Model, data: Any) -> ImageSource:
-    family = network.family
     return as_source(
         data,
-        num_classes=family.num_classes,
-        channels=family.in_chans,
-        image_size=family.image_size,
+        num_classes=network.family.num_classes,
+        preprocessing=network.preprocessing,
         class_names=network.class_names,
         training=True,
     )

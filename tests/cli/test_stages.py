@@ -121,7 +121,8 @@ def test_a_subnet_of_a_saved_supernet_can_start_from_scratch(job, result, tmp_pa
     (tmp_path / "subnet.json").write_text(json.dumps(SUBNET))
     both = [job / "tiny.yaml", "--subnet=subnet.json", "--data", job / "data", "--seed=5"]
     result("train", *both, "--out=anew")
-    result("train", *both, "--start", job / "run", "--set=retrain.finetune=false", "--out=started")
+    start = job / "run/supernets/1"
+    result("train", *both, "--start", start, "--set=retrain.finetune=false", "--out=started")
     ours, theirs = (s4ext.load_model(name).state_dict() for name in ("started", "anew"))
     torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
 
@@ -132,29 +133,6 @@ def test_training_names_the_classes_of_a_supernet_that_had_no_names(job, result,
     nameless.save(tmp_path / "nameless")
     result("train", "--start=nameless", "--data", job / "data", "--out=S", "--set=train.epochs=1")
     assert s4ext.Supernet.load("S").class_names == tiny.CLASS_NAMES
-
-
-def test_held_out_images_that_may_have_been_trained_on_are_warned_of(job, command, tmp_path):
-    def warns(*arguments):
-        status, _, err = command(*arguments)
-        assert status == 0, err
-        return "may have trained on these val images" in " ".join(err.split())
-
-    shutil.copytree(job / "data", "data")
-    brief = "--set=train.epochs=1"
-    assert not warns("train", job / "tiny.yaml", "--data=data", "--seed=2", "--out=S", brief)
-    assert not warns("train", "--start=S", "--out=same", brief)
-    assert warns("train", "--start=S", "--out=other", "--seed=3", brief)
-    for supernet in ("S", "same", job / "run", job / "run/supernets/1"):
-        assert not warns("evaluate", supernet, "--random=1", "--seed=7", "--data=data")
-
-    s4ext.Supernet.load("S").save("bare")
-    assert warns("evaluate", "bare", "--random=1", "--data=data")
-    pq.write_table(pq.read_table("data/train.parquet").slice(1), "data/train.parquet")
-    assert warns("evaluate", "S", "--random=1")
-    assert warns("search", job / "run", "--data=data", "--set=search.generations=1")
-    shutil.copy("data/test.parquet", "data/val.parquet")
-    assert not warns("evaluate", "S", "--random=1")
 
 
 def test_an_autoformer_checkpoint_is_scored_searched_and_trained(

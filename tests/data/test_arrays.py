@@ -11,8 +11,8 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import ToTensor
 
 import s4ext
-from s4ext.data import as_source
-from s4ext.data.layouts import dataset, npz
+from s4ext.data import as_source, spool
+from s4ext.data.layouts import npz
 from s4ext.data.statistics import data_digest
 from tests.data.image_files import pixels, write
 from tests.data.parquet_files import noise
@@ -59,8 +59,9 @@ def test_every_form_of_array_gives_the_same_split(tmp_path, monkeypatch, form):
 )
 def test_keys_name_the_splits(tmp_path, keys):
     arrays = {"class_names": ["z", "y", "x"]}
-    for split, rows in {"train": slice(None), "val": slice(1), "test": slice(2)}.items():
-        arrays |= {keys[0].format(split): IMAGES[rows], keys[1].format(split): LABELS[rows]}
+    for seed, (split, count) in enumerate({"train": 6, "val": 1, "test": 2}.items()):
+        images, labels = noise(count, seed=seed), LABELS[:count]
+        arrays |= {keys[0].format(split): images, keys[1].format(split): labels}
     np.savez(tmp_path / "set.npz", **arrays)
     data = s4ext.load_data(tmp_path)
     assert_is_the_original(data.train)
@@ -124,7 +125,7 @@ class Rows(list):
 
 
 def test_a_dataset_is_read_in_one_pass_even_when_it_spills_to_disk(monkeypatch):
-    monkeypatch.setattr(dataset, "_MAX_BYTES_IN_MEMORY", 500)
+    monkeypatch.setattr(spool, "_MAX_BYTES_IN_MEMORY", 500)
     assert_is_the_original(s4ext.load_data(Once()).train)
 
 

@@ -1,15 +1,19 @@
+import os
+import pickle
 import subprocess
 import sys
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
+import torch
 
 import s4ext
-from s4ext.data import cache
+from s4ext.data import cache, pool
 from s4ext.data.statistics import channel_statistics, data_digest
 from tests.data.image_files import write, write_images
-from tests.data.parquet_files import noise
+from tests.data.parquet_files import encoded, noise
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*held out")
 
@@ -47,7 +51,7 @@ def test_no_change_is_hidden_by_the_cache(folder, tmp_path, monkeypatch):
             data, decoded = load(folder, **options)
         assert decoded and data_digest(data) == expected
 
-    for options in ({}, {"seed": 1}, {"image_size": 4}, {"channels": 1}):
+    for options in ({}, {"image_size": 4}, {"channels": 1}):
         check(**options)
     for file in (tmp_path / "cache").glob("*.uint8"):
         file.write_bytes(b"cut short")
@@ -56,6 +60,45 @@ def test_no_change_is_hidden_by_the_cache(folder, tmp_path, monkeypatch):
     check()
     (folder / "a/0.png").rename(folder / "a/z.png")
     check()
+    for seed in (10, 11):
+        # The second has the first one's size and time of change.
+        write(folder / "a/1.png", encoded(noise(1, seed=seed)[0], "BMP"))
+        os.utime(folder / "a/1.png", ns=(0, 0))
+        check()
+
+
+def test_one_copy_serves_every_seed_and_outlasts_a_chmod(folder, tmp_path, monkeypatch):
+    expected = [data_digest(s4ext.load_data(folder, seed=seed)) for seed in range(3)]
+    monkeypatch.setenv("S4EXT_DATA_CACHE", str(tmp_path / "cache"))
+    first, _ = load(folder)
+    for seed in range(3):
+        for file in folder.rglob("*.png"):
+            file.chmod(0o600 + seed)
+            file.touch()
+        data, decoded = load(folder, seed=seed)
+        assert not decoded and data_digest(data) == expected[seed]
+    write(folder / "a/new.png", noise(1, seed=9)[0])
+    assert load(folder)[1] and len(list((tmp_path / "cache").glob("*.uint8"))) == 1
+    assert data_digest(first) == expected[0]
+
+
+@pytest.mark.parametrize("can_map", [True, False])
+def test_writing_to_mapped_images_changes_that_split_alone(folder, tmp_path, monkeypatch, can_map):
+    expected = s4ext.load_data(folder)
+    monkeypatch.setenv("S4EXT_DATA_CACHE", str(tmp_path / "cache"))
+    data = s4ext.load_data(folder)
+    if not can_map:
+        refusal = SimpleNamespace(MAP_PRIVATE=0, mmap=Mock(side_effect=OSError))
+        monkeypatch.setattr(pool, "mmap", refusal)
+    data.train.read(slice(None))[0].zero_()
+    data.train[0][0].zero_()
+    for name, split in data.splits.items():
+        assert torch.equal(split.images, expected.splits[name].images)
+        split.images.zero_()
+        assert not split.read(slice(None))[0].any()
+    again, decoded = load(folder)
+    assert not decoded and data_digest(again) == data_digest(expected)
+    assert torch.equal(pickle.loads(pickle.dumps(again.val)).images, expected.val.images)
 
 
 def test_a_failure_leaves_no_images_behind(folder, tmp_path, monkeypatch):
@@ -65,7 +108,7 @@ def test_a_failure_leaves_no_images_behind(folder, tmp_path, monkeypatch):
         s4ext.load_data(folder)
     monkeypatch.setattr(cache.shutil, "disk_usage", lambda path: SimpleNamespace(free=10))
     with pytest.raises(s4ext.S4Error, match=r"are free\. Set S4EXT_DATA_CACHE"):
-        s4ext.load_data(folder)
+        s4ext.load_data(folder, on_progress=Mock(side_effect=AssertionError))
     assert {file.suffix for file in (tmp_path / "cache").iterdir()} <= {".lock"}
 
 
@@ -82,7 +125,7 @@ def work(path):
     evaluator = s4ext.Evaluator(supernet, backend="torch", batch_size=256)
     accuracy = evaluator.accuracy([space.largest], data.train)[0]
     data_digest(data)
-    return accuracy, channel_statistics(data.train.images)[0][0]
+    return accuracy, round(channel_statistics(data.train.images)[0][0], 2)
 
 torch.set_num_threads(1)
 work("small.npz")
@@ -102,6 +145,8 @@ def test_a_set_that_memory_cannot_hold_is_trained_on_and_scored(tmp_path):
     for name, count in (("small", 600), ("large", 32_000)):  # 125 MiB
         labels = np.arange(count) % 2
         images = np.broadcast_to((255 * labels).astype(np.uint8)[:, None, None], (count, 64, 64))
+        images = images.copy()
+        images[:, 0, :2] = np.arange(count, dtype=np.uint16).view(np.uint8).reshape(-1, 2)
         np.savez_compressed(tmp_path / name, images=images, labels=labels)
     command = [sys.executable, "-c", WITH_LITTLE_MEMORY]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)

@@ -133,8 +133,8 @@ def cifar(request, tmp_path, monkeypatch):
         return hashlib.md5(pickled).hexdigest()
 
     # A row is an image's red values, then its green, then its blue.
-    batch = {"data": images.transpose(0, 3, 1, 2).reshape(12, -1), key: [2, 0, 1] * 4}
-    for files in ("train_list", "test_list"):
+    for files, own in {"train_list": ~images, "test_list": images}.items():
+        batch = {"data": own.transpose(0, 3, 1, 2).reshape(12, -1), key: [2, 0, 1] * 4}
         monkeypatch.setattr(kind, files, [[n, saved(n, batch)] for n, _ in getattr(kind, files)])
     checksum = saved(kind.meta["filename"], {kind.meta["key"]: ["z", "y", "x"]})
     monkeypatch.setitem(kind.meta, "md5", checksum)

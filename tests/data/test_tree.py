@@ -90,17 +90,13 @@ def test_numbered_folders_count_by_value(tmp_path):
     assert s4ext.load_data(tmp_path).class_names == tuple(map(str, range(12)))
 
 
-def test_missing_splits_are_held_out_in_proportion_and_share_no_image(tmp_path):
+def test_missing_splits_are_held_out_and_share_no_image(tmp_path):
     images = write_images(tmp_path, tree(["bus"], 40) + tree(["train"], 20))
-    with pytest.warns(s4ext.S4Warning, match="6 of its 60 training images are held out"):
+    with pytest.warns(s4ext.S4Warning, match="8 of its 60 training images are held out"):
         data = s4ext.load_data(tmp_path)
-    assert [split.labels.bincount().tolist() for split in data.splits.values()] == [
-        [32, 16],
-        [4, 2],
-        [4, 2],
-    ]
+    assert sum(map(len, data.splits.values())) == 60
     assert classes_by_image(data, "train", "val", "test") == expected_classes(images, parent)
-    assert "6 test (held out)" in repr(data)
+    assert "8 test (held out)" in repr(data)
 
 
 def test_a_run_needs_no_test_split(tmp_path):
@@ -108,7 +104,7 @@ def test_a_run_needs_no_test_split(tmp_path):
     (tmp_path / "tiny.yaml").write_text(tiny.CONFIG)
     with pytest.warns(s4ext.S4Warning, match="held out"):
         result = tiny.run(tmp_path, tmp_path / "out", "explore.iterations=1")
-    assert result["images"] == {"train": 36, "val": 40, "test": 4}
+    assert result["images"] == {"train": 35, "val": 40, "test": 5}
 
 
 def test_a_messy_copy_gives_the_clean_result(tmp_path):
@@ -149,7 +145,8 @@ def test_every_exif_orientation_is_undone(tmp_path, orientation):
     for format in ("PNG", "TIFF", "WEBP"):
         file = encoded(stored.copy(), format, exif=exif, lossless=True)
         write(tmp_path / f"test/a/0.{format}", file)
-    assert np.array_equal(pixels(s4ext.load_data(tmp_path).test), [upright[:, 2:10]] * 3)
+    whole = Image.fromarray(upright).resize((8, 8), Image.Resampling.BICUBIC)
+    assert np.array_equal(pixels(s4ext.load_data(tmp_path).test), [whole] * 3)
 
 
 def test_every_kind_of_grey_file_gives_the_same_pixels(tmp_path):

@@ -172,8 +172,8 @@ def test_the_folder_is_locked_for_as_long_as_a_run_uses_it(job, tmp_path):
 @pytest.mark.parametrize("name", ["journal.jsonl", "result.json"])
 def test_a_newer_format_is_refused_by_name(job, copied, name):
     path = copied / name
-    path.write_text(path.read_text().replace('"format": 1', '"format": 2', 1))
-    assert_refused_untouched(copied, f"{name} has format 2", lambda: tiny.run(job, copied))
+    path.write_text(path.read_text().replace('"format": ', '"format": 9', 1))
+    assert_refused_untouched(copied, f"{name} has format 9", lambda: tiny.run(job, copied))
 
 
 def test_a_damaged_journal_line_is_named(job, copied):

@@ -115,7 +115,7 @@ def test_a_subnet_outside_the_supernet_is_named(change, message):
         (torch.zeros(2, 12, 12, 3, dtype=torch.uint8), r"\[2, 12, 12, 3\]"),
         (torch.zeros(2, 3, 0, 12, dtype=torch.uint8), r"\[2, 3, 0, 12\]"),
         (torch.zeros(2, 3, 12, 12, dtype=torch.int64), "int64"),
-        ([1, 2], "list"),
+        ("cat.jpg", "str"),
     ],
 )
 def test_wrong_images_are_named(images, message):

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
-import weakref
 from collections.abc import Iterator, Mapping
-from tempfile import SpooledTemporaryFile
 from typing import Any
 
 import numpy as np
@@ -13,55 +10,30 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from s4ext.data.cache import Pixels
 from s4ext.data.layouts.split_names import split_called
-from s4ext.data.pixels import DAMAGE, as_picture, channels_first, to_bytes, to_pixels, white_of
+from s4ext.data.pixels import DAMAGE, as_integers, channels_first, white_of
 from s4ext.data.samples import declared_names, image_and_label
-from s4ext.data.shard import Shard, StoredImage, labels_and_names
+from s4ext.data.shard import Shard, labels_and_names
+from s4ext.data.spool import Spool
+from s4ext.data.target import Target
 from s4ext.errors import S4Error
 
-_MAX_BYTES_IN_MEMORY = 2**28
 
-
-def read_datasets(data: Any, channels: int | None, side: int | None) -> dict[str, list[Shard]]:
+def read_datasets(data: Any, target: Target) -> dict[str, list[Shard]]:
     """`data` is one dataset, for training, or a dict from splits to datasets."""
     datasets = data if isinstance(data, Mapping) else {"train": data}
     splits = [split_called(str(key)) for key in datasets]
     if not splits or None in splits or len(set(splits)) < len(splits):
         raise S4Error(f"a dict of datasets has the keys train, val or test, not {list(datasets)}")
     return {
-        str(split): [_shard(f"the {split} dataset", dataset, channels, side)]
+        str(split): [_shard(f"the {split} dataset", dataset, target)]
         for split, dataset in zip(splits, datasets.values(), strict=True)
     }
 
 
-class _Spool:
-    """Images of any sizes, in memory while they are few, and else in a nameless file."""
-
-    def __init__(self, name: str) -> None:
-        self._name, self._shapes, self._digest = name, list[tuple[int, ...]](), hashlib.sha256()
-        self._file = SpooledTemporaryFile(_MAX_BYTES_IN_MEMORY)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-
-    def add(self, pixels: Pixels) -> None:
-        contents = pixels.tobytes()
-        self._file.write(contents)
-        self._digest.update(contents)
-        self._shapes.append(pixels.shape)
-
-    def images(self) -> Iterator[StoredImage]:
-        self._file.seek(0)
-        for channels, height, width in self._shapes:
-            contents = self._file.read(channels * height * width)
-            yield self._name, np.frombuffer(contents, np.uint8).reshape(channels, height, width)
-
-    def version(self) -> list[str]:
-        return [self._digest.hexdigest(), repr(self._shapes)]
-
-
-def _shard(name: str, dataset: Any, channels: int | None, side: int | None) -> Shard:
+def _shard(name: str, dataset: Any, target: Target) -> Shard:
     samples = _samples(dataset)
-    spool, values, whites = _Spool(name), list[Any](), set[int]()
+    spool, values, whites = Spool(name, target), list[Any](), set[int]()
     try:
         for sample in samples:
             image, label = image_and_label(sample, prepared=False)
@@ -70,15 +42,15 @@ def _shard(name: str, dataset: Any, channels: int | None, side: int | None) -> S
                 whites.add(white := white_of(array.dtype, array, "its pixels"))
                 if len(whites) > 1:
                     raise S4Error("its pixels have another scale than earlier ones: give uint8")
-                image = as_picture(to_bytes(array, white))
-            spool.add(to_pixels(image, channels, side and min(side, *image.size)))
+                image = as_integers(array, white)
+            spool.add(image)
             values.append(_array(label))
     except DAMAGE as error:
         raise S4Error(f"{name}, sample {len(values)}: {error}") from error
     if len({value.shape for value in values}) != 1:
         raise S4Error(f"{name} must hold at least one image, and one label for each")
     labels, names = labels_and_names(np.stack(values), declared_names(dataset), name)
-    return Shard(name, labels, names, spool.images, spool.version)
+    return Shard(name, labels, names, spool.images, spool.version, spool.originals())
 
 
 def _samples(dataset: Any) -> Iterator[Any]:

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from s4ext.data.layouts.archive import File
 from s4ext.data.layouts.split_names import SplitIn
-from s4ext.data.pixels import MAX_PIXELS, channels_first, to_bytes, too_large, white_of
+from s4ext.data.pixels import MAX_PIXELS, as_integers, channels_first, too_large, white_of
 from s4ext.data.shard import Shard, StoredImage, labels_and_names
 from s4ext.errors import S4Error, S4Warning
 
@@ -129,7 +129,7 @@ def _shard(images: _Array, labels: _Array, names: tuple[str, ...] | None, white:
 
     def stored() -> Iterator[StoredImage]:
         for chunk in images.chunks():
-            yield from ((name, channels_first(image, name)) for image in to_bytes(chunk, white))
+            yield from ((name, channels_first(image, name)) for image in as_integers(chunk, white))
 
     return Shard(str(labels), numbers, names, stored, images.path.version)
 
