@@ -1,9 +1,10 @@
 """Fused matrix products in Triton. docs/triton.md explains the design."""
+# mypy: disable-error-code="import-untyped, import-not-found"
 
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import triton
@@ -14,13 +15,14 @@ from s4ext.ops.triton_variants import Variant
 
 # A kernel's annotations are its signature, which `argument_types` reads. Triton's own launcher
 # would look at the values instead, and compile again for each size that is 1 or that 16 divides.
-Data = tl.tensor
-Results = tl.tensor
-Floats = tl.tensor
-Size = tl.tensor
-Count = tl.tensor
-Real = tl.tensor
-Rows = tl.tuple
+Data: TypeAlias = tl.tensor
+Results: TypeAlias = tl.tensor
+Floats: TypeAlias = tl.tensor
+Size: TypeAlias = tl.tensor
+Count: TypeAlias = tl.tensor
+Real: TypeAlias = tl.tensor
+# What `_rows` gives.
+Rows: TypeAlias = tl.tuple
 
 _TYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 
