@@ -94,6 +94,7 @@ def _outlier_channels(case):
 def _outlier_that_the_norm_cancels(case):
     case.x[:, 5] = 2000
     gamma, beta = case.pre_norm
+    case.bias, beta[:] = None, 0
     beta[5] = -gamma[5] * (len(gamma) - 1) ** 0.5
 
 
