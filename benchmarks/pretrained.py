@@ -35,7 +35,7 @@ def main() -> None:
 
     pretrained = s4ext.Pretrained(MODEL)
     space = pretrained.space(None, None, **CHOICES)
-    test = s4ext.load_data(options.data, image_size=space.family.image_size, channels=3).test
+    test = s4ext.load_data(options.data, preprocessing=pretrained.preprocessing).test
     if options.images + ORDERING_IMAGES > len(test):
         parser.error(f"{len(test)} images are too few to keep {ORDERING_IMAGES} apart")
     scored = test.read(slice(options.images))

@@ -12,7 +12,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkpoint")
     parser.add_argument("yaml")
-    parser.add_argument("data", help="images of the checkpoint's classes, in the same order")
+    parser.add_argument("data", help="images of the checkpoint's classes")
     parser.add_argument("--params", required=True, help="the budget, such as 6M")
     parser.add_argument("--generations", type=int, default=20)
     parser.add_argument("--population", type=int, default=50)
@@ -22,7 +22,7 @@ def main() -> None:
 
     supernet = s4ext.Supernet.from_autoformer(options.checkpoint, options.yaml).to(options.device)
     space, family = supernet.space, supernet.family
-    data = s4ext.load_data(options.data, image_size=family.image_size, channels=family.in_chans)
+    data = s4ext.load_data(options.data, preprocessing=supernet.preprocessing)
 
     evaluator = s4ext.Evaluator(supernet)
     with evaluator.frozen():

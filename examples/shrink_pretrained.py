@@ -5,6 +5,7 @@ python examples/shrink_pretrained.py google/vit-base-patch16-224 photos/ --param
 
 import argparse
 import math
+from dataclasses import replace
 
 import torch
 
@@ -28,7 +29,8 @@ def main() -> None:
     torch.manual_seed(0)
     pretrained = s4ext.Pretrained(options.model)
     size = options.image_size or pretrained.preprocessing.image_size
-    data = s4ext.load_data(options.data, image_size=size, channels=3)
+    preprocessing = replace(pretrained.preprocessing, image_size=size)
+    data = s4ext.load_data(options.data, preprocessing=preprocessing)
     full, shares = pretrained.limits, (0.5, 0.75, 1)
     space = pretrained.space(
         num_classes=len(data.class_names),

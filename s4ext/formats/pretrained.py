@@ -156,16 +156,16 @@ class Pretrained:
         model = filled(
             lambda: Model(family, Subnet(**limits), preprocessing), features, self._origin
         )
-        inputs = model.to_input(_few(images, family).cpu(), torch.float32)
+        inputs = model.to_input(_few(images, preprocessing).cpu(), torch.float32)
         if not (len(inputs) and inputs.isfinite().all()):
             raise S4Error("ordering needs at least one image, with no NaN or infinity")
         return importance.ordered(model, inputs)
 
 
-def _few(images: Any, family: ViT) -> Tensor:
+def _few(images: Any, preprocessing: Preprocessing) -> Tensor:
     """Evenly spread, since data is often sorted by class."""
     if not isinstance(images, Tensor):
-        images = as_source(images, channels=family.in_chans, image_size=family.image_size)
+        images = as_source(images, preprocessing=preprocessing, labelled=False)
     count = min(len(images), _MOST_IMAGES)
     picked = torch.arange(count) * len(images) // max(count, 1)
     return images.detach()[picked] if isinstance(images, Tensor) else images.read(picked)[0]

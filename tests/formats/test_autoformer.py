@@ -1,9 +1,11 @@
 import json
 from fractions import Fraction
 
+import numpy as np
 import pytest
 import torch
 import yaml
+from PIL import Image
 from safetensors.torch import load_file
 
 import s4ext
@@ -154,6 +156,24 @@ def test_imagenets_classes_have_their_names_and_keep_their_rows(tmp_path):
     assert Supernet.from_autoformer(*write(tmp_path)).class_names is None
     other = write(tmp_path, imagenet_weights(), data_set="INAT")
     assert Supernet.from_autoformer(*other).class_names is None
+
+
+@pytest.mark.parametrize("weights", [imagenet_weights, random_weights])
+def test_training_starts_from_a_checkpoint_with_other_classes(tmp_path, command, weights):
+    checkpoint, config = write(tmp_path, weights())
+    pixels = np.random.default_rng(0).integers(256, size=(60, 12, 12, 3), dtype=np.uint8)
+    for index, picture in enumerate(pixels):
+        folder = tmp_path / "photos" / ("n01443537", "unicorn", "zebra")[index % 3]
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(picture).save(folder / f"{index}.png")
+    start, brief = ("--start", checkpoint, "--space", config), "train={epochs: 1, lr: 1e-12}"
+    status, _, errors = command("train", *start, "--data=photos", "--out=out", "--set", brief)
+    assert status == 0, errors
+    trained = Supernet.load(tmp_path / "out")
+    assert trained.class_names == ("n01443537", "unicorn", "zebra")
+    expected = [1, 0, 340] if weights is imagenet_weights else [0, 0, 0]
+    assert trained.head.bias.tolist() == pytest.approx(expected, abs=1e-6)
+    torch.testing.assert_close(trained.cls_token, weights()["cls_token"][..., :40])
 
 
 def without(name):
