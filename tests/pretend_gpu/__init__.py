@@ -5,22 +5,23 @@ It is switched on by the environment, so that child processes have it too. See d
 
 import json
 import os
-from collections import Counter
+import sys
 from pathlib import Path
 
 from tests import building, emulator
 
 VARIABLE = "S4EXT_PRETEND_GPU"
 IS_ON = VARIABLE in os.environ
+_STARTUP = str(Path(__file__).parent / "startup")
 
 
 def environment(log=None, bugs=None):
     """The variables that give a new Python process the pretend GPU.
 
-    Its launches are appended to `log`. `bugs` maps the start of kernels' names, such as "gemm",
+    Its native calls are appended to `log`. `bugs` maps the start of kernels' names, such as "gemm",
     to one of `emulator.BUGS`.
     """
-    paths = [Path(__file__).parent / "startup", building.ROOT, os.environ.get("PYTHONPATH")]
+    paths = [_STARTUP, building.ROOT, os.environ.get("PYTHONPATH")]
     return {
         VARIABLE: json.dumps({"log": log and str(log), "bugs": bugs or {}}),
         emulator.BUILT_VARIABLE: str(emulator.built()),
@@ -30,15 +31,18 @@ def environment(log=None, bugs=None):
 
 def install():
     """Give this process the pretend GPU that its environment describes, for good."""
-    from tests.pretend_gpu import cuda_module, kernels, tensors
+    from tests.pretend_gpu import clock, cuda_module, kernels, small_benchmarks, tensors
+    from tests.pretend_gpu.startup.after_import import after_import
 
+    if _STARTUP not in sys.path:
+        sys.path.insert(0, _STARTUP)  # Some children get this path in place of PYTHONPATH.
     kernels.configure(**json.loads(os.environ[VARIABLE]))
+    clock.install()
     cuda_module.install()
     tensors.install()
+    after_import("s4ext.benchmark.suite", small_benchmarks.shrink)
 
 
-def launches(log, process=None):
-    """How often each kernel was launched, by the process with that id or by any."""
-    records = map(json.loads, log.read_text().splitlines() if log.exists() else [])
-    own = (record["kernels"] for record in records if process in (None, record["process"]))
-    return sum(map(Counter, own), Counter())
+def native_calls(log):
+    """Each has its "process" id, its "operator", and how often it launched which "kernels"."""
+    return list(map(json.loads, log.read_text().splitlines() if log.exists() else []))

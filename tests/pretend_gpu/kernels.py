@@ -8,6 +8,7 @@ import threading
 import torch
 
 from tests import emulator
+from tests.pretend_gpu import clock
 from tests.pretend_gpu.card import CARD, is_on_card, tensors_in
 
 # The number of leading arguments that an operator reads on the host.
@@ -39,13 +40,14 @@ def launch(name, arguments, keywords):
     if any(map(is_on_card, for_host)) or not all(map(is_on_card, tensors_in(for_card))):
         # The bindings raise this, but to them every tensor here is on the host.
         raise ValueError(f"{name} got a tensor on cpu where it needs one on cuda:0, or the reverse")
-    with _ONE_AT_A_TIME:
+    with _ONE_AT_A_TIME, clock.native_call():
         before = emulator.launch_counts() if _settings["log"] else None
         try:
             return getattr(_emulated(), name)(*arguments, **keywords)
         finally:
             CARD.is_poisoned = emulator.is_poisoned()
             if _settings["log"]:
-                record = {"process": os.getpid(), "kernels": emulator.launch_counts() - before}
+                launched = emulator.launch_counts() - before
+                record = {"process": os.getpid(), "operator": name, "kernels": launched}
                 with open(_settings["log"], "a") as log:
                     log.write(json.dumps(record) + "\n")

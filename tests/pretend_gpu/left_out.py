@@ -8,6 +8,7 @@ _BY_NAME = {
     r"on_the_current_stream": "needs work that is queued on streams",
     r"test_the_limit_is_obeyed_where_it_binds\[cuda.*-(native|auto)-": _SCRATCH,
     r"test_a_gpu_that_is_nearly_full": "would take many minutes over its 8,192 images",
+    r"(change_no_bit|odd_shapes_meet_the_tolerance)\[.*gpu-": _REPEATS,
 }
 
 
@@ -16,7 +17,7 @@ def reason(item):
         if re.search(pattern, item.name):
             return why
     target = getattr(item, "callspec", None) and item.callspec.params.get("target")
-    if not target or target[0] != "gpu":
+    if not isinstance(target, tuple) or target[0] != "gpu":
         return None
     # One type shows whether the evaluator and the families keep their tensors on the device.
     is_operator_test = item.path.parent.name in ("ops", "cuda")

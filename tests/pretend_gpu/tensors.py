@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _device
 
-from tests.pretend_gpu import autocast, generators, kernels, refusals
+from tests.pretend_gpu import autocast, clock, generators, kernels, refusals
 from tests.pretend_gpu.card import (
     CARD,
     DEVICE,
@@ -106,6 +106,7 @@ def _on_card(function, name, arguments, keywords, tensors):
         return function(arguments[0].clone(), force=True)
     if name == "pin_memory" or keywords.get("pin_memory"):
         raise RuntimeError("cannot pin a CUDA tensor: only dense CPU tensors can be pinned")
+    clock.charge(name)
     arguments, keywords = autocast.cast(name, arguments, keywords)
     if tensors:
         refusals.check_types(name, tensors_in([*arguments, *keywords.values()]), keywords)
