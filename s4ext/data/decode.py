@@ -45,7 +45,7 @@ def decode(shards: Sequence[Shard], target: Target, store: Store, report: OnProg
         given = image[1]
         if isinstance(given, np.ndarray) and _is_ready(given, target):
             originals[row] = identity_of(given), *size_of(given)
-            store(row, given)
+            store(row, given.view(np.uint8))
             return
         content, size = _content(image, _DRAFT_SIDE)
         originals[row] = identity_of(content), *size
@@ -185,7 +185,8 @@ def _chunks(images: Iterable[StoredImage]) -> Iterator[list[StoredImage]]:
     chunk, held = [], 0
     for image in images:
         chunk.append(image)
-        held += 0 if image[1] is None else memoryview(image[1]).nbytes
+        contents = image[1]
+        held += contents.nbytes if isinstance(contents, np.ndarray) else len(contents or b"")
         if len(chunk) == _IMAGES_AT_ONCE or held > _BYTES_AT_ONCE:
             yield chunk
             chunk, held = [], 0

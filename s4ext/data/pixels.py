@@ -108,7 +108,7 @@ def _fitted(image: Image.Image, geometry: Geometry, image_size: int) -> Image.Im
     return image.resize((width, height), resampling).crop((left, top, left + side, top + side))
 
 
-def as_picture(pixels: NDArray[np.uint8]) -> Image.Image:
+def as_picture(pixels: NDArray[Any]) -> Image.Image:
     """From [channels, height, width]."""
     return Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
 

@@ -72,8 +72,8 @@ class Saved:
         supernet = self.supernet
         decode = partial(_decoded, supernet.family, target, supernet.class_names, progress)
         if self.format_1:
-            data, seen = self.format_1.load(decode, source, split, seed, supernet.seen)
-            supernet.record_training(seen, None)
+            data, found = self.format_1.load(decode, source, split, seed, supernet.seen)
+            supernet.record_training(found, None)
             return data, True
         images, seen = decode(source), supernet.seen
         if seen is None and target.is_format_1:

@@ -5,6 +5,7 @@ import json
 import resource
 import sys
 import zipfile
+from dataclasses import replace
 
 import pytest
 import torch
@@ -193,3 +194,22 @@ def test_wrong_arguments_are_named(tmp_path):
         with pytest.raises(s4ext.S4Error, match=message):
             export_model(*arguments, overwrite=True)
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("resize", [True, False])
+def test_an_export_has_the_models_geometry(tmp_path, resize):
+    model = tiny_vit()
+    model.preprocessing = replace(model.preprocessing, geometry=s4ext.Geometry("center", 0.8))
+    files = s4ext.export_model(model, tmp_path, ["pt2", "onnx"] if resize else "pt2", resize=resize)
+    config = json.loads(files["config"].read_text())
+    assert s4ext.Preprocessing(**config["preprocessing"]) == model.preprocessing
+    program = torch.export.load(files["pt2"]).module()
+    for size in [(10, 10), (10, 13), (23, 10)]:
+        images = pixels(2, 3, *size)
+        given = images if resize else model.preprocessing.fitted(images).byte()
+        torch.testing.assert_close(program(given), model(images))
+        if resize:
+            (logits,) = onnxruntime.InferenceSession(files["onnx"]).run(
+                None, {"images": given.numpy()}
+            )
+            torch.testing.assert_close(torch.from_numpy(logits), model(images))
