@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -88,7 +89,7 @@ class Preprocessing:
         """`fitted` with no branch on the images' size, so that one trace serves them all."""
         geometry, side = self.geometry, self.resized_side
         height, width = images.shape[-2:]
-        short = torch.sym_min(height, width)
+        short = cast(int, torch.sym_min(height, width))
         if geometry.mode == "square":
             images = _cropped(images, (height - short) // 2, (width - short) // 2, short)
         pixels = images.float().contiguous()
