@@ -39,7 +39,7 @@ def random_boxes(aspects: Floats, min_area: float) -> Floats:
     """
     sides = np.sqrt([1 / aspects, aspects])
     sizes = drawn_sizes(len(aspects), min_area, 1, _MAX_ASPECT) / sides[:, None]
-    fits = (sizes <= 1).all(0)
+    fits = sizes.max(0) <= 1
     size = first_fitting(sizes, fits, np.minimum(_MAX_ASPECT * sides[::-1] / sides, 1))
     place = np.where(fits.any(0), np.random.random(size.shape), 0.5)
     return np.stack([(1 - size) * place, size])
