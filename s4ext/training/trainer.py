@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from s4ext.data import ImageSource, as_source
 from s4ext.errors import S4Error
 from s4ext.evaluation.features import is_keeping_features
 from s4ext.families.front_end import Features
+from s4ext.geometry import WHOLE
 from s4ext.ranks import ALONE, Ranks
 from s4ext.seeding import derive_seed, seeded
 from s4ext.space import Subnet
@@ -25,7 +26,7 @@ from s4ext.space.values import checked_seed
 from s4ext.supernet import Model, Supernet
 from s4ext.training.augment import Augmentation
 from s4ext.training.batches import Batches
-from s4ext.training.crops import Floats
+from s4ext.training.crops import Floats, stored_side
 from s4ext.training.determinism import deterministic
 from s4ext.training.precision import trains_in_bf16
 from s4ext.training.recipe import Recipe, make_recipe
@@ -64,7 +65,7 @@ def train(
     if not isinstance(network, Supernet | Model):
         raise S4Error(f"train needs a Supernet or a Model, not {type(network).__name__}")
     chosen = make_recipe(recipe, settings)
-    seed, source = checked_seed(seed), _source_for(network, data)
+    seed, source = checked_seed(seed), _source_for(network, data, chosen)
     if source.batch_size and "batch_size" not in settings:
         chosen = make_recipe(recipe, settings | {"batch_size": source.batch_size})
     with training(network, source, chosen, seed) as trainer:
@@ -76,7 +77,7 @@ def training(
     network: Supernet | Model, data: Any, recipe: Recipe, seed: int, ranks: Ranks = ALONE
 ) -> Iterator[Trainer]:
     """For a caller that runs the epochs itself."""
-    source = _source_for(network, data)
+    source = _source_for(network, data, recipe)
     network.record_training(source.seen, source.levels)
     modes = {module: module.training for module in network.modules()}
     try:
@@ -90,11 +91,16 @@ def training(
             module.training = mode
 
 
-def _source_for(network: Supernet | Model, data: Any) -> ImageSource:
+def _source_for(network: Supernet | Model, data: Any, recipe: Recipe) -> ImageSource:
+    preprocessing = network.preprocessing
+    # A dataset's pictures must reach the crop whole. A split gives them so when `Batches` asks.
+    if recipe.crops and not isinstance(data, ImageSource):
+        side = stored_side(preprocessing.image_size, recipe.min_crop_area)
+        preprocessing = replace(preprocessing, image_size=side, geometry=WHOLE)
     return as_source(
         data,
         num_classes=network.family.num_classes,
-        preprocessing=network.preprocessing,
+        preprocessing=preprocessing,
         class_names=network.class_names,
         training=True,
     )

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 
@@ -6,6 +8,7 @@ from s4ext.cli.options import load_config
 from s4ext.run.presets import presets
 from s4ext.training.precision import trains_in_bf16
 from s4ext.training.recipe import Recipe, make_recipe
+from tests.run import tiny
 
 
 def test_deits_rate_follows_the_batch_size_unless_it_is_given():
@@ -81,3 +84,15 @@ def test_only_the_presets_for_photographs_mirror_or_fix_their_epochs(name):
     config, is_papers = load_config(name, []), name.startswith("paper-")
     for recipe in (config.train, config.retrain):
         assert recipe.flip == is_papers == (recipe.epochs is not None)
+
+
+def test_the_commands_train_for_the_steps_asked_for(command, tmp_path):
+    """The 192 images make 6 batches."""
+    job = tiny.write_job(tmp_path)
+    train = "train={min_epochs: 1, min_steps: 20, batch_size: 32, lr: 1e-2}"
+    retrain = "retrain={min_epochs: 1, min_steps: 30, batch_size: 32, lr: 1e-2}"
+    result = tiny.run(job, job / "run", train, retrain, "explore.warm_start=true")
+    first, *warm, final = (len(each["loss"]) for each in result["training"])
+    assert (first, set(warm), final) == (4, {2}, 5)
+    arguments = ["tiny.yaml", "--data", "data", "--set", train, "--out", "alone", "--json"]
+    assert len(json.loads(command("train", *arguments)[1])["epochs"]) == 4
