@@ -1,5 +1,6 @@
 """A run's progress on standard error."""
 
+import threading
 import time
 from datetime import timedelta
 from typing import Self
@@ -24,7 +25,14 @@ class _Log:
         self._task, self._console = task, console
         self._first: tuple[float, int] | None = None
         self._written_at, self._tenths = time.monotonic(), 0
+        self._began, self._ended = self._written_at, threading.Event()
         self._write("begins")
+        self._watcher = threading.Thread(target=self._break_silences, daemon=True)
+        self._watcher.start()
+
+    def close(self) -> None:
+        self._ended.set()
+        self._watcher.join()
 
     def advance(self, done: int, total: int | None) -> None:
         if not total or done >= total:
@@ -39,6 +47,12 @@ class _Log:
             left = timedelta(seconds=round((now - began) * (total - done) / (done - first)))
             self._write(f"{100 * done // total}%, about {left} left")
             self._written_at, self._tenths = now, tenths
+
+    def _break_silences(self) -> None:
+        """One evaluator call may take an hour, and reports nothing meanwhile."""
+        while not self._ended.wait(_MOST_SECONDS_BETWEEN_LINES):
+            if (now := time.monotonic()) - self._written_at > 1.5 * _MOST_SECONDS_BETWEEN_LINES:
+                self._write(f"goes on, after {timedelta(seconds=round(now - self._began))}")
 
     def _write(self, state: str) -> None:
         self._console.print(f"{self._task:{_LABEL_WIDTH}} {state}", soft_wrap=True)
@@ -104,6 +118,8 @@ class Bars(Progress):
     def _close(self, finished: bool = True) -> None:
         if self._bar is None:
             return
+        if self._log:
+            self._log.close()
         if finished:
             self._bar.update(self._bar.task_ids[0], completed=1, total=1)
         self._bar.stop()

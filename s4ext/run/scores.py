@@ -85,7 +85,7 @@ class JournalledScorer(MetricScorer):
         measure = self._scorer.correct if field == "marks" else self._scorer.losses
         with ranks.together():
             own = measure(subnets, indices[ranks.share(len(indices))])
-        values = np.concatenate(ranks.gathered(own), axis=1)
+        values: NDArray[Any] = np.concatenate(ranks.gathered(own), axis=1)
         # Racing picks its images to be hard, so the mean of a slice is no score at all.
         is_full = len(np.unique(indices)) == len(indices) == self.num_images
         means = values.mean(axis=1, dtype=np.float64).tolist() if is_full else None

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import threading
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
@@ -79,3 +80,12 @@ def test_a_log_gets_progress_while_a_task_runs(capsys, monkeypatch, seconds, ste
     assert first.split() == ["Train", "begins"] and lines <= len(later) <= 1.1 * lines
     if steps == 200:
         assert later[4].split(maxsplit=1) == ["Train", "50%, about 0:01:40 left"]
+
+
+def test_a_log_is_not_silent_through_one_long_call(monkeypatch):
+    monkeypatch.setattr(bars, "_MOST_SECONDS_BETWEEN_LINES", 0.01)
+    written = threading.Event()
+    monkeypatch.setattr(bars._Log, "_write", lambda _, state: "goes on" in state and written.set())
+    with bars.Bars() as progress:
+        progress.advance("Measure gradient 1")
+        assert written.wait(60)

@@ -98,3 +98,6 @@ def test_a_result_with_no_accuracy_by_class_is_still_summed_up(command, tmp_path
     shutil.copytree(Path(__file__).parents[1] / "stored/format-1", tmp_path, dirs_exist_ok=True)
     status, out, _ = command("run", "finished/config.yaml", "--out", "finished")
     assert status == 0 and re.search(r"Test accuracy +75% ±12", out) and "Balanced" not in out
+    Path("finished/result.json").unlink()
+    status, out, err = command("run", "finished/config.yaml", "--out", "finished")
+    assert status == 0 and "Balanced" in out and "Retrain the winner   already done" in err
