@@ -50,7 +50,7 @@ def _unwritten(
 
 
 def _dotted(settings: dict[str, Any]) -> dict[str, Any]:
-    dotted = {}
+    dotted: dict[str, Any] = {}
     for key, value in settings.items():
         inner = value if isinstance(value, dict) else {}
         dotted |= {f"{key}.{name}": own for name, own in inner.items()} or {key: value}

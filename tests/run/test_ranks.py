@@ -33,6 +33,7 @@ from tests.run.processes import (
     signal_in_stage,
     start_ranks,
 )
+from tests.run.test_delivery import SPOILT
 from tests.run.test_starts import BRIEF, FAMILIES
 
 
@@ -88,11 +89,24 @@ def test_ranks_mark_every_image_as_one_process_does(job, finished, tmp_path, cou
     (tmp_path / "rank0").mkdir()
     out = shutil.copytree(finished[0], tmp_path / "rank0/out")
     lines = (out / "journal.jsonl").read_text().splitlines(keepends=True)
-    (out / "journal.jsonl").write_text("".join(line for line in lines if '"marks"' not in line))
+    kept = (line for line in lines if json.loads(line)["kind"] not in ("scores", "search"))
+    (out / "journal.jsonl").write_text("".join(kept))
     (out / "result.json").unlink()
     assert_all_succeed(run_ranks([run_command(job)] * count, tmp_path))
     assert marks(out) == marks(finished[0]) and marks(out)
     assert tiny.untimed(result_in(out.parent)) == tiny.untimed(finished[1])
+
+
+def test_ranks_score_by_loss_and_deliver_inherited_weights(job, tmp_path):
+    overrides = [*SPOILT, "search.metric=loss"]
+    assert_all_succeed(
+        run_ranks([run_command(job, *(f"--set={o}" for o in overrides))] * 2, tmp_path)
+    )
+    best, val = result_in(tmp_path / "rank0")["best"], s4ext.load_data(job / "data").val
+    logits = s4ext.load_model(tmp_path / "rank0/out")(val.images)
+    loss = torch.nn.functional.cross_entropy(logits, val.labels).item()
+    assert best["weights"] == "inherited" and not list((tmp_path / "rank1").iterdir())
+    assert best["validation"]["inherited"]["score"] == pytest.approx(-loss, abs=1e-5)
 
 
 def torchrun(folder, command):
