@@ -4,7 +4,7 @@ Only candidates that may become parents, or lie on the Pareto front, need a full
 find them cheaply:
 
 - Good subnets agree on most images, and those images tell them apart least. So the images on which
-  the best finishers so far disagree come first.
+  the best finishers so far disagree tend to come first.
 - After each slice a paired test stops the candidates that should finish outside the places, and
   behind one that is no larger.
 """
@@ -123,34 +123,30 @@ class Race:
 
 
 class _Forecast:
-    """Pairs a candidate, image by image, with the panel's average."""
+    """Pairs a candidate, image by image, with the panel's average.
+
+    The images come in a random order that favours contested ones (priority sampling). Taking only
+    those would misjudge a small subnet, which errs on other images than the panel does.
+    """
 
     def __init__(self, panel: NDArray[Any], weights: Floats, shuffled: NDArray[np.int64]) -> None:
         self._average, self._weights = panel.mean(axis=0, dtype=np.float64), weights
-        if panel.dtype == np.bool_:
-            right = panel.sum(axis=0)
-            contested, self._spread = right * (len(panel) - right), _disagreement(panel)
-        else:
-            # A less confident subnet gains where losses are high and pays elsewhere, so only a
-            # random slice speaks for the rest.
-            contested = self._spread = np.ones(len(weights))
-        self.order = shuffled[np.argsort(-(weights * contested)[shuffled], kind="stable")]
+        self._spreads = weights * np.sqrt(_disagreement(panel) if panel.dtype == np.bool_ else 1)
+        self._priorities = self._spreads * len(weights) / (np.argsort(shuffled) + 1)
+        self.order = np.argsort(-self._priorities, kind="stable")
 
     def after(self, values: NDArray[Any], images: int) -> tuple[Floats, Floats]:
         """Each total and its standard error, from the first `images` of the order."""
-        seen, unseen, weights = self.order[:images], self.order[images:], self._weights
-        if not len(unseen):
-            return weighted_sums(values, weights), np.zeros(len(values))
-        differences = (values[:, seen] - self._average[seen]) * weights[seen]
-        # The rest is measured against the slice by its disagreement, not by its images.
-        lead, noise = (
-            own[unseen].sum() / own[seen].sum()
-            for own in (weights * self._spread, weights**2 * self._spread)
-        )
+        if images == len(self.order):
+            return weighted_sums(values, self._weights), np.zeros(len(values))
+        seen = self.order[:images]
+        chances = np.minimum(self._spreads[seen] / self._priorities[self.order[images]], 1)
+        # An image stands for those like it that were not drawn.
+        counts = self._weights[seen] / chances
+        differences, noise = values[:, seen] - self._average[seen], counts**2 * (1 - chances)
+        totals = (self._average * self._weights).sum() + (differences * counts).sum(axis=1)
         # One more difference than was seen: agreeing so far does not prove agreeing everywhere.
-        squares = np.square(differences).sum(axis=1) + weights[unseen].max() ** 2
-        totals = (self._average * weights).sum() + differences.sum(axis=1) * (1 + lead)
-        return totals, np.sqrt(squares * (lead**2 + noise))
+        return totals, np.sqrt((np.square(differences) * noise).sum(axis=1) + noise.max())
 
 
 def _disagreement(panel: NDArray[np.bool_]) -> Floats:

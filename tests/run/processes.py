@@ -113,7 +113,7 @@ def signal_in_stage(number, stage, call):
     Clock.__init__ = lambda self: clocks.append(self) or begin(self)
     job = sys.modules["s4ext.run.job"]
     owner, name = {
-        "load_data": (job, "load_for"),
+        "load_data": (job, "load_for_run"),
         "train_supernets": (Trainer, "_step"),
         "retrain": (Trainer, "_step"),
     }.get(stage, (job.JournalledScorer, "_measure"))

@@ -11,6 +11,7 @@ from torch.nn.functional import cross_entropy
 
 import s4ext
 from s4ext.cli.output import by_class_sections, print_sections
+from s4ext.run.digits import percent
 from tests.data.parquet_files import noise, write_split
 from tests.report.pages import Scatter, part, report, rows, text
 from tests.run import tiny
@@ -100,7 +101,7 @@ def test_the_summary_and_the_report_show_the_classes_and_the_metric(run, command
     assert sorted(row[:3] for row in rows(part(page, "by-class"))[1:]) == expected
     assert status == 0 and all(re.search(" +".join(row), out) for row in expected)
     for shown in (" ".join(out.split()), text(page)):
-        assert f"Balanced accuracy {test['balanced_accuracy']:.0%} ±" in shown
+        assert f"Balanced accuracy {percent(test['balanced_accuracy'], 100)} ±" in shown
         assert "the commonest class, common, scores 70%, or 33% balanced" in shown
         assert not re.search(r"\.\d+% [^o]", shown)
     factor = -1 if result["metric"] == "loss" else 100

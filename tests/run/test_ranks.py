@@ -151,7 +151,10 @@ def test_each_family_runs_and_only_the_first_rank_writes(job, tmp_path, name):
         "train={recipe: deit, epochs: 2, batch_size: 94}",
     ]
     command = run_command(job, *(f"--set={override}" for override in overrides))
-    assert_all_succeed(run_ranks([command] * 2, tmp_path))
+    ends = run_ranks([command] * 2, tmp_path)
+    # So brief a training may end at chance, which the first rank alone reports.
+    failed = result_in(tmp_path / "rank0")["failure"]
+    assert [status for status, _ in ends] == [2 if failed else 0, 0], ends
     test = s4ext.load_data(job / "data").test
     hits = s4ext.load_model(tmp_path / "rank0/out")(test.images).argmax(1) == test.labels
     assert result_in(tmp_path / "rank0")["best"]["test_accuracy"] == hits.double().mean()

@@ -11,7 +11,7 @@ SPACE = plain_space()
 BUDGET = Budget(params=size(SPACE.family, SPACE.center) * 1.1)
 
 
-@pytest.mark.parametrize(("churn", "most_work"), [(0.12, 0.2), (0.25, 0.35), (0.4, 0.45)])
+@pytest.mark.parametrize(("churn", "most_work"), [(0.12, 0.4), (0.25, 0.55), (0.4, 0.65)])
 def test_an_equal_winner_for_a_fraction_of_the_work(churn, most_work):
     """The last generation's subnets disagree on about 5%, 10% and 15% of the images."""
     losses, wrongly_dropped = [], 0
