@@ -13,10 +13,12 @@ from benchmarks.compare import statistics, tables, trials
 from benchmarks.compare.__main__ import STUDIES, main
 from benchmarks.compare.schedule import Schedule
 from benchmarks.compare.store import Work
+from s4ext import load_data, load_model
 from s4ext.cli.options import load_config
 from s4ext.run.preparation import set_up
 from s4ext.run.progress import Progress
 from tests.run import tiny
+from tests.run.test_job import accuracy
 
 SETTINGS = ["space.embed_dim=[16, 24]", "budget.params=8k", "retrain.epochs=1"]
 
@@ -54,8 +56,11 @@ def test_fixed_is_a_run_with_all_of_the_others_training(job, found, tmp_path):
     (ours,) = found["methods"]["fixed"]
     best = tiny.run(job, tmp_path, *SETTINGS, "explore.method=fixed", "train.epochs=6")["best"]
     assert ours["epochs"] == 6 >= max(runs[0]["epochs"] for runs in found["methods"].values())
-    for key in ("subnet", "params", "macs", "inherited_accuracy", "test_accuracy"):
+    for key in ("subnet", "params", "macs", "inherited_accuracy"):
         assert ours["winner"][key] == best[key], key
+    # The study is of retrained models, whichever weights a run delivers.
+    model = load_model(tmp_path / "retrained" if best["weights"] == "inherited" else tmp_path)
+    assert ours["winner"]["test_accuracy"] == accuracy(model, load_data(job / "data").test)
 
 
 @pytest.mark.parametrize("method", ["s4", "s3"])

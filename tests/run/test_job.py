@@ -71,8 +71,9 @@ def test_retraining_starts_from_scratch_unless_asked_to_fine_tune(job, tmp_path,
     assert torch.allclose(model.head.weight, inherited.head.weight, atol=1e-6) is finetune
 
 
-def test_the_journal_gives_an_accuracy_only_for_all_images(job, finished):
-    folder, result = finished
+def test_the_journal_gives_an_accuracy_only_for_all_images(job, tmp_path):
+    folder = tmp_path
+    result = tiny.run(job, folder, "explore.iterations=0", "train.epochs=1", "search.population=20")
     records = journal(folder, "scores")
     assert {record["stage"] for record in records if record["split"] == "test"} == {"test"}
     for record in records:
