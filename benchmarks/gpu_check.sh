@@ -1,4 +1,5 @@
 #!/usr/bin/env bash
-# Builds offline, runs the GPU tests, compute-sanitizer and the benchmarks. See gpu_check.py.
+# Builds offline, and runs the main job, the GPU tests and the benchmarks. See docs/gpu-checks.md.
 set -euo pipefail
-exec "${PYTHON:-python3}" "$(dirname "$0")/gpu_check.py" "$@"
+PYTHONPATH=$(realpath "$(dirname "$0")/..")${PYTHONPATH:+:$PYTHONPATH} \
+  exec "${PYTHON:-python3}" -m benchmarks.gpu_check "$@"

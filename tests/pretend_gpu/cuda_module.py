@@ -14,7 +14,7 @@ from tests.pretend_gpu.card import CARD, TOTAL_BYTES, names_card
 
 _EMULATED = emulator.Card()
 _PROPERTIES = SimpleNamespace(
-    name="Pretend GPU",
+    name="Pretend GPU (its times mean nothing)",
     major=_EMULATED.capability,
     minor=0,
     multi_processor_count=_EMULATED.multiprocessors,

@@ -95,7 +95,7 @@ def test_bench(tmp_path):
     rows = ["small-one", "small-random", "small-random-graphed", "small-relative", "cifar-mlp"]
     ended = fashion.s4ext(tmp_path, "bench", *rows, "--device", "cuda", "--rounds", 1, "--json")
     report = ended.json()
-    assert report["machine"]["device"] == "Pretend GPU" and kernels(ended.calls) >= KERNELS
+    assert "Pretend GPU" in report["machine"]["device"] and kernels(ended.calls) >= KERNELS
     assert [row["name"] for row in report["rows"] if row["ratio"] > 0] == rows
 
 

@@ -84,3 +84,9 @@ def test_under_auto_a_faulting_kernel_costs_one_warning(job, tmp_path, bug, caus
     assert "fused_mlp" in kernels(ended.probed) - kernels(ended.calls)
     assert "attention" in kernels(ended.calls)
     assert check_run(job, tmp_path)["backend"] == "mixed-cuda"
+
+
+def test_doctor_names_a_faulting_kernel(tmp_path):
+    ended = fashion.s4ext(tmp_path, "doctor", bugs={"depthwise": "illegal address"})
+    assert ended.status == 1 and "Traceback" not in ended.output, ended.output
+    assert re.search(r"depthwise on cuda:0.*illegal memory access", ended.output), ended.output
