@@ -30,7 +30,7 @@ def check_run(job, folder):
     """The result of a run that learned, and whose every full score is the CPU's."""
     result = json.loads((folder / "out/result.json").read_text())
     best, data = result["best"], s4ext.load_data(job / "data")
-    assert f"{best['test_accuracy']:.1%}"[:-2] in (folder / "out/report.html").read_text()
+    assert f"{best['params']:,} parameters" in (folder / "out/report.html").read_text()
     scored = [record for record in tiny.journal(folder / "out", "scores") if record["accuracy"]]
     inherited = [record for record in scored if record["weights"].startswith("supernets")]
     assert {record["split"] for record in inherited} == {"val", "test"}
