@@ -11,6 +11,7 @@ import json
 from collections.abc import Iterator
 from functools import partial
 from statistics import median
+from typing import Any
 
 import torch
 
@@ -19,14 +20,18 @@ from s4ext.devices import named_device
 from s4ext.evaluation.plan import StepTable
 from s4ext.evaluation.timing import seconds
 
-SUBNETS, ROUNDS = 300, 15
+SUBNETS, ROUNDS = 300, 25
 
 
 def spaces() -> Iterator[tuple[str, s4ext.SearchSpace]]:
     """As many choices and blocks as the `small`, `cifar` and `swin` workloads have."""
     vit, ratios = s4ext.ViT(image_size=4, patch_size=4, num_classes=10, head_dim=8), (1, 2, 3)
     for name, depths in (("small", (12, 13, 14)), ("cifar", (5, 6, 7))):
-        choices = {"embed_dim": (8, 16, 24), "depth": depths, "num_heads": (1, 2, 3)}
+        choices: dict[str, Any] = {
+            "embed_dim": (8, 16, 24),
+            "depth": depths,
+            "num_heads": (1, 2, 3),
+        }
         yield name, s4ext.SearchSpace(vit, **choices, mlp_ratio=ratios)
     swin = s4ext.Swin(image_size=4, num_classes=10, num_heads=(1, 1, 1, 1))
     yield "swin", s4ext.SearchSpace(swin, embed_dim=(1, 2, 3), depth=(4, 6, 8), mlp_ratio=ratios)
@@ -38,7 +43,12 @@ def measure(space: s4ext.SearchSpace, backend: str, device: torch.device) -> dic
     data = torch.randn(1, 3, 4, 4, device=device), torch.zeros(1, dtype=torch.int64, device=device)
     work = partial(s4ext.Evaluator(supernet, backend=backend).accuracy, subnets, data)
     first, *later = (1e6 * seconds(work, device) / steps for _ in range(1 + ROUNDS))
-    return {"steps": steps, "first_call_us": first, "later_calls_us": median(later)}
+    return {
+        "steps": steps,
+        "first_call_us": first,
+        "median_us": median(later),
+        "fastest_us": min(later),
+    }
 
 
 def main() -> None:
@@ -53,8 +63,8 @@ def main() -> None:
         for backend in ("native", "torch")
     ]
     line = (
-        "{space:6} {backend:7} {steps:6,} steps: {later_calls_us:6.1f} µs each, "
-        "and {first_call_us:6.1f} in the first call"
+        "{space:6} {backend:7} {steps:6,} steps: {median_us:6.1f} µs each "
+        "(fastest {fastest_us:.1f}), and {first_call_us:6.1f} in the first call"
     )
     print(json.dumps({"rows": rows}) if arguments.json else "\n".join(map(line.format_map, rows)))
 

@@ -46,7 +46,7 @@ def _arguments() -> argparse.Namespace:
     add(
         "--fetch-wheels",
         nargs="?",
-        const="pydantic,pillow-heif",
+        const="pydantic,pi-heif",
         metavar="PACKAGE,...",
         help="only download what an offline host lacks into wheels/, by default %(const)s",
     )

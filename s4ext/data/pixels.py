@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+from pi_heif import register_heif_opener
 from PIL import Image, ImageOps
-from pillow_heif import register_heif_opener
 
 from s4ext.data.levels import FULL_RANGE, Deep, deep_values, is_deep, scaled
 from s4ext.data.target import Target

@@ -129,7 +129,7 @@ class StepTable:
         ]
         reads_only = np.array([*reads, [False, False]])
         flags, enough = np.zeros(self._rows.shape, np.bool_), np.zeros(len(self), np.bool_)
-        for place in reversed(range(self._rows.shape[1])):
+        for place in reversed(range(np.size(self._rows, 1))):
             numbers = self._rows[:, place]
             flags[:, place] = enough & is_branch[numbers]
             enough = reads_only[numbers, flags[:, place].astype(np.intp)]

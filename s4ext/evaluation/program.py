@@ -75,7 +75,7 @@ class Routines:
             if isinstance(error, RuntimeError) and is_out_of_memory(error):
                 raise
             return None
-        reads = list(map(self._number, [*(side for side, _ in sides), *routine.weights]))
+        reads = [self._number(side) for side, _ in sides] + list(map(self._number, routine.weights))
         bindings = [len(routine.outputs), len(reads), *reads]
         code = np.zeros((3, len(bindings) + routine.code.shape[1]), np.int64)
         code[:2, len(bindings) :] = routine.code

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from s4ext.ops.operands import Layer, Norm, RelativePositions, Windows, align_rows
@@ -57,16 +58,18 @@ class BlasOperators(PyTorchOperators):
 
         Each is [rows, width]. The multiplication adds to what its output already holds.
         """
-        start, weight = sizes[0], layer.weight[:width].T
+        start = sizes[0]
+        first = inner if len(sizes) == 1 else inner[:, :start]
         if residual is None:
-            base = _affine(inner[:, :start], layer, width)
+            base = _affine(first, layer, width)
         elif layer.bias is None:
-            base = torch.addmm(residual, inner[:, :start], weight[:start])
+            base = torch.addmm(residual, first, layer.weight[:width, :start].t())
         else:
-            base = (residual + layer.bias[:width]).addmm_(inner[:, :start], weight[:start])
+            base = (residual + layer.bias[:width]).addmm_(first, layer.weight[:width, :start].t())
         sums = [base]
         for size in sizes[1:]:
-            sums.append(torch.addmm(base, inner[:, start:size], weight[start:size]))
+            further = layer.weight[:width, start:size].t()
+            sums.append(torch.addmm(base, inner[:, start:size], further))
             # In 16 bits a chain of rounded sums would drift, so each starts from the first.
             if inner.dtype.itemsize > 2:
                 base, start = sums[-1], size
@@ -111,7 +114,7 @@ class BlasOperators(PyTorchOperators):
             packed = self.linear(x, qkv, features, norm=norm)
             mixed = mix_heads(packed, heads, queries=queries, relative=relative)
         sizes = [each * head_dim for each in num_heads]
-        return self._outputs(x[:, :queries], mixed, sizes, proj, add_input)
+        return self._outputs(x[:, :queries] if queries else x, mixed, sizes, proj, add_input)
 
     def _outputs(
         self, x: Tensor, inner: Tensor, sizes: Sequence[int], layer: Layer, add_input: bool
@@ -122,10 +125,8 @@ class BlasOperators(PyTorchOperators):
 
 
 def _affine(rows: Tensor, layer: Layer, out_features: int) -> Tensor:
-    weight = layer.weight[:out_features, : rows.shape[1]].T
-    if layer.bias is None:
-        return rows @ weight
-    return torch.addmm(layer.bias[:out_features], rows, weight)
+    bias = None if layer.bias is None else layer.bias[:out_features]
+    return F.linear(rows, layer.weight[:out_features, : rows.shape[1]], bias)
 
 
 def _mix_for_first_token(tokens: Tensor, qkv: Layer, heads: int, head_dim: int) -> Tensor:

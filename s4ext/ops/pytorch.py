@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -83,11 +84,12 @@ def fused_attention(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, scale: float | None = None
 ) -> Tensor:
     """On [batch, heads, tokens, head_dim]. PyTorch's GPU kernels put the batch on a grid's side."""
+    attend = partial(F.scaled_dot_product_attention, scale=scale)
     if not q.is_cuda or q.shape[0] <= MAX_GRID_SIDE:
-        return F.scaled_dot_product_attention(q, k, v, bias, scale=scale)
+        return attend(q, k, v, bias)
     operands = [q, k, v] if bias is None else [q, k, v, bias.expand(len(q), -1, -1, -1)]
     parts = zip(*(each.split(MAX_GRID_SIDE) for each in operands), strict=True)
-    return torch.cat([F.scaled_dot_product_attention(*part, scale=scale) for part in parts])
+    return torch.cat([attend(*part) for part in parts])
 
 
 def mix_heads(

@@ -5,6 +5,7 @@ import zlib
 from io import BytesIO
 
 import numpy as np
+import pillow_heif
 import pytest
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
@@ -127,13 +128,16 @@ def test_a_network_keeps_the_levels_that_it_trained_on(tmp_path, monkeypatch):
 
 
 def test_heic_is_read_upright(tmp_path):
-    from s4ext.data import pixels as _  # noqa: F401 - it lets Pillow write HEIC too
+    def heic(picture, **options):
+        file = BytesIO()
+        pillow_heif.from_pillow(picture).save(file, quality=95, **options)
+        return file.getvalue()
 
     smooth = Image.fromarray(noise(1, side=2)[0]).resize((64, 64), Image.Resampling.BILINEAR)
     turned = Image.Exif()
     turned[0x0112] = 6
-    write(tmp_path / "test/a/0.heic", encoded(smooth, "HEIF", quality=95))
-    file = encoded(smooth.rotate(90), "HEIF", quality=95, exif=turned.tobytes())
+    write(tmp_path / "test/a/0.heic", heic(smooth))
+    file = heic(smooth.rotate(90), exif=turned.tobytes())
     write(tmp_path / "test/a/1.HEIC", file)
     errors = np.abs(pixels(s4ext.load_data(tmp_path).test) - np.asarray(smooth, float))
     assert errors.shape[0] == 2 and errors.mean((1, 2, 3)).max() < 3
