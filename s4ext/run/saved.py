@@ -33,7 +33,7 @@ _SUPERNET_FILE = Path(files.SUPERNET).name
 class Saved:
     supernet: Supernet
     settings: dict[str, Any]
-    """The data, seed and budget that it was trained with, if an s4ext command trained it."""
+    """The data, seed, budget and search metric of the s4ext command that trained it, if any."""
     format_1: Format1Record | None = None
     is_autoformers: bool = False
 
@@ -170,4 +170,7 @@ def _settings(folder: Path) -> dict[str, Any]:
     stored = read_settings(str(path)) if path.is_file() else {}
     if not {"format", "data", "seed", "budget"} <= stored.keys():
         return {}
-    return {name: stored[name] for name in ("format", "data", "seed", "budget")}
+    settings = {name: stored[name] for name in ("format", "data", "seed", "budget")}
+    search = stored.get("search")
+    metric = search.get("metric", "accuracy") if isinstance(search, dict) else "accuracy"
+    return settings if metric == "accuracy" else settings | {"search": {"metric": metric}}
