@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import tempfile
+import zipfile
 from pathlib import Path
 
 import pyarrow as pa
@@ -285,3 +286,129 @@ def test_a_split_may_lack_the_column_of_a_class(tmp_path):
     write(tmp_path / "train/_classes.csv", FORMS["one-hot"])
     write(tmp_path / "valid/_classes.csv", table("image_id,bee", "{f},1"))
     assert read_labels(tmp_path)["val"] == expected("valid/", classes=["bee"] * 12)
+
+
+def workbook(**sheets):
+    """The fewest parts that make an .xlsx file, from CSV text."""
+    relation = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
+
+    def cell(value):
+        if value.isdecimal():
+            return f"<c><v>{int(value)}</v></c>"
+        return f'<c t="inlineStr"><is><t>{value}</t></is></c>'
+
+    def relations(kind, targets):
+        each = (f'<Relationship Id="{t}" Type="{relation}/{kind}" Target="{t}"/>' for t in targets)
+        return f"<Relationships>{''.join(each)}</Relationships>"
+
+    listed = "".join(f'<sheet name="{name}" r:id="{name}.xml"/>' for name in sheets)
+    with zipfile.ZipFile(contents := io.BytesIO(), "w") as file:
+        file.writestr("_rels/.rels", relations("officeDocument", ["xl/workbook.xml"]))
+        book = f'<workbook xmlns:r="{relation}"><sheets>{listed}</sheets></workbook>'
+        file.writestr("xl/workbook.xml", book)
+        parts = [f"{name}.xml" for name in sheets]
+        file.writestr("xl/_rels/workbook.xml.rels", relations("worksheet", parts))
+        for part, text in zip(parts, sheets.values(), strict=True):
+            rows = (f"<row>{''.join(map(cell, row.split(',')))}</row>" for row in text.split())
+            file.writestr(
+                f"xl/{part}", f"<worksheet><sheetData>{''.join(rows)}</sheetData></worksheet>"
+            )
+    return contents.getvalue()
+
+
+PAIRS = list(zip(NAMES, CLASSES, strict=True))
+IN_CLASSES = [f"{c}/{f}" for f, c in PAIRS]
+DOCUMENTS = {
+    "names.xlsx": workbook(notes="by,me", labels=PLAIN),
+    "numbers.xlsx": workbook(labels=FORMS["zeros lost"]),
+    "object.json": json.dumps(dict(PAIRS), indent=1),
+    "objects.json": json.dumps({f: {"width": 8, "label": c} for f, c in PAIRS}),
+    "pairs.json": json.dumps({"labels": PAIRS}),
+    "records.json": json.dumps({"version": 1, "all": [{"image": f, "label": c} for f, c in PAIRS]}),
+}
+
+
+@pytest.mark.parametrize("name", DOCUMENTS)
+def test_workbooks_and_json_objects_are_tables_too(tmp_path, name):
+    images_in(tmp_path, "flat/images")
+    touch(tmp_path / "sorted", [f"{('day', 'night')[n % 2]}/{f}" for n, f in enumerate(NAMES)])
+    for folder in ("flat", "sorted"):
+        write(tmp_path / folder / name, DOCUMENTS[name])
+        write(tmp_path / folder / f"~${name}", "Excel's lock")
+    assert read_labels(tmp_path / "flat") == {"train": expected("images/")}
+    with pytest.raises(s4ext.S4Error, match=f"day and night, or .* in .*{name}"):
+        read_labels(tmp_path / "sorted")
+
+
+@pytest.mark.parametrize(
+    ("name", "contents", "message"),
+    [
+        ("a.xlsx", workbook(train=PLAIN, test=PLAIN), "the sheets train and test"),
+        ("a.xlsx", b"PK", "could hold labels, and cannot be read"),
+        ("a.csv", FORMS["one-hot"].replace("0,0,1", "0,0,0"), "line 4 has 0 for every class"),
+    ],
+    ids=["two sheets", "damaged", "a class with no column"],
+)
+def test_labels_are_not_passed_over_in_silence(tmp_path, name, contents, message):
+    images_in(tmp_path, "images")
+    write(tmp_path / name, contents)
+    with pytest.raises(s4ext.S4Error, match=message):
+        read_labels(tmp_path)
+
+
+LAST = range(9, 12)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "meta/train.txt": table("", "{c}/{n:03}", range(9)),
+            "meta/test.txt": table("", "{c}/{n:03}", LAST),
+        },
+        {"test.csv": table("file", "{f}", LAST)},
+        {"test.csv": table("file,label", "{f},{c}", LAST)},
+        {"a.csv": table("file,split", "{f},train", range(9)) + table("", "{f},test", LAST)},
+        {
+            "a.csv": table("file,label,is_training", "{f},{c},1", range(9))
+            + table("", "{f},{c},0", LAST)
+        },
+        {"a.csv": table("file,label,test", "{f},{c},0", range(9)) + table("", "{f},{c},1", LAST)},
+    ],
+)
+def test_lists_give_class_folders_their_splits(tmp_path, files):
+    touch(tmp_path / "images", IN_CLASSES)
+    for name, text in files.items():
+        write(tmp_path / name, text)
+    truth = [(f"images/{path}", c) for path, c in zip(IN_CLASSES, CLASSES, strict=True)]
+    assert read_labels(tmp_path) == {"train": dict(truth[:9]), "test": dict(truth[9:])}
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"info.csv": table("file,format", "{f},JPEG")},
+        {"info.xlsx": workbook(all=PLAIN)},
+        {"counts.json": json.dumps({n: n % 2 for n in range(12)})},
+        {"test.txt": table("", "{n}", LAST)},
+        {"train1.txt": table("", "{f}", LAST), "test2.txt": table("", "{f}", LAST)},
+    ],
+)
+def test_other_files_leave_class_folders_as_they_are(tmp_path, files):
+    touch(tmp_path, IN_CLASSES)
+    for name, text in files.items():
+        write(tmp_path / name, text)
+    assert read_labels(tmp_path) == {"train": dict(zip(IN_CLASSES, CLASSES, strict=True))}
+
+
+@pytest.mark.parametrize(
+    ("others", "message"),
+    [
+        (["all/ant/1.jpg", "all/bee/1.jpg"], "a copy of the data"),
+        (["Unlabeled/1.jpg"], "without labels"),
+    ],
+)
+def test_a_folder_that_may_be_no_class_is_refused(tmp_path, others, message):
+    touch(tmp_path, IN_CLASSES + others)
+    with pytest.raises(s4ext.S4Error, match=message):
+        read_labels(tmp_path)

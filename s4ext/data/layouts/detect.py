@@ -11,6 +11,7 @@ from s4ext.data.layouts.listing import Listing
 from s4ext.data.layouts.npz import read_npz
 from s4ext.data.layouts.parquet import read_parquet
 from s4ext.data.layouts.published import read_sun397, read_tiny_imagenet
+from s4ext.data.layouts.split_lists import listed_splits
 from s4ext.data.layouts.table_files import is_label_table
 from s4ext.data.layouts.tables import read_tables
 from s4ext.data.layouts.tree import read_tree
@@ -21,7 +22,7 @@ _EXPECTED = (
     "the data must be a folder or a zip with a folder for each class, images and a table of "
     "labels, Parquet files or .npz files"
 )
-_SHEETS = (".csv", ".tsv", ".jsonl", ".xlsx", ".xls", ".ods", ".numbers")
+_SHEETS = (".csv", ".tsv", ".jsonl", ".xlsx", ".xls", ".ods")
 _ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".7z", ".rar")
 
 
@@ -75,11 +76,11 @@ def _read(listing: Listing, path: Path, format_1: bool) -> dict[str, list[Shard]
 
 def _read_folders(listing: Listing) -> dict[str, list[Shard]]:
     try:
-        return read_tree(listing)
+        return read_tree(listing, listed_splits(listing))
     except S4Error as error:
         if not (tables := listing.ending(*_SHEETS)):
             raise
         raise S4Error(
-            f"{error}. {listing.file(tables[0])} gave no labels: a table must be CSV or JSON "
-            "Lines, with a column of the images' names and one headed label"
+            f"{error}. {listing.file(tables[0])} gave no labels: a table needs a column of the "
+            "images' names, and one headed label"
         ) from None

@@ -22,7 +22,10 @@ _NO_SPLIT = re.compile(
     "extra|add|more|new|old|aug|synth|mask|annot|seg|unlab|back|bak|cop|orig|raw|crop|resiz|sampl",
     re.IGNORECASE,
 )
-_NO_CLASS = re.compile(r"(jpeg)?(images|imgs)[\W_]*((part)?[\W_]*\d+)?", re.IGNORECASE)
+_NO_CLASS = re.compile(
+    r"(jpeg)?(images|imgs)[\W_]*((part)?[\W_]*\d+)?|(unlabell?ed|unsorted)([\W_]*(images|data))?",
+    re.IGNORECASE,
+)
 # These are as likely to be classes, as in valid and invalid.
 _CLASS_OR_SPLIT = ("train", "training", "valid", "dev")
 
@@ -110,6 +113,13 @@ def _check_are_classes(listing: Listing, folders: list[_Folder]) -> None:
             f"{largest.name} and {alike[0].name} in {listing.folder} could be splits, with "
             f"classes such as {inside}, or classes themselves: {_AS_SPLITS}, or {_AS_CLASSES}"
         )
+    names = {each.name for each in folders}
+    for each in folders:
+        if 2 * len(repeated := sorted(each.inside & names)) > max(len(each.inside), 2):
+            raise S4Error(
+                f"{listing.folder / each.name} has {repeated[0]} and {repeated[1]} again, so it "
+                f"could be a copy of the data, or a class: move it away, or {_AS_CLASSES}"
+            )
     is_alone = sum(bool(each.inside) for each in folders) == 1
     if is_alone and len(largest.inside) > 1 and 2 * largest.count > len(listing.images):
         other = next(each for each in folders if each is not largest)

@@ -24,10 +24,11 @@ _LABEL = (
     re.compile("(class|classe|category|categories|target|label|finelabel)s?(name|id|idx|index)?|y"),
 )
 _SPLIT = re.compile("(data)?(split|set)|subset|partition|usage|phase")
-_IS_SPLIT = re.compile("is(train|val|valid|test)")
+_IS_SPLIT = re.compile("(?:is)?(train|val|valid|test)(?:ing|ation)?(?:set|image)?")
 _NO_LABEL = re.compile(
     "unnamed|index|(image|img)?(width|height)|(file)?size|[xy](min|max)|k?fold|text|captions?"
     "|prompt|description|url|licen[cs]e|author|date|time|timestamp|comments?|notes?|objects"
+    "|photographer|credits?|copyright|channels"
 )
 _TRUTH = {"1": True, "true": True, "0": False, "false": False, "": False}
 _NO_VALUE = ("", "nan", "n/a", "#n/a", "null")
@@ -59,6 +60,7 @@ class Table:
             for column in range(len(self._headings))
             if column != image_column and any(row.cell(column) for row in self.rows)
         ]
+        self._unmarked: list[Row] = []
         used = {image_column, *self._others}
         self._blank = [key for column, key in enumerate(self._keys) if column not in used]
 
@@ -139,6 +141,11 @@ class Table:
                 )
             if problem := _problem(value):
                 raise S4Error(f"{self.place(row)}: the label {value!r:.60} {problem}")
+        if self._unmarked:
+            raise S4Error(
+                f"{self.place(self._unmarked[0])} has 0 for every class, which could be a class of "
+                "its own or no label: add a column for that class, or remove such rows"
+            )
         classes = {value: _class(value) for value in set(values)}
         names = set(classes.values()) - {""}
         # R writes NA for none, and Hugging Face -1. But -1 beside 1 is a class.
@@ -168,7 +175,9 @@ class Table:
             key, values = self._keys[column], set(self._lower(column)) - {""}
             if any(words.fullmatch(key) for words in _LABEL):
                 continue
-            if _IS_SPLIT.fullmatch(key) and values <= _TRUTH.keys():
+            # Among columns of 0 and 1 for each class, train is one.
+            is_alone = key.startswith("is") or (self.heads_a_label and key != "valid")
+            if _IS_SPLIT.fullmatch(key) and values <= _TRUTH.keys() and is_alone:
                 return column
             if key == "split" or (_SPLIT.fullmatch(key) and any(map(_split, values))):
                 return column
@@ -201,6 +210,13 @@ class Table:
         chosen = [
             [n for n, t in zip(classes.values(), row, strict=True) if _TRUTH[t]] for row in truths
         ]
+        # Roboflow writes these for images that were not labelled.
+        if any(chosen) and self.file.name != _ROBOFLOW and len(classes) == len(flags):
+            self._unmarked = [
+                row
+                for row, names in zip(self.rows, chosen, strict=True)
+                if not names and any(map(row.cell, flags))
+            ]
         return [str(names) if len(names) > 1 else "".join(names) for names in chosen]
 
     def _columns(self, words: re.Pattern[str], among: list[int]) -> list[int]:

@@ -1,4 +1,4 @@
-"""Reads the rows of a CSV, JSON or Parquet table as text."""
+"""Reads the rows of a CSV, JSON or Parquet table, or of a workbook, as text."""
 
 from __future__ import annotations
 
@@ -18,8 +18,11 @@ from s4ext.errors import S4Error
 
 _SEPARATED = (".csv", ".tsv", ".txt")
 _RECORDS = (".jsonl", ".ndjson", ".json")
+_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _PARQUET = "metadata.parquet"
 _SEPARATORS = ",;\t| "
+_JSON_TEXT = re.compile(r'"([^"]*)"')
+_SECOND_RECORD = re.compile(r"}\s*{")
 _PROBE_BYTES = 2**18
 ROWS_PROBED = 200
 
@@ -33,25 +36,35 @@ class Row(NamedTuple):
 
 
 def is_label_table(name: str) -> bool:
-    """Whether a file of this name could be one."""
-    return name.lower().endswith((*_SEPARATED, *_RECORDS)) or name == _PARQUET
+    """Whether a file of this name could be one. Excel keeps a ~$ file beside each open one."""
+    is_table = name.lower().endswith((*_SEPARATED, *_RECORDS, *_WORKBOOKS)) or name == _PARQUET
+    return is_table and not name.startswith("~$")
 
 
-def read_rows(file: File, is_image: Callable[[str], bool]) -> list[Row]:
+def read_rows(file: File, is_image: Callable[[str], bool], min_cells: int = 2) -> list[Row]:
     """Those that are not blank, or none if the first rows name no image. Keys become a header."""
 
     def count_images(rows: Iterable[Row]) -> int:
-        return sum(len(r.cells) > 1 and any(map(is_image, r.cells)) for r in rows)
+        return sum(len(r.cells) >= min_cells and any(map(is_image, r.cells)) for r in rows)
 
     if file.name == _PARQUET:
         rows = _with_header(enumerate(_parquet_records(file), 1))
         return rows if count_images(rows[:ROWS_PROBED]) else []
+    if file.name.lower().endswith(_WORKBOOKS):
+        sheets = {name: rows for name, rows in _sheets(file) if count_images(rows[:ROWS_PROBED])}
+        if len(sheets) > 1:
+            raise S4Error(
+                f"{file} lists images in the sheets {' and '.join(sheets)}: save each that has "
+                "labels as a file of its own, and move this one away"
+            )
+        return next(iter(sheets.values()), [])
     with file.open() as contents:
         start = _text(contents.read(_PROBE_BYTES))
-    if file.name.lower().endswith(_RECORDS) and start.lstrip().startswith("["):
-        names_images = any(map(is_image, re.findall(r'"([^"]*)"', start)))
-        return _with_header(enumerate(_listed_records(file), 1)) if names_images else []
     if file.name.lower().endswith(_RECORDS):
+        if start.lstrip().startswith("[") or not _SECOND_RECORD.search(start):
+            if not any(map(is_image, _JSON_TEXT.findall(start))):
+                return []
+            return _with_header(enumerate(_records_in(_document(file), is_image), 1))
         if not count_images(_with_header(islice(_records(start, None), ROWS_PROBED))):
             return []
         return _with_header(_records(_text(file.read()), file))
@@ -100,11 +113,45 @@ def _records(text: str, strict_for: File | None) -> Iterator[tuple[int, dict[str
             raise S4Error(f"{strict_for}, line {number}: expected a JSON object, not {line!r:.60}")
 
 
-def _listed_records(file: File) -> list[dict[str, Any]]:
+def _document(file: File) -> Any:
     try:
-        return [record for record in json.loads(_text(file.read())) if isinstance(record, dict)]
+        return json.loads(_text(file.read()))
     except (ValueError, RecursionError) as error:
         raise S4Error(f"{file} cannot be read as JSON: {error}") from None
+
+
+def _records_in(document: Any, is_image: Callable[[str], bool]) -> list[dict[str, Any]]:
+    """From a list of records or pairs, or an object keyed by image, alone or within an object."""
+    if isinstance(document, dict) and not any(map(is_image, document)):
+        inside = [value for value in document.values() if isinstance(value, dict | list)]
+        document = inside[0] if len(inside) == 1 else None
+    if isinstance(document, dict):
+        # A bare number is more likely a class's than an image's.
+        document = [[key, value] for key, value in document.items() if not key.isdecimal()]
+    records = []
+    for item in document if isinstance(document, list) else ():
+        if isinstance(item, list) and len(item) == 2:
+            name, value = item
+            item = {"file": name} | (value if isinstance(value, dict) else {"value": value})
+        if isinstance(item, dict):
+            records.append(item)
+    return records
+
+
+def _sheets(file: File) -> Iterator[tuple[str, list[Row]]]:
+    from python_calamine import CalamineError, CalamineWorkbook
+
+    try:
+        workbook = CalamineWorkbook.from_filelike(io.BytesIO(file.read()))
+        for name in workbook.sheet_names:
+            rows = workbook.get_sheet_by_name(name).to_python(skip_empty_area=False)
+            cells = ([_cell(value) for value in row] for row in rows)
+            yield name, [Row(line, own) for line, own in enumerate(cells, 1) if any(own)]
+    except CalamineError as error:
+        raise S4Error(
+            f"{file} could hold labels, and cannot be read ({error}): save it as CSV UTF-8, and "
+            "move it away"
+        ) from None
 
 
 def _parquet_records(file: File) -> list[dict[str, Any]]:

@@ -9,9 +9,7 @@ from itertools import chain, dropwhile
 
 from s4ext.data.layouts.image_index import folder_split, shared_depth
 from s4ext.data.layouts.listing import Listing, Parts
-from s4ext.data.layouts.split_names import (
-    split_called,
-)
+from s4ext.data.layouts.split_names import split_called
 from s4ext.data.layouts.table_columns import Table, agree
 from s4ext.errors import S4Error
 
@@ -35,6 +33,8 @@ class Matched:
 def outweigh_folders(listing: Listing, tables: Sequence[Matched]) -> bool:
     """Whether to go by the tables. Raises if they and the folders are two readings."""
     adds_something = False
+    # Without them, the class folders are still needed for the training images.
+    lists_training = any(split in (None, "train") for each in tables for split in each.splits)
     for each in tables:
         rows = [row for row, found in enumerate(each.images) if found]
         images = [each.images[row][0] for row in rows]
@@ -46,9 +46,12 @@ def outweigh_folders(listing: Listing, tables: Sequence[Matched]) -> bool:
             adds_something = True
         elif any(_same(folders, values) for values in readings):
             given = zip((each.splits[row] for row in rows), folder_splits(images), strict=True)
-            adds_something |= any(own and own != (split or "train") for own, split in given)
+            moves = any(own and own != (split or "train") for own, split in given)
+            adds_something |= moves and (lists_training or _covers(images, listing))
         elif is_whole_set and each.table.heads_a_label:
             adds_something = True
+        elif not each.table.heads_a_label and all(len(set(own)) == 1 for own in readings):
+            continue
         elif _could_be_classes(names, each.table):
             first, second = sorted(names)[:2]
             raise S4Error(
@@ -59,6 +62,10 @@ def outweigh_folders(listing: Listing, tables: Sequence[Matched]) -> bool:
         else:
             adds_something = True
     return adds_something
+
+
+def _covers(images: Sequence[Parts], listing: Listing) -> bool:
+    return len(set(images)) == len(listing.images)
 
 
 def _same(folders: Sequence[str], values: Sequence[str]) -> bool:

@@ -48,7 +48,7 @@ def read_tables(listing: Listing, only: Parts | None = None) -> dict[str, list[S
 
     `only` is the table that the user named, which the folders have no say against.
     """
-    if not (paths := [only] if only else _candidates(listing)):
+    if not (paths := [only] if only else table_paths(listing)):
         return None
     index = ImageIndex(listing.images)
     tables = [found for parts in paths if (found := _matched(listing, parts, index, bool(only)))]
@@ -80,7 +80,7 @@ def read_tables(listing: Listing, only: Parts | None = None) -> dict[str, list[S
     return {split: [shard] for split, shard in shards.items()}
 
 
-def _candidates(listing: Listing) -> list[Parts]:
+def table_paths(listing: Listing) -> list[Parts]:
     """Not a competition's sample submission, nor the notes that go with single images."""
     tables = [
         parts
@@ -93,14 +93,19 @@ def _candidates(listing: Listing) -> list[Parts]:
     return [parts for parts, name in names.items() if name not in stems or _TABLE.fullmatch(name)]
 
 
+def table_split(name: str) -> str | None:
+    """The split that a table is named as, or "eval". One such as train_test has none."""
+    stem = os.path.splitext(name)[0]
+    roles = set(splits_in(stem)) or {"eval" for word in words_of(stem) if is_held_out(word)}
+    return roles.pop() if len(roles) == 1 else None
+
+
 def _matched(listing: Listing, parts: Parts, index: ImageIndex, is_named: bool) -> Matched | None:
     file = listing.file(parts)
     table = Table.of(file, read_rows(file, index.has), index)
     if not table or len(table.rows) < 2 or not table.readings:
         return None
-    stem = os.path.splitext(parts[-1])[0]
-    roles = set(splits_in(stem)) or {"eval" for word in words_of(stem) if is_held_out(word)}
-    named = roles.pop() if len(roles) == 1 else None
+    named = table_split(parts[-1])
     values = next(iter(table.readings.values()))
     if not (is_named or named or folder_split(parts[:-1])) and _lists_classes(values, listing):
         return None

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from s4ext.data.layouts.listing import NOTE_ENDING, UNREAD_PICTURE_ENDING, Listing, Parts
 from s4ext.data.layouts.split_folders import split_folders
-from s4ext.data.layouts.split_names import split_alone, split_called, split_in
+from s4ext.data.layouts.split_names import held_out_split, split_alone, split_called, split_in
 from s4ext.data.shard import Shard, numbered
 from s4ext.errors import S4Error
 
 _LOOSE = "not in a class folder"
 
 
-def read_tree(listing: Listing) -> dict[str, list[Shard]]:
-    splits = {}
-    for split, own in split_listings(listing).items():
+def read_tree(listing: Listing, listed: Mapping[str, str]) -> dict[str, list[Shard]]:
+    """`listed` gives some images' paths a split, which takes them out of the training folder."""
+    splits, found = {}, split_listings(listing)
+    for split, own in (found | _listed_splits(found, listed)).items():
         splits[split] = class_folders(own)
+    for own in found.values():
         _check_no_class_is_lost(own)
     if "train" in splits and len(names := splits["train"].class_names or ()) < 2:
         raise S4Error(
@@ -24,6 +27,20 @@ def read_tree(listing: Listing) -> dict[str, list[Shard]]:
             "put each class's images in a folder of its own, or add a table of labels"
         )
     return {split: [shard] for split, shard in splits.items()}
+
+
+def _listed_splits(found: dict[str, Listing], listed: Mapping[str, str]) -> dict[str, Listing]:
+    if not listed or "train" not in found:
+        return {}
+    train, files = found["train"], dict[str, list[Parts]]()
+    for parts in train.files:
+        split = listed.get(train.path(parts), "train")
+        files.setdefault("train" if split in found else split, []).append(parts)
+    if "eval" in files:
+        files.setdefault(held_out_split({*found, *files}) or "train", []).extend(files.pop("eval"))
+    splits = {split: replace(train, files=own) for split, own in files.items()}
+    has_training = "train" in splits and any(len(parts) > 1 for parts in splits["train"].images)
+    return splits if has_training else {}
 
 
 def split_listings(
