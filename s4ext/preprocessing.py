@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import cast
 
@@ -34,6 +34,8 @@ class Preprocessing:
 
     `mean` and `std` hold one value for each channel. `levels` are the values that become 0 and 255
     when files of more than 8 bits are read, if the network was trained on such files.
+    `is_assumed` marks the default of a network that has not trained on uint8 images, whose floats
+    may have any scale.
     """
 
     image_size: int
@@ -41,6 +43,7 @@ class Preprocessing:
     std: tuple[float, ...]
     geometry: Geometry = WHOLE
     levels: Levels | None = None
+    is_assumed: bool = field(default=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         try:

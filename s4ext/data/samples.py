@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,10 +20,6 @@ Batch = tuple[Tensor, Tensor]
 
 PREPARED_KEY = "pixel_values"
 """Where Hugging Face's image processors put their result."""
-
-_IMAGES_LOOKED_AT = 64
-# Normalised pixels have a root mean square of about 1, and of 4 by another set's statistics.
-_MAX_NORMALISED = 16
 
 
 def image_and_label(sample: Any, labelled: bool = True, prepared: bool = True) -> tuple[Any, Any]:
@@ -97,29 +92,6 @@ def checked_batch(batch: Any, labelled: bool) -> Batch:
     if labels.is_floating_point() or labels.is_complex():
         raise S4Error(f"labels must be integers, not {labels.dtype} such as {labels[0].item()}")
     return images, labels.long()
-
-
-class ScaleCheck:
-    """Refuses floats that no normalising gives. It soon stops looking, which would stall a GPU."""
-
-    def __init__(self) -> None:
-        self._seen, self._squares = 0, 0.0
-
-    def __call__(self, images: Tensor) -> None:
-        is_due = self._seen < _IMAGES_LOOKED_AT and images.is_floating_point()
-        if not is_due or images.is_meta or not images.numel():
-            return
-        sample = images[:: math.ceil(len(images) / _IMAGES_LOOKED_AT)].float()
-        low, high, square = torch.stack([*sample.aminmax(), sample.square().mean()]).tolist()
-        self._seen += len(images)
-        self._squares += square * len(images)
-        typical = math.sqrt(self._squares / self._seen)
-        # Normalising leaves dark pixels below 0. NaN and infinity have errors of their own.
-        if math.isfinite(high - low) and max(typical, high * (low >= 0)) > _MAX_NORMALISED:
-            raise S4Error(
-                f"float images must be normalised, and these run from {low:.4g} to {high:.4g}: "
-                "pass them as uint8, which the network normalises itself"
-            )
 
 
 def declared_names(dataset: Any) -> tuple[str, ...] | None:

@@ -20,7 +20,6 @@ from s4ext.data.sampler import Sampling
 from s4ext.data.samples import (
     PREPARED_KEY,
     Batch,
-    ScaleCheck,
     as_tensor,
     check_not_empty,
     checked_batch,
@@ -28,6 +27,7 @@ from s4ext.data.samples import (
     declared_names,
     joined,
 )
+from s4ext.data.scale import ScaleCheck
 from s4ext.data.shard import IMAGE_KEYS, positions_among
 from s4ext.data.target import Target
 from s4ext.errors import S4Error
@@ -142,8 +142,9 @@ class _Reader:
         num_classes: int | None,
         class_names: Sequence[str] | None,
         labelled: bool,
+        check_scale: ScaleCheck,
     ) -> None:
-        self._own, self._labelled, self._check_scale = own or (), labelled, ScaleCheck()
+        self._own, self._labelled, self._check_scale = own or (), labelled, check_scale
         self._num_classes = len(class_names) if class_names else num_classes
         self.class_names = (tuple(class_names) if class_names else own) if labelled else None
         positions: Sequence[int | None] = range(len(self._own))
@@ -268,7 +269,7 @@ def as_source(
         return data
     dataset = data.dataset if isinstance(data, DataLoader) else data
     own = declared_names(dataset) if labelled else None
-    reader = _Reader(own, num_classes, class_names, labelled)
+    reader = _Reader(own, num_classes, class_names, labelled, ScaleCheck(preprocessing))
     collate_fn = partial(collate, target=target, labelled=labelled)
     if isinstance(data, TensorSource):
         return _from_tensors(data, reader, labelled, training)

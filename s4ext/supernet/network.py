@@ -66,8 +66,11 @@ class Network(nn.Module, ABC):
         super().__init__()
         if not isinstance(family, Family):
             raise S4Error(f"a family such as s4ext.ViT(...) is needed, not {family!r}")
-        statistics = family.preprocessing() or ((0.5,) * family.in_chans,) * 2
-        preprocessing = preprocessing or Preprocessing(family.image_size, *statistics)
+        own = family.preprocessing()
+        statistics = own or ((0.5,) * family.in_chans,) * 2
+        preprocessing = preprocessing or replace(
+            Preprocessing(family.image_size, *statistics), is_assumed=not own
+        )
         channels, size = len(preprocessing.mean), preprocessing.image_size
         if (channels, size) != (family.in_chans, family.image_size):
             raise S4Error(
@@ -108,6 +111,13 @@ class Network(nn.Module, ABC):
         """Note what is known of the images that it trains on."""
         if levels:
             self.preprocessing = replace(self.preprocessing, levels=levels)
+        if seen:
+            self.record_uint8_training()
+
+    def record_uint8_training(self) -> None:
+        """From here on, its weights expect its own normalisation."""
+        if self.preprocessing.is_assumed:
+            self.preprocessing = replace(self.preprocessing, is_assumed=False)
 
     def no_weight_decay(self) -> set[str]:
         """Norms, tokens and position tables, as timm's optimisers expect them."""

@@ -63,8 +63,7 @@ def load_network(path: Path, build: Callable[..., NetworkT]) -> NetworkT:
     try:
         tensors, header = load_tensors(path, FORMAT)
         family = Family.from_dict(header["family"], path.parent.absolute())
-        implied = {"geometry": CENTRAL_SQUARE} if header["format"] == 1 else {}
-        preprocessing = Preprocessing(**implied | header["preprocessing"])
+        preprocessing = _preprocessing(header)
         with torch.device("meta"):
             network = build(header, family, preprocessing, header["class_names"])
         network.record_training(Seen.take_from(tensors), None)
@@ -72,3 +71,11 @@ def load_network(path: Path, build: Callable[..., NetworkT]) -> NetworkT:
     except (*DAMAGE, RuntimeError) as error:
         raise S4Error(f"{path} is damaged, or was not saved by s4ext: {error!r}") from None
     return network
+
+
+def _preprocessing(header: dict[str, Any]) -> Preprocessing:
+    stored = header["preprocessing"]
+    if header["format"] == 1:
+        is_default = {*stored["mean"], *stored["std"]} == {0.5}
+        stored = {"geometry": CENTRAL_SQUARE, "is_assumed": is_default} | stored
+    return Preprocessing(**stored)
