@@ -1,5 +1,6 @@
 """Puts budgets, choices, moves and stages into words."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -70,7 +71,7 @@ def scored_on_text(result: Mapping[str, Any]) -> str:
 
 def baseline_text(figures: Mapping[str, Any], class_names: Sequence[str]) -> str:
     counts = figures["images_by_class"]
-    name, images = class_names[counts.index(max(counts))], sum(counts)
+    name, images = _visible(class_names[counts.index(max(counts))]), sum(counts)
     return (
         f"Always guessing the commonest class, {name}, scores "
         f"{percent(figures['baseline'], images)}, or "
@@ -82,8 +83,14 @@ def class_rows(
     figures: Mapping[str, Any], class_names: Sequence[str]
 ) -> list[tuple[str, int, float]]:
     """The name, images and accuracy of each class that has images, the least accurate first."""
-    rows = zip(class_names, figures["images_by_class"], figures["accuracy_by_class"], strict=True)
+    names = map(_visible, class_names)
+    rows = zip(names, figures["images_by_class"], figures["accuracy_by_class"], strict=True)
     return sorted((row for row in rows if row[1]), key=lambda row: (row[2], -row[1]))
+
+
+def _visible(name: str) -> str:
+    """A terminal would obey a control character, and a page would hide it."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], name)
 
 
 def weights_text(best: Mapping[str, Any], metric: str) -> str:

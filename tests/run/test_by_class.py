@@ -11,6 +11,7 @@ from torch.nn.functional import cross_entropy
 
 import s4ext
 from s4ext.cli.output import by_class_sections, print_sections
+from s4ext.run import accuracies
 from s4ext.run.digits import percent
 from tests.data.parquet_files import noise, write_split
 from tests.report.pages import Scatter, part, report, rows, text
@@ -141,3 +142,10 @@ def test_the_terminal_shows_the_lowest_of_a_thousand_classes(capsys):
     lines = capsys.readouterr().out.splitlines()
     assert len(lines) < 16 and "the lowest 10 of 1,000" in lines[0]
     assert lines[3].split() == ["c1000", "50", "2%"]
+
+
+def test_control_characters_in_a_class_name_are_shown_and_not_obeyed(capsys):
+    found = accuracies.figures(s4ext.ClassAccuracy(np.array([[1, 1]]), np.array([3, 2])))
+    print_sections(*by_class_sections("Classes", found, ["a\x1b[2Jb", "two\nlines"]))
+    out = capsys.readouterr().out
+    assert "\x1b" not in out and out.count(r"a\x1b[2Jb") == 2 and r"two\nlines" in out
