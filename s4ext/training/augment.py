@@ -93,7 +93,11 @@ def erase(images: Tensor, probability: float) -> Tensor:
     chosen = np.random.random(count) < probability
     size = first_fitting(sizes, chosen & (sizes < sides[:, None]).all(0), 0)
     start = np.random.randint(sides - size.astype(int) + 1)
-    return torch.where(_inside(start, start + size, images), torch.randn_like(images), images)
+    erased = np.flatnonzero(size[0])
+    rows = to_device(torch.from_numpy(erased), images.device)
+    own = images[rows]
+    inside = _inside(start[:, erased], (start + size)[:, erased], own)
+    return images.index_copy(0, rows, torch.where(inside, torch.randn_like(own), own))
 
 
 def mix(images: Tensor, targets: Tensor, mixup: float, cutmix: float) -> tuple[Tensor, Tensor]:

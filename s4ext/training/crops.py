@@ -16,6 +16,7 @@ _ATTEMPTS = 10
 # 384 px for a network of 224, which is about what ImageNet's photographs have.
 _MOST_STORED = 12 / 7
 _MAX_ASPECT = 4 / 3
+_LEAST_SIDE_ALONE = 128
 
 Floats = NDArray[np.float64]
 
@@ -49,14 +50,27 @@ def resized_crops(images: Tensor, boxes: Floats, side: int) -> Tensor:
     """Each image's box at this side, as float32. Shrinking averages, so nothing aliases."""
     start, size = to_device(torch.from_numpy(boxes).float(), images.device)
     down, across = (_filter(start[i], size[i], images.shape[2 + i], side) for i in range(2))
+    if not images.is_cpu or images.shape[2] < _LEAST_SIDE_ALONE:
+        return _filtered(images, _dense(*down, images.shape[2]), _dense(*across, images.shape[3]))
+    # A CPU is faster on one large image at a time, and on just the pixels that its box reads.
+    crops = torch.empty(*images.shape[:2], side, side)
+    for i, image in enumerate(images):
+        (rows, own_down), (columns, own_across) = (
+            _narrowed(inputs[i], weights[i]) for inputs, weights in (down, across)
+        )
+        crops[i] = own_down @ image[:, rows, columns].float() @ own_across.T
+    return crops
+
+
+def _filtered(images: Tensor, down: Tensor, across: Tensor) -> Tensor:
     # With the channels between the two axes, each pass is one matrix multiplication an image.
     pixels = images.transpose(1, 2).contiguous().float()
     shortened = (down @ pixels.flatten(2)).view(len(images), -1, images.shape[3])
-    return (shortened @ across.mT).unflatten(1, (side, -1)).transpose(1, 2).contiguous()
+    return (shortened @ across.mT).unflatten(1, (down.shape[1], -1)).transpose(1, 2).contiguous()
 
 
-def _filter(start: Tensor, size: Tensor, pixels: int, side: int) -> Tensor:
-    """[image, output pixel, input pixel]: the weights along one axis."""
+def _filter(start: Tensor, size: Tensor, pixels: int, side: int) -> tuple[Tensor, Tensor]:
+    """[image, output pixel, band]: the input pixels along one axis, and their weights."""
     step, device = size[:, None, None] * (pixels / side), start.device
     outputs = torch.arange(side, device=device)[:, None] + 0.5
     centres = start[:, None, None] * pixels + step * outputs - 0.5
@@ -67,8 +81,18 @@ def _filter(start: Tensor, size: Tensor, pixels: int, side: int) -> Tensor:
     away = ((inputs - centres) / step.clamp(min=1)).abs().clamp(max=2)
     near, far = (1.5 * away - 2.5) * away * away + 1, -0.5 * (away - 1) * (away - 2) ** 2
     weights = torch.where(away < 1, near, far)
-    weights = weights / weights.sum(2, keepdim=True)
-    return weights.new_zeros(len(start), side, pixels).scatter_(2, inputs, weights)
+    return inputs, weights / weights.sum(2, keepdim=True)
+
+
+def _dense(inputs: Tensor, weights: Tensor, pixels: int) -> Tensor:
+    """[..., output pixel, input pixel]"""
+    return weights.new_zeros(*weights.shape[:-1], pixels).scatter_(-1, inputs, weights)
+
+
+def _narrowed(inputs: Tensor, weights: Tensor) -> tuple[slice, Tensor]:
+    """The pixels that one image's filter reads, and its matrix over those."""
+    first, end = int(inputs[0, 0]), int(inputs[-1, -1]) + 1
+    return slice(first, end), _dense(inputs - first, weights, end - first)
 
 
 def stored_side(image_size: int, min_area: float) -> int:

@@ -57,12 +57,13 @@ def test_crops_are_drawn_as_timm_draws_them(width, height, min_area):
 
 
 @pytest.mark.parametrize("side", [7, 24, 70])
-def test_a_crop_has_pillows_pixels(side):
-    images = torch.randint(256, (6, 2, 37, 50), dtype=torch.uint8)
+@pytest.mark.parametrize(("height", "width"), [(37, 50), (150, 131)])
+def test_a_crop_has_pillows_pixels(side, height, width):
+    images = torch.randint(256, (6, 2, height, width), dtype=torch.uint8)
     boxes = random_boxes(np.linspace(0.5, 2, 6), 0.08)
     crops = resized_crops(images, boxes, side)
     for image, crop, (start, size) in zip(images, crops, boxes.transpose(2, 0, 1), strict=True):
-        box = tuple(np.concatenate([start[::-1], (start + size)[::-1]]) * [50, 37, 50, 37])
+        box = tuple(np.concatenate([start[::-1], (start + size)[::-1]]) * ([width, height] * 2))
         for channel, ours in zip(image.float().numpy(), crop, strict=True):
             theirs = Image.fromarray(channel).resize((side, side), Image.Resampling.BICUBIC, box)
             np.testing.assert_allclose(ours, theirs, atol=0.01)
