@@ -1,4 +1,4 @@
-"""Lets the command that began a run resume it, though training's defaults have changed since."""
+"""Lets the command that began a run resume it, though defaults have changed since."""
 
 from __future__ import annotations
 
@@ -10,7 +10,9 @@ from s4ext.run.journal import read_header
 
 Sections = dict[str, dict[str, Any]]
 
-_CHANGED = ("epochs", "warmup", "flip")
+_TRAINING = ("epochs", "warmup", "flip")
+# The demo's preset named a back end.
+_CHANGED = {"train": _TRAINING, "retrain": _TRAINING, "evaluate": ("backend",)}
 
 
 def former_defaults(folder: Path) -> Sections:
@@ -18,13 +20,11 @@ def former_defaults(folder: Path) -> Sections:
     path = folder / files.JOURNAL
     if not (path.is_file() and (header := read_header(path))):
         return {}
-    stored = {name: header["config"][name] for name in ("train", "retrain")}
-    return {
-        name: {key: section[key] for key in _CHANGED}
-        for name, section in stored.items()
-        # Runs have recorded this setting since the change.
-        if "min_steps" not in section
-    }
+    stored = header["config"]
+    # Runs have recorded this setting since the change.
+    if "min_steps" in stored["train"]:
+        return {}
+    return {name: {key: stored[name][key] for key in keys} for name, keys in _CHANGED.items()}
 
 
 def on_top_of(defaults: Sections, settings: dict[str, Any]) -> dict[str, Any]:

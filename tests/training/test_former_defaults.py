@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from s4ext.cli.options import load_config
 from s4ext.run.former_defaults import former_defaults
 
 STORED = Path(__file__).parents[1] / "stored/format-1"
@@ -42,3 +43,14 @@ def test_a_setting_that_is_written_otherwise_is_still_another_run(resume):
 def test_a_newer_run_lends_no_settings(resume, command):
     assert command("run", "config.yaml", "--out", "new", "--set", "train.flip=true")[0] == 0
     assert former_defaults(Path("new")) == {} != former_defaults(Path("unfinished"))
+
+
+def test_a_demo_that_was_begun_on_the_native_back_end_resumes_on_it(resume, tmp_path):
+    journal = tmp_path / "unfinished/journal.jsonl"
+    first, rest = journal.read_text().split("\n", 1)
+    header = json.loads(first)
+    header["config"]["evaluate"]["backend"] = "native"
+    journal.write_text(f"{json.dumps(header)}\n{rest}")
+    assert "backend" not in (tmp_path / "config.yaml").read_text()
+    assert resume()[0] == 0
+    assert load_config("demo", []).evaluate.backend is None

@@ -9,4 +9,3 @@ explore: {method: s4, iterations: 3, samples: 100}
 train: {min_epochs: 5, min_steps: 300}
 search: {generations: 10, population: 30}
 retrain: {min_epochs: 15}
-evaluate: {backend: native}
