@@ -36,17 +36,16 @@ def inherited_is_better(inherited: Validated, retrained: Validated) -> bool:
     return one > other
 
 
-def failure(inherited: Validated, retrained: Validated, test: ClassAccuracy) -> str | None:
-    """Why the run has no model worth using. The test split can only clear a small validation's."""
-    if best_of_many_beats_chance(inherited.found) or any(
-        map(beats_chance, (retrained.found, test))
-    ):
+def failure(inherited: Validated, retrained: Validated) -> str | None:
+    """Why the run has no model worth using."""
+    if best_of_many_beats_chance(inherited.found) or beats_chance(retrained.found):
         return None
     return (
-        "the final model is no better than chance. Retrained, it scores "
-        f"{against_chance_text(retrained.found)}, and neither the inherited weights nor the test "
-        "split show more. Check that the labels fit the images, and that each class has enough. "
-        "Then run into another --out with more epochs or another lr, in both train and retrain"
+        "the final model is no better than chance, as far as the validation split shows. "
+        f"Retrained, it scores {against_chance_text(retrained.found)}, and the inherited weights "
+        "are not clearly above that guess either. Check that the labels fit the images, and that "
+        "each class has enough. Then run into another --out with more epochs or another lr, in "
+        "both train and retrain"
     )
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import warnings
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 
-from s4ext.errors import S4Error
+from s4ext.errors import S4Error, S4Warning
 from s4ext.run.files import JOURNAL, MODEL, read_result
 from s4ext.supernet import Model
 
@@ -24,4 +26,11 @@ def load_model(run_folder: str | PathLike[str]) -> Model:
         raise S4Error(
             f"the run in {folder} has no final model yet: repeat its command to finish it"
         )
+    result = None
+    # A damaged result takes nothing from the model.
+    with suppress(S4Error):
+        result = read_result(folder)
+    if result and result.get("failure"):
+        message = f"the run in {folder} failed: its final model is no better than chance"
+        warnings.warn(message, S4Warning, stacklevel=2)
     return Model.load(folder)

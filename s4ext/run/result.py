@@ -58,7 +58,7 @@ class Outcome:
             "budget": self.budget.to_dict(),
             "metric": self.metric,
             "best": self._best(winner) if winner else None,
-            "failure": failure(winner.inherited, winner.retrained, winner.test) if winner else None,
+            "failure": failure(winner.inherited, winner.retrained) if winner else None,
             "warnings": self.warnings,
             "timings": {
                 stage: {"seconds": own, "share": own / total} for stage, own in seconds.items()

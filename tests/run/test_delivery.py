@@ -1,6 +1,7 @@
 """Which weights a run delivers, and when it has failed."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -85,7 +86,19 @@ def test_labels_that_fit_no_image_fail_the_run_every_time_and_lose_nothing(comma
     arguments = ["run", "tiny.yaml", "--data=data", "--out=out", *(f"--set={s}" for s in QUICK)]
     status, out, err = command(*arguments, "--json")
     assert status == 2 and "error: the final model is no better than chance" in err
-    assert json.loads(out)["failure"] in err and s4ext.load_model("out")
+    assert json.loads(out)["failure"] in err
+    with pytest.warns(s4ext.S4Warning, match="no better than chance"):
+        assert s4ext.load_model("out")
+    status, _, err = command("export", "out", "--format=safetensors")
+    assert status == 0 and "warning: the run in out failed" in err
     assert "no better than chance" in text(report(tmp_path / "out").find(".//h1"))
     status, _, err = command(*arguments)
     assert status == 2 and "already done" in err and "Check that the labels" in err
+
+
+def test_the_test_split_does_not_decide_whether_a_run_fails(job, tmp_path):
+    shutil.copytree(job, tmp_path / "job")
+    unrelated = noise(90, seed=9) // 2, np.arange(90) % 3
+    write_split(tmp_path / "job/data/val.parquet", *unrelated, tiny.CLASS_NAMES)
+    result = tiny.run(tmp_path / "job", tmp_path / "out", *QUICK, "train.epochs=6")
+    assert result["best"]["test_accuracy"] > 0.6 and "no better than chance" in result["failure"]
