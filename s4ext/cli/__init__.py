@@ -3,6 +3,7 @@
 Those that read a config import pydantic when they run, since `bench` and `doctor` work without it.
 """
 
+import gc
 import sys
 import warnings
 from typing import Annotated
@@ -64,6 +65,9 @@ def _options(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if arguments is None:
+        # Or every collection, and the exit, walks through all that torch has imported.
+        gc.freeze()
     try:
         with warnings.catch_warnings():
             warnings.showwarning = show_warning

@@ -261,7 +261,8 @@ class Trainer:
         found = self._ranks.gathered((value.item(), bool(self._images_finite)))
         if not math.isfinite(number := sum(part for part, _ in found)):
             if all(images_finite for _, images_finite in found):
-                cause = f"Training diverged: lower lr from {self._recipe.lr:g}, or raise warmup"
+                rate = f"a learning rate of {self._recipe.lr:g}"
+                cause = f"Training diverged at {rate}: set a lower lr, or a longer warmup"
             else:
                 cause = "Some training images hold NaN or infinity"
             with self._ranks.together():

@@ -107,7 +107,7 @@ def test_a_subnet_file_nested_without_end(command, finished, tmp_path):
 def test_a_loss_that_is_not_finite_ends_the_run_with_its_cause(command, job):
     wild = "--set=train={lr: 1e6, weight_decay: 1000, batch_size: 16}"
     status, _, err = command("run", job / "tiny.yaml", "--data", job / "data", wild)
-    assert status == 2 and re.search("loss became nan in epoch 1.*lower lr from 1e\\+06", err)
+    assert status == 2 and re.search("loss became nan in epoch 1.*rate of 1e\\+06: set", err)
 
 
 @pytest.mark.parametrize("size", ["30M", "30 m", "3e7"])

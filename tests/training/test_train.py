@@ -186,7 +186,7 @@ def test_the_callers_state_is_left_alone():
 
 def test_a_loss_that_is_not_finite_stops_with_its_cause():
     images, labels = coloured(16)
-    with pytest.raises(s4ext.S4Error, match="diverged: lower lr"):
+    with pytest.raises(s4ext.S4Error, match=r"diverged at .* set a lower lr"):
         trained(lr=1e6, epochs=20, weight_decay=1000)
     with pytest.raises(s4ext.S4Error, match="images hold NaN"):
         trained((images.float().index_fill(0, torch.tensor(3), torch.nan), labels))
