@@ -228,6 +228,8 @@ class Trainer:
             return Features(images), labels
         if images.is_floating_point():
             self._images_finite &= images.isfinite().all()
+        else:
+            self._network.record_uint8_training()
         return self._augment(images, labels, aspects)
 
     def _step(self, given: Tensor | Features, targets: Tensor, subnets: Sequence[Subnet]) -> Tensor:
