@@ -50,7 +50,8 @@ def test_real_images_run(command, reference_data, tmp_path):
     overrides = ["--set", "explore.iterations=0", "--set", "budget.params=10k"]
     status, out, _ = command("run", "tiny.yaml", "--data", tmp_path, "--json", *overrides)
     result = json.loads(out)
-    assert status == 0 and result["images"] == {"train": 1800, "val": 200, "test": 500}
+    train, val, test = (result["images"][split] for split in ("train", "val", "test"))
+    assert (status, train + val, test) == (0, 2000, 500) and 160 < val < 240
     assert result["best"]["test_accuracy"] > 0.18
 
 

@@ -114,17 +114,13 @@ def test_the_summary_and_the_report_show_the_classes_and_the_metric(run, command
 def test_evaluate_and_search_give_each_class(skewed, run, command):
     (folder, result), val = run, s4ext.load_data(skewed / "data").val
     supernet, fp32 = searched_supernet(folder), "--set=evaluate.dtype=fp32"
-    search = [
-        "search",
-        folder,
-        fp32,
-        f"--set=search={{metric: {result['metric']}, generations: 1}}",
-    ]
+    search = ["search", folder, fp32, "--set=search.generations=1"]
     evaluate = ["evaluate", folder, fp32, "--random=3"]
     found, scored = (json.loads(command(*each, "--json")[1]) for each in (search, evaluate))
     for row in (*scored["subnets"], found["best"]):
         expected = measured(supernet.extract(s4ext.Subnet(**row["subnet"])), val)
         assert_figures(row, expected)
+    assert found["metric"] == result["metric"]
     assert found["best"]["score"] == pytest.approx(expected[result["metric"]], abs=1e-5)
     assert found["baseline"] == scored["baseline"] == (val.labels == 1).double().mean().item()
     for each in (search, evaluate):
