@@ -41,6 +41,10 @@ class Seen:
             **{name: np.concatenate([own, vars(other)[name]]) for name, own in vars(self).items()}
         )
 
+    @property
+    def held_out(self) -> Identities:
+        return np.concatenate([self.val, self.test])
+
     def tensors(self) -> dict[str, Tensor]:
         return {_PREFIX + name: torch.from_numpy(own) for name, own in vars(self).items()}
 

@@ -50,7 +50,7 @@ def decode(shards: Sequence[Shard], target: Target, store: Store, report: OnProg
         content, size = _content(image, _DRAFT_SIDE)
         originals[row] = identity_of(content), *size
         if isinstance(content, np.ndarray):
-            deep[row] = _Depth(*extremes(content), content.itemsize)
+            deep[row] = _Depth(*extremes(content, not target.is_format_1), content.itemsize)
             return
         if content.size != size:
             drafted.add(row)

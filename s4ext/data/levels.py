@@ -17,6 +17,7 @@ Deep = NDArray[np.integer[Any]]
 """Whole numbers of any range, of shape [channels, height, width]."""
 
 EIGHT_BITS, FULL_RANGE = (0, 255), (0, 65535)
+_MAX_MARKED, _FAR_FROM_ZERO = 0.01, 2
 _SAMPLE_FORMAT, _SIGNED = 339, 2  # A TIFF tag, and its value.
 _BIG_ENDIAN = {"B": True, "L": False, "N": sys.byteorder == "big"}
 
@@ -37,14 +38,18 @@ def deep_values(image: Image.Image) -> Deep | None:
     return None
 
 
-def extremes(values: Deep) -> Levels:
+def extremes(values: Deep, skip_marks: bool) -> Levels:
+    """A few pixels of 65,535 mark faults or missing data, and may be skipped."""
     colours = values[: 1 if len(values) < 3 else 3]
+    if skip_marks and (is_marked := colours == FULL_RANGE[1]).mean() < _MAX_MARKED:
+        colours = colours[~is_marked]
     return int(colours.min()), int(colours.max())
 
 
 def levels_for(low: int, high: int) -> Levels:
-    """The fewest bits that hold these values, from 8 up. Black is 0 unless some are negative."""
-    black = min(low, 0)
+    """The fewest bits that hold these values, from 8 up. Black is 0, or else the lowest."""
+    is_offset = high - low > EIGHT_BITS[1] and low > _FAR_FROM_ZERO * (high - low)
+    black = low if is_offset or low < 0 else 0
     return black, black + 2 ** max((high - black).bit_length(), 8) - 1
 
 

@@ -94,7 +94,7 @@ class Undivided:
         return Data(name, splits, self.class_names, self.target.geometry, division)
 
     def _goes_against(self, division: Division, seen: Seen) -> bool:
-        held = np.concatenate([seen.val, seen.test])
+        held = seen.held_out
         return any(
             np.isin(self.pool.identities[rows], held if name == "train" else seen.train).any()
             for name, rows in division.rows.items()

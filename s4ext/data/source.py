@@ -33,7 +33,7 @@ from s4ext.data.target import Target
 from s4ext.errors import S4Error
 from s4ext.preprocessing import Levels, Preprocessing
 from s4ext.seeding import seeded
-from s4ext.seen import Seen
+from s4ext.seen import Identities, Seen
 
 __all__ = [
     "Batch",
@@ -53,6 +53,8 @@ class ImageSource(ABC):
     """That of the `DataLoader` that the images come from."""
     seen: Seen | None = None
     """What a network has seen once it has trained on these images, if they can be told apart."""
+    drawn: Identities | None = None
+    """Of a split that was taken from the training images: those with no copy left there."""
     levels: Levels | None = None
     """The black and white of the files, if they had more than 8 bits."""
 
@@ -243,6 +245,7 @@ def as_source(
     image_size: int | None = None,
     preprocessing: Preprocessing | None = None,
     class_names: Sequence[str] | None = None,
+    seen: Seen | None = None,
     labelled: bool = True,
     training: bool = False,
 ) -> ImageSource:
@@ -255,11 +258,14 @@ def as_source(
         preprocessing: a network's, in place of those two. A split of `load_data` that has
             another geometry is decoded again.
         class_names: a network's. If the data names its classes too, its labels are renumbered.
+        seen: a supernet's. A held-out split with images that it trained on is refused.
         labelled: False also takes images alone, and leaves any labels unread.
         training: epochs follow a loader's sampler, if that picks other images at each pass.
 
     An iterable dataset has no positions, so it is read once and kept.
     """
+    if seen and labelled:
+        _check_unseen(data, seen)
     target = Target(channels, image_size)
     if preprocessing:
         target = Target.of(preprocessing)
@@ -303,6 +309,21 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     if tensor.is_cpu and device.type == "cuda":
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def _check_unseen(data: Any, seen: Seen) -> None:
+    while isinstance(data, Subset | DataLoader):
+        data = data.dataset
+    if not isinstance(data, ImageSource) or data.drawn is None or data.seen is None:
+        return
+    is_trained = np.isin(data.drawn, seen.train)
+    # A caller who trained on this very split knows of it.
+    is_meant = is_trained.all() and np.isin(seen.held_out, data.seen.held_out).all()
+    if is_trained.any() and not is_meant:
+        raise S4Error(
+            f"the supernet has trained on {is_trained.sum():,} of these {len(data):,} held-out "
+            "images, which would flatter its scores: pass seen=supernet.seen to load_data"
+        )
 
 
 def _fitted(data: Any, preprocessing: Preprocessing) -> Any:

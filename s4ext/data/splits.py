@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
+import numpy as np
+
 from s4ext.data.division import SPLITS, Division
 from s4ext.data.split import Split
 from s4ext.errors import S4Error
@@ -37,6 +39,8 @@ class Data:
         for name, split in self.splits.items():
             held = {other: identities[other] for other in identities.keys() - {"train"}}
             split.seen = Seen(train=identities[name], **held)
+            if name in self.held_out:
+                split.drawn = np.setdiff1d(identities[name], identities.get("train", []))
 
     @property
     def train(self) -> Split:

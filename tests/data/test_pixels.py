@@ -161,3 +161,13 @@ def test_a_large_jpeg_is_drafted_unless_its_pixels_must_be_exact(tmp_path, monke
     assert np.array_equal(
         pixels(loaded(tmp_path, [file], preprocessing=exact))[0], full.resize((32, 32))
     )
+
+
+@pytest.mark.parametrize(("offset", "mark"), [(0, 65535), (32768, 32768)])
+def test_twelve_bits_outlast_a_faulty_pixel_and_an_offset(offset, mark):
+    ramp = np.arange(4096, dtype=np.uint16).reshape(1, 64, 64)
+    images = ramp + offset
+    images[0, 0, 1] = mark
+    split = s4ext.load_data((images, np.zeros(1, int))).train
+    assert split.levels == (offset, offset + 4095)
+    assert np.array_equal(split.images.flatten()[2:], ramp.flatten()[2:] // 16)

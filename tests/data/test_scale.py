@@ -37,12 +37,16 @@ def test_a_network_that_does_not_normalise_takes_them():
 
 
 @pytest.mark.filterwarnings("ignore::s4ext.S4Warning")
-@pytest.mark.parametrize("trained_on", ["floats", "split"])
+@pytest.mark.parametrize("trained_on", ["floats", "split", "uint8"])
 def test_a_new_network_takes_them_until_it_trains_on_uint8(tmp_path, trained_on):
     family = s4ext.ViT(num_classes=2, image_size=4, patch_size=2, head_dim=4)
     space = s4ext.SearchSpace(family, embed_dim=[4], depth=[1], mlp_ratio=[1], num_heads=[1])
     supernet, floats = s4ext.Supernet(space), (PIXELS / 255, LABELS)
-    data = {"floats": floats, "split": s4ext.load_data((PIXELS, LABELS)).train}
+    data = {
+        "floats": floats,
+        "uint8": (PIXELS, LABELS),
+        "split": s4ext.load_data((PIXELS, LABELS)).train,
+    }
     s4ext.train(supernet, data[trained_on], epochs=1)
     supernet.save(tmp_path)
     evaluator = s4ext.Evaluator(s4ext.Supernet.load(tmp_path))

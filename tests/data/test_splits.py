@@ -153,3 +153,15 @@ def test_a_split_of_nothing_but_test_images_is_held_out_anew_or_named():
     assert s4ext.load_data({"train": train, "val": test, "test": test}).held_out == ("val",)
     with pytest.raises(s4ext.S4Error, match="no train images left, since they are also in the te"):
         _ = s4ext.load_data({"train": test, "test": test}).train
+
+
+def test_a_held_out_split_that_a_supernet_trained_on_is_not_scored():
+    images = np.random.default_rng(0).integers(256, size=(200, 4, 4), dtype=np.uint8)
+    pairs = images, np.arange(200) % 2
+    first = s4ext.load_data(pairs)
+    seen, other = first.train.seen, s4ext.load_data(pairs, seed=1)
+    for fine in (first.val, other.train, s4ext.load_data(pairs, seed=1, seen=seen).val):
+        assert s4ext.data.as_source(fine, seen=seen) is fine
+    assert s4ext.data.as_source(first.val, seen=seen | first.val.seen) is first.val
+    with pytest.raises(s4ext.S4Error, match=r"has trained on .* seen=supernet\.seen"):
+        s4ext.data.as_source(other.val, seen=seen)
