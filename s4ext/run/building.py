@@ -24,6 +24,7 @@ from s4ext.training.recipe import Recipe
 from s4ext.training.trainer import Trainer, training
 
 _WEIGHTS, _TRAINING = range(2)
+_ORDERED_BY_IN_FORMAT_1 = 32
 FINAL_MODEL = 0  # Supernets are numbered from 1.
 
 
@@ -35,8 +36,8 @@ class Builder:
 
     def supernet(self, space: SearchSpace) -> Supernet:
         if self._pretrained:
-            data = self._data
-            supernet = self._pretrained.supernet(space, data.class_names, images=data.train)
+            images = self._images_to_order_by(self._pretrained.preprocessing)
+            supernet = self._pretrained.supernet(space, self._data.class_names, images=images)
             supernet.preprocessing = self._as_begun(supernet.preprocessing)
             return supernet
         return Supernet(space, self._preprocessing, self._data.class_names)
@@ -48,6 +49,15 @@ class Builder:
     def _preprocessing(self) -> Preprocessing:
         statistics = self._family.preprocessing() or channel_statistics(self._data.train)
         return self._as_begun(Preprocessing(self._family.image_size, *statistics))
+
+    def _images_to_order_by(self, preprocessing: Preprocessing) -> Any:
+        """A run's supernets must share one order, or a warm start would mix up their channels."""
+        train = self._data.train
+        if self._data.geometry != CENTRAL_SQUARE:
+            return train
+        count = min(len(train), _ORDERED_BY_IN_FORMAT_1)
+        squares, _ = train.read(torch.arange(count) * len(train) // count)
+        return self._as_begun(replace(preprocessing, image_size=self._family.image_size))(squares)
 
     def _as_begun(self, preprocessing: Preprocessing) -> Preprocessing:
         """A run of format 1 keeps to central squares, also for the networks that it has left."""
@@ -75,7 +85,9 @@ def new_training(
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
+        section = "retrain" if number == FINAL_MODEL else "train"
         raise S4Error(
-            f"{device} ran out of memory in training: free it or add GPUs, and repeat the command; "
-            f"or lower batch_size from {recipe.batch_size} and pass another --out"
+            f"{device} ran out of memory in training, on batches of {recipe.batch_size}: free it "
+            f"or add GPUs, and repeat the command; or set a lower {section}.batch_size and pass "
+            "another --out"
         ) from None

@@ -80,8 +80,8 @@ def test_a_mistake_is_one_line_and_status_2(command, tmp_path, arguments, messag
     [
         (KeyboardInterrupt(), 130, "the same command resumes"),
         (OSError(28, "No space left on device"), 1, "No space left"),
-        (torch.OutOfMemoryError(), 2, "lower batch_size from 128"),
-        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), 2, "lower batch_size"),
+        (torch.OutOfMemoryError(), 2, "batches of 128: free it"),
+        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), 2, "lower train.batch_size"),
     ],
 )
 def test_an_interruption_or_a_full_device_ends_cleanly(

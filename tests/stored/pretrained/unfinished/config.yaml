@@ -1,0 +1,87 @@
+format: 1
+data: data
+seed: 0
+device: cpu
+budget:
+  params: 1000000
+  macs: null
+  min_params: null
+  rule: center
+train:
+  epochs: 2
+  batch_size: 32
+  lr: 0.01
+  weight_decay: 0.05
+  warmup: 0.1
+  clip_grad: 1.0
+  label_smoothing: 0.1
+  drop_path: 0.0
+  sampling: single
+  precision: auto
+  flip: true
+  shift: 0.0
+  min_crop_area: 1.0
+  rand_augment: 0
+  mixup: 0.0
+  cutmix: 0.0
+  erasing: 0.0
+retrain:
+  epochs: 15
+  batch_size: 32
+  lr: 0.02
+  weight_decay: 0.05
+  warmup: 0.1
+  clip_grad: 1.0
+  label_smoothing: 0.1
+  drop_path: 0.0
+  precision: auto
+  flip: true
+  shift: 0.0
+  min_crop_area: 1.0
+  rand_augment: 0
+  mixup: 0.0
+  cutmix: 0.0
+  erasing: 0.0
+  finetune: true
+search:
+  method: evolution
+  generations: 1
+  population: 3
+  parents: 10
+  racing: true
+evaluate:
+  backend: null
+  dtype: fp32
+pretrained: weights
+family:
+  name: vit
+  image_size: 8
+  patch_size: 4
+  num_classes: 3
+  in_chans: 3
+  head_dim: 4
+  relative_position: false
+  pool: cls
+  norm_eps: null
+  moving_qkv_bias: false
+space:
+  embed_dim: [8]
+  depth: [1]
+  num_heads: [1, 2]
+  mlp_ratio: [1, 2]
+  steps:
+    embed_dim: 0
+    depth: 0
+    num_heads: 1
+    mlp_ratio: 1
+  per_block: true
+explore:
+  method: s4
+  iterations: 0
+  samples: 100
+  estimator: default
+  move: cosine
+  survey: 300
+  threshold: 0.0005
+  warm_start: false
+  warm_epochs: null

@@ -1,0 +1,29 @@
+"""`pretrained` has a run that s4ext 0.1.0 began, and the supernet that it went on to train."""
+
+import json
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+import s4ext
+from tests.stored import image_files
+
+
+@pytest.mark.parametrize("from_checkpoint", [True, False])
+def test_a_pretrained_run_of_format_1_trains_the_same_supernet(command, tmp_path, from_checkpoint):
+    """Without the checkpoint, it must order the weights by the same central squares."""
+    shutil.copytree(Path(__file__).with_name("pretrained"), tmp_path, dirs_exist_ok=True)
+    image_files.write("data")
+    journal, whole_path = Path("unfinished/journal.jsonl"), json.dumps(str(Path.cwd() / "weights"))
+    journal.write_text(journal.read_text().replace('d": "weights"', f'd": {whole_path}'))
+    if not from_checkpoint:
+        Path("unfinished/supernets/1/checkpoint.safetensors").unlink()
+    status, _, err = command("run", "config.yaml", "--out", "unfinished")
+    assert status == 0 and ("resumes after epoch 1" in err) == from_checkpoint, err
+    ours, theirs = map(s4ext.Supernet.load, ["unfinished/supernets/1", "released"])
+    for network in (ours, s4ext.load_model("unfinished")):
+        assert replace(network.preprocessing, levels=None) == theirs.preprocessing
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=2e-3, rtol=0)
