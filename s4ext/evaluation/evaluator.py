@@ -187,6 +187,7 @@ class Evaluator:
             num_classes=self.supernet.family.num_classes,
             preprocessing=self.supernet.preprocessing,
             class_names=self.supernet.class_names,
+            seen=getattr(self.supernet, "seen", None),
             labelled=labelled,
         )
 

@@ -114,3 +114,14 @@ def test_python_training_is_recorded_and_a_supernet_with_no_record_is_warned_of(
         assert name == "bare" or json.loads(out)["images"] == len(data.val)
     again = s4ext.load_data("data", seen=s4ext.Supernet.load("known").seen)
     assert set(again.val.identities) == set(data.val.identities)
+
+
+def test_the_evaluator_refuses_a_split_of_another_seed(command, tmp_path):
+    fill(tmp_path / "data", 100, 0)
+    (tmp_path / "c.yaml").write_text(CONFIG)
+    assert command("train", "c.yaml", "--data=data", "--out=first", BRIEF[0])[0] == 0
+    supernet = s4ext.Supernet.load("first")
+    evaluator, subnets = s4ext.Evaluator(supernet), [supernet.space.largest]
+    evaluator.accuracy(subnets, s4ext.load_data("data").val)
+    with pytest.raises(s4ext.S4Error, match="the supernet has trained on"):
+        evaluator.accuracy(subnets, s4ext.load_data("data", seed=1).val)
