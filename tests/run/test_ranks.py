@@ -133,7 +133,7 @@ def test_torchrun_reports_an_error_in_training_once(job, tmp_path):
 
 def test_torchrun_runs_the_whole_job_and_prints_it_once(job, tmp_path):
     done = torchrun(tmp_path, run_command(job, "--json"))
-    assert done.returncode == 0 and done.stderr.count("Train supernet 1") == 1, done.stderr
+    assert done.returncode == 0 and done.stderr.count("Train supernet 1     begins") == 1
     result, test = json.loads(done.stdout), s4ext.load_data(job / "data").test
     hits = s4ext.load_model(tmp_path / "out")(test.images).argmax(1) == test.labels
     assert result == result_in(tmp_path)
