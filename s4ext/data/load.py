@@ -62,7 +62,10 @@ def load_data(
         raise S4Error(f"class_names must be a list of names, not {class_names!r:.60}")
     if not isinstance(seen, Seen | None):
         raise S4Error(f"seen must be a supernet's .seen, not {seen!r:.60}")
-    return decode_data(path, target, class_names, on_progress).divided(seed, seen)
+    images = decode_data(path, target, class_names, on_progress)
+    if seen is None and target.is_format_1:
+        seen = images.seen_by_format_1(seed)
+    return images.divided(seed, seen)
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,13 @@ class Undivided:
             for split, rows in division.rows.items()
         }
         return Data(name, splits, self.class_names, self.target.geometry, division)
+
+    def seen_by_format_1(self, seed: int) -> Seen | None:
+        """For a network with no record: the splits that `load_data` then gave."""
+        if "train" not in self.labels:
+            return None
+        with warnings.catch_warnings(action="ignore", category=S4Warning):
+            return self.divided(seed, as_format_1=True).train.seen
 
     def _goes_against(self, division: Division, seen: Seen) -> bool:
         held = seen.held_out

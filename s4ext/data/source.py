@@ -73,6 +73,10 @@ class ImageSource(ABC):
         """The `epoch_size` positions that an epoch trains on."""
         return torch.randperm(len(self), generator=torch.Generator().manual_seed(seed))
 
+    @property
+    def is_drawn_unlike_format_1(self) -> bool:
+        return False
+
     def fitted_to(self, preprocessing: Preprocessing) -> ImageSource:
         """The same images as a network needs them, if they were resized in another way."""
         return self
@@ -264,8 +268,8 @@ def as_source(
 
     An iterable dataset has no positions, so it is read once and kept.
     """
-    if seen and labelled:
-        _check_unseen(data, seen)
+    if labelled and not training:
+        _check_unseen(data, seen, preprocessing)
     target = Target(channels, image_size)
     if preprocessing:
         target = Target.of(preprocessing)
@@ -311,10 +315,17 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
-def _check_unseen(data: Any, seen: Seen) -> None:
+def _check_unseen(data: Any, seen: Seen | None, preprocessing: Preprocessing | None) -> None:
     while isinstance(data, Subset | DataLoader):
         data = data.dataset
     if not isinstance(data, ImageSource) or data.drawn is None or data.seen is None:
+        return
+    if not seen:
+        if preprocessing and Target.of(preprocessing).is_format_1 and data.is_drawn_unlike_format_1:
+            raise S4Error(
+                "a network of format 1 held out other images, and may have trained on these: pass "
+                "preprocessing=network.preprocessing, and the seed that it had, to load_data"
+            )
         return
     is_trained = np.isin(data.drawn, seen.train)
     # A caller who trained on this very split knows of it.

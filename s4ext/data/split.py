@@ -95,6 +95,10 @@ class Split(TensorSource):
                 return TensorSource(images, self.labels, self.class_names)
         return ImageSource.resident(self, device, limit_bytes)
 
+    @property
+    def is_drawn_unlike_format_1(self) -> bool:
+        return self.drawn is not None and bool(self._origin) and not self._target.is_format_1
+
     def fitted_to(self, preprocessing: Preprocessing) -> Split:
         own, wanted = self._target, replace(Target.of(preprocessing), channels=self.shape[1])
         same_levels = self.levels is None or wanted.levels in (None, self.levels)

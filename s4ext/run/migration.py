@@ -102,12 +102,3 @@ def store_seen(folder: Path, digest: str, seen: Seen) -> None:
     # A folder that cannot be written to is matched anew each time.
     with suppress(OSError):
         save_tensors(seen.tensors(), folder / files.SEEN, {"format": FORMAT, "data": digest})
-
-
-def likely_seen(images: Undivided, seed: int) -> Seen | None:
-    """For a supernet saved from Python, with no record: the splits that `load_data` then gave."""
-    if "train" not in images.labels:
-        return None
-    with catch_warnings():
-        simplefilter("ignore", S4Warning)
-        return images.divided(seed, as_format_1=True).train.seen

@@ -21,7 +21,7 @@ from s4ext.preprocessing import Preprocessing
 from s4ext.run import files
 from s4ext.run.config_file import read_settings
 from s4ext.run.journal import Record
-from s4ext.run.migration import Format1Record, format_1_record, likely_seen
+from s4ext.run.migration import Format1Record, format_1_record
 from s4ext.run.preparation import Setup
 from s4ext.run.progress import Progress
 from s4ext.supernet import Supernet
@@ -77,7 +77,7 @@ class Saved:
             return data, True
         images, seen = decode(source), supernet.seen
         if seen is None and target.is_format_1:
-            return images.divided(seed, likely_seen(images, seed)), False
+            return images.divided(seed, images.seen_by_format_1(seed)), False
         return images.divided(seed, seen), seen is not None
 
 

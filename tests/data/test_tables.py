@@ -412,3 +412,11 @@ def test_a_folder_that_may_be_no_class_is_refused(tmp_path, others, message):
     touch(tmp_path, IN_CLASSES + others)
     with pytest.raises(s4ext.S4Error, match=message):
         read_labels(tmp_path)
+
+
+def test_a_column_of_rare_classes_does_not_lose_to_one_that_repeats_more(tmp_path):
+    rows = [f"{i}.png,{'abcdefghi'[i % 9]}-terrier,{'fm'[i % 2]}" for i in range(12)]
+    touch(tmp_path, [f"images/{i}.png" for i in range(12)])
+    (tmp_path / "dogs.csv").write_text("\n".join(["file,breed,sex", *rows]))
+    with pytest.raises(s4ext.S4Error, match="breed or sex"):
+        read_labels(tmp_path)

@@ -55,7 +55,7 @@ def test_a_model_crops_the_centre_also_once_saved_again_or_exported():
 
 def test_python_scores_a_stored_supernet_on_central_squares():
     supernet = s4ext.Supernet.load("trained")
-    split = s4ext.load_data("data", image_size=4).val
+    split = s4ext.load_data("data", image_size=4).train
     refitted = images_of(s4ext.data.as_source(split, preprocessing=supernet.preprocessing))
     assert refitted <= TRAINED | HELD["val"] | HELD["test"] and not refitted & images_of(split)
 
@@ -107,3 +107,13 @@ def test_a_supernet_without_its_record_gets_the_splits_of_that_seed():
     with pytest.warns(s4ext.S4Warning, match="may have trained on"):
         Path("data/b/7").unlink()
         assert splits_for("trained") == {"train": TRAINED, **HELD}
+
+
+def test_in_python_a_network_is_scored_only_on_what_it_held_out():
+    model = s4ext.load_model("finished")
+    evaluator = s4ext.Evaluator(model)
+    with pytest.raises(s4ext.S4Error, match="held out other images"):
+        evaluator.accuracy(model.subnet, s4ext.load_data("data").val)
+    data = s4ext.load_data("data", preprocessing=model.preprocessing, seed=3)
+    assert_keeps_the_sides({name: images_of(split) for name, split in data.splits.items()})
+    assert evaluator.correct(model.subnet, data.val).shape == (1, len(data.val))

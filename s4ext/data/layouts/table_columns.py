@@ -116,7 +116,9 @@ class Table:
             named = [c for c in others if not _NO_LABEL.fullmatch(self._keys[c])]
             counts = {column: len(set(self._values(column))) for column in named}
             if len(named) > 1 or len(self.rows) > 10:
-                named = [c for c in named if 2 * counts[c] <= max(len(self.rows), 4)]
+                often = [c for c in named if 2 * counts[c] <= max(len(self.rows), 4)]
+                # Beside those, words that repeat at all may be classes with few images each.
+                named = often and [c for c in named if c in often or self._has_rare_classes(c)]
             named = [column for column in named if counts[column] > 1] or named
         # Of columns that say the same, such as class_id and class_name, the one in words stays.
         distinct: list[int] = []
@@ -184,6 +186,10 @@ class Table:
             if len(self._others) > 1 and all(split_called(v) or is_held_out(v) for v in values):
                 return column
         return None
+
+    def _has_rare_classes(self, column: int) -> bool:
+        values = set(self._values(column))
+        return 10 * len(values) <= 9 * len(self.rows) and not re.search(r"\d", "".join(values))
 
     def _is_flag(self, column: int) -> bool:
         """Of 0 and 1, but for a few mistakes."""
