@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any
@@ -98,10 +99,13 @@ class Undivided:
 
     def seen_by_format_1(self, seed: int) -> Seen | None:
         """For a network with no record: the splits that `load_data` then gave."""
-        if "train" not in self.labels:
-            return None
-        with warnings.catch_warnings(action="ignore", category=S4Warning):
-            return self.divided(seed, as_format_1=True).train.seen
+        images = self
+        with suppress(S4Error), warnings.catch_warnings(action="ignore", category=S4Warning):
+            # It found other files, and one more or less moves all that it held out.
+            if self.origin and self.origin.path:
+                images = decode_data(self.origin.path, self.target, format_1=True)
+            return images.divided(seed, as_format_1=True).train.seen
+        return None
 
     def _goes_against(self, division: Division, seen: Seen) -> bool:
         held = seen.held_out

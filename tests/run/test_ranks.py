@@ -217,7 +217,7 @@ def test_only_gloos_errors_are_blamed_on_another_rank(job, tmp_path, message, is
 
 def poison_the_images():
     inputs = Trainer._inputs
-    Trainer._inputs = lambda self, images, labels: inputs(self, images * torch.nan, labels)
+    Trainer._inputs = lambda self, images, *rest: inputs(self, images * torch.nan, *rest)
 
 
 def test_what_one_rank_finds_wrong_stops_them_all(job, tmp_path):
