@@ -4,6 +4,6 @@ family: {name: vit, image_size: 32, patch_size: 8, head_dim: 16}
 space: {embed_dim: [48, 64, 80], depth: [2, 3, 4], num_heads: [2, 3, 4], mlp_ratio: [1, 2, 3]}
 budget: {params: 150k}
 explore: {method: s4, iterations: 3, samples: 100}
-train: {epochs: 6, flip: true}
+train: {min_epochs: 6, flip: true}
 search: {generations: 20, population: 50}
-retrain: {epochs: 12, flip: true}
+retrain: {min_epochs: 12, flip: true}

@@ -9,7 +9,8 @@ from s4ext.run.config import Config
 from s4ext.run.validation import setting_names
 
 ROOT = Path(__file__).parents[2]
-EXAMPLE = (ROOT / "examples/cifar10.yaml").read_text().replace(", flip: true", "")
+EXAMPLE = (ROOT / "examples/cifar10.yaml").read_text()
+EXAMPLE = EXAMPLE.replace(", flip: true", "").replace("min_epochs", "epochs")
 
 
 @pytest.fixture

@@ -12,6 +12,15 @@ import s4ext
 from tests.stored import image_files
 
 
+def meaningful(supernet):
+    """The keys' bias changes no output, so its gradient is rounding, which Adam scales up."""
+    state = supernet.state_dict()
+    for name in state:
+        if name.endswith("qkv.bias"):
+            state[name] = state[name].view(-1, 3, supernet.family.head_dim)[:, ::2]
+    return state
+
+
 @pytest.mark.parametrize("from_checkpoint", [True, False])
 def test_a_pretrained_run_of_format_1_trains_the_same_supernet(command, tmp_path, from_checkpoint):
     """Without the checkpoint, it must order the weights by the same central squares."""
@@ -26,4 +35,4 @@ def test_a_pretrained_run_of_format_1_trains_the_same_supernet(command, tmp_path
     ours, theirs = map(s4ext.Supernet.load, ["unfinished/supernets/1", "released"])
     for network in (ours, s4ext.load_model("unfinished")):
         assert replace(network.preprocessing, levels=None) == theirs.preprocessing
-    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=2e-3, rtol=0)
+    torch.testing.assert_close(meaningful(ours), meaningful(theirs), atol=1e-4, rtol=0)
