@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from s4ext.ops.operands import tensors_among
+
 aten = torch.ops.aten
 
 
@@ -36,9 +38,8 @@ class RecordingMoves(TorchDispatchMode):
         self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        given = [*args, *kwargs.values()]
-        values = (each for item in given for each in (item if isinstance(item, list) else [item]))
-        if func.is_view or not any(isinstance(each, Tensor) and each.is_meta for each in values):
+        given = tensors_among([*args, *kwargs.values()])
+        if func.is_view or not any(tensor.is_meta for tensor in given):
             return func(*args, **kwargs)
         match func, args:
             case aten._unsafe_view.default, (x, shape):

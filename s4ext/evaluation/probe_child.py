@@ -33,8 +33,7 @@ _QUEUED_SECONDS, _MOST_QUEUED = 0.003, 20
 def _lacks_memory(error: Exception) -> bool:
     """In the words of PyTorch, Triton or cuBLAS."""
     named = "out of memory" in str(error) or "ALLOC_FAILED" in str(error)
-    by_torch = isinstance(error, RuntimeError) and is_out_of_memory(error)
-    return named or by_torch or isinstance(error, MemoryError)
+    return named or is_out_of_memory(error) or isinstance(error, MemoryError)
 
 
 class _Probe:

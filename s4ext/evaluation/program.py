@@ -72,7 +72,7 @@ class Routines:
             routine = trace(task, shape, sides, StandIns(weights, self._stand_ins))
         # A step may do anything to a meta tensor. If it is at fault, the real run will say so.
         except Exception as error:
-            if isinstance(error, RuntimeError) and is_out_of_memory(error):
+            if is_out_of_memory(error):
                 raise
             return None
         reads = [self._number(side) for side, _ in sides] + list(map(self._number, routine.weights))

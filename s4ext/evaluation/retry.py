@@ -20,9 +20,9 @@ T = TypeVar("T")
 _FAILED_ALLOCATIONS = ("DefaultCPUAllocator", '"aten::new_empty"')
 
 
-def is_out_of_memory(error: RuntimeError) -> bool:
+def is_out_of_memory(error: Exception) -> bool:
     named = any(sign in str(error) for sign in _FAILED_ALLOCATIONS)
-    return named or isinstance(error, torch.OutOfMemoryError)
+    return isinstance(error, torch.OutOfMemoryError) or (named and isinstance(error, RuntimeError))
 
 
 @contextmanager

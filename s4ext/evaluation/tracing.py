@@ -24,7 +24,7 @@ from s4ext.families.slices import Parameters, Shape, Slice
 from s4ext.families.step import Side, SideOutputs
 from s4ext.ops.kernels import Kernels
 from s4ext.ops.library import OPERATORS
-from s4ext.ops.operands import Layer
+from s4ext.ops.operands import Layer, tensors_among
 
 OPERATIONS = (*OPERATORS, "allocate", "release", "copy", "zero", "relu")
 _NO_TENSOR = -1
@@ -164,7 +164,9 @@ class _Tracer(Kernels):
 
     def _code(self, bound: Sequence[Tensor]) -> list[int]:
         """The operations, with each temporary alive only from its first use to its last."""
-        uses = [[each.untyped_storage() for each in _tensors(given)] for given in self._operations]
+        uses = [
+            [each.untyped_storage() for each in tensors_among(given)] for given in self._operations
+        ]
         last_use = {storage: place for place, own in enumerate(uses) for storage in own}
         wholes = [*bound, *self._temporaries.values()]
         registers = {each.untyped_storage(): (i, each.dtype) for i, each in enumerate(wholes)}
@@ -187,11 +189,6 @@ class _Tracer(Kernels):
             for argument in arguments:
                 words += _words(argument, registers)
         return words
-
-
-def _tensors(arguments: Sequence[Any]) -> list[Tensor]:
-    items = (each for item in arguments for each in (item if isinstance(item, list) else [item]))
-    return [each for each in items if isinstance(each, Tensor)]
 
 
 def _words(value: Any, registers: Mapping[UntypedStorage, tuple[int, torch.dtype]]) -> list[int]:

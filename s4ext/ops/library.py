@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from s4ext.errors import BackendError, S4Error
+from s4ext.ops.operands import tensors_among
 
 PATH = Path(__file__).parent.parent / "_kernels.so"
 OPERATORS = ("linear", "norm", "mlp", "attention", "attend", "depthwise")
@@ -27,8 +28,7 @@ torch.ops.load_library(str(PATH))
 
 def _fake_out(*arguments: Any) -> None:
     """These operators return nothing. Beside one meta tensor, real outputs would stay unwritten."""
-    values = (each for item in arguments for each in (item if isinstance(item, list) else [item]))
-    devices = {str(value.device) for value in values if isinstance(value, torch.Tensor)}
+    devices = {str(tensor.device) for tensor in tensors_among(arguments)}
     if len(devices) > 1:
         raise S4Error(f"the tensors must be on one device, not on {' and '.join(sorted(devices))}")
 

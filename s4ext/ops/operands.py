@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -10,13 +11,19 @@ from torch import Tensor
 MAX_OFFSET = 14
 OFFSET_ENTRIES = 2 * MAX_OFFSET + 2
 MASKED = -100.0
-_ROW_MULTIPLE = 16
+ROW_MULTIPLE = 16
+
+
+def tensors_among(arguments: Iterable[Any]) -> list[Tensor]:
+    """An operator's tensors, with those of its list arguments."""
+    items = (each for item in arguments for each in (item if isinstance(item, list) else [item]))
+    return [each for each in items if isinstance(each, Tensor)]
 
 
 def align_rows(weight: Tensor) -> Tensor:
     """The same matrix with its rows a multiple of 16 apart, which GPU loads need to be fast."""
     columns = weight.shape[1]
-    padding = -columns % _ROW_MULTIPLE
+    padding = -columns % ROW_MULTIPLE
     return (F.pad(weight, (0, padding)) if padding else weight).contiguous()[:, :columns]
 
 

@@ -12,11 +12,10 @@ from torch import Tensor
 
 from s4ext.errors import S4Error
 from s4ext.ops.blas import BlasOperators
-from s4ext.ops.operands import Layer, Norm
+from s4ext.ops.operands import ROW_MULTIPLE, Layer, Norm
 from s4ext.ops.triton_variants import FOLD, Variant, product_variant, tile_count, widest_vector
 
 _SIBLINGS_PER_LAUNCH = 4
-_FOLDED_ROW_MULTIPLE = 16
 # A row's number, and an offset within a tile of 128 rows, each take 32 bits.
 _MAX_ROWS = 2**31 - 128
 _MAX_STRIDE = 2**24
@@ -136,7 +135,7 @@ class TritonOperators(BlasOperators):
         rows, inputs = x.shape
         gamma = _vector(norm.weight, "the norm's weight", x, inputs)
         beta = _vector(norm.bias, "the norm's bias", x, inputs)
-        folded_stride = inputs + -inputs % _FOLDED_ROW_MULTIPLE
+        folded_stride = inputs + -inputs % ROW_MULTIPLE
         folded = self.new_output(x, (columns, folded_stride), x.dtype)
         terms = self.new_output(x, (2 * (columns + rows),), torch.float32)
         strides = x.stride(0), weight.stride(0)
