@@ -1,8 +1,8 @@
 import pytest
 from rich.console import Console
 
-from s4ext.benchmark import suite
-from s4ext.benchmark.table import table
+from s4ext.bench import suite
+from s4ext.bench.table import table
 
 ROWS = pytest.StashKey[list]()
 

@@ -3,7 +3,7 @@
 import pytest
 
 from s4ext import Budget
-from s4ext.benchmark.workloads import SMALL
+from s4ext.bench.workloads import SMALL
 
 MILLION = 1_000_000
 

@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.memory import peak_bytes
 from s4ext import Evaluator
-from s4ext.benchmark.workloads import CIFAR
+from s4ext.bench.workloads import CIFAR
 from s4ext.evaluation.timing import seconds
 
 SUBNETS = 20

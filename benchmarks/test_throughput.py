@@ -4,7 +4,7 @@ from dataclasses import asdict
 
 import pytest
 
-from s4ext.benchmark import suite
+from s4ext.bench import suite
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ from s4ext.errors import BackendError, BudgetError, S4Error, S4Warning
 from s4ext.evaluation import ClassAccuracy, Evaluator
 from s4ext.export import export_model
 from s4ext.families import LadderDecoder, Shunted, Swin, ViT
-from s4ext.formats.pretrained import Pretrained
 from s4ext.geometry import Geometry
-from s4ext.run.final_model import load_model
+from s4ext.pipeline.final_model import load_model
+from s4ext.pretrained.pretrained import Pretrained
 from s4ext.search import (
     Candidate,
     Exploration,

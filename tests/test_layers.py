@@ -21,4 +21,4 @@ def test_imports_point_down():
                 other = node.module.split(".")[1]
                 if other != own.parts[0] and level.get(other, len(order)) <= level[own.parts[0]]:
                     upward.add((str(own), other))
-    assert upward == {(path, "formats") for path in LATE_IMPORTS_OF_FORMATS}
+    assert upward == {(path, "pretrained") for path in LATE_IMPORTS_OF_FORMATS}

@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.table import Column
 
 from s4ext.cli.output import complain, console
-from s4ext.run.progress import Progress
-from s4ext.run.wording import decision_text, ruled_out_lines
+from s4ext.pipeline.progress import Progress
+from s4ext.pipeline.wording import decision_text, ruled_out_lines
 from s4ext.search import Iteration
 
 _LABEL_WIDTH = 20

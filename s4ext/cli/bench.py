@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from s4ext.benchmark import suite
-from s4ext.benchmark.contest import Setting
-from s4ext.benchmark.shapes import shapes_table, time_shapes
-from s4ext.benchmark.table import table
-from s4ext.benchmark.workloads import SMALL
+from s4ext.bench import suite
+from s4ext.bench.contest import Setting
+from s4ext.bench.shapes import shapes_table, time_shapes
+from s4ext.bench.table import table
+from s4ext.bench.workloads import SMALL
 from s4ext.cli import options
 from s4ext.cli.output import console, print_json, print_sections
 from s4ext.errors import S4Error

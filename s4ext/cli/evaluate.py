@@ -13,7 +13,7 @@ from s4ext.cli.bars import Bars
 from s4ext.cli.origins import naming_origins
 from s4ext.cli.output import by_class_sections, candidates_table, print_json, print_sections
 from s4ext.errors import S4Error
-from s4ext.run.wording import scored_on_text
+from s4ext.pipeline.wording import scored_on_text
 from s4ext.space import Subnet
 
 _RANDOM_HELP = "Draw this many subnets, within any budget.* given by --set."
@@ -41,11 +41,11 @@ def evaluate(
     if subnets is not None:
         options.refuse_unused(overrides, ["budget"], "a budget only limits what --random draws")
 
-    from s4ext.run.config import ScoringConfig
-    from s4ext.run.saved import open_supernet
-    from s4ext.run.scoring_stages import evaluate_subnets
-    from s4ext.run.subnet_file import read_subnets
-    from s4ext.run.validation import validated
+    from s4ext.config.schema import ScoringConfig
+    from s4ext.config.subnet_file import read_subnets
+    from s4ext.config.validation import validated
+    from s4ext.pipeline.saved import open_supernet
+    from s4ext.pipeline.scoring_stages import evaluate_subnets
 
     saved, flags = open_supernet(supernet, space), {"data": data, "seed": seed, "device": device}
     defaults: dict[str, Any] = saved.settings | {"budget": {}}

@@ -10,8 +10,8 @@ from s4ext.cli import options
 from s4ext.cli.output import console, print_json, print_sections
 from s4ext.errors import S4Error
 from s4ext.export import export_model
-from s4ext.run import files
-from s4ext.run.final_model import load_model
+from s4ext.pipeline import files
+from s4ext.pipeline.final_model import load_model
 from s4ext.supernet import Model
 
 _SOURCE_HELP = f"A run's folder, for its final model. With --subnet: {options.SUPERNET_HELP}"
@@ -66,8 +66,8 @@ def _is_supernet(source: Path) -> bool:
 
 
 def _extracted(source: Path, space: Path | None, subnet: str) -> Model:
-    from s4ext.run.saved import open_supernet
-    from s4ext.run.subnet_file import parse_one_subnet, read_one_subnet
+    from s4ext.config.subnet_file import parse_one_subnet, read_one_subnet
+    from s4ext.pipeline.saved import open_supernet
 
     supernet = open_supernet(source, space).supernet
     if subnet.lstrip().startswith(("{", "[")) and not os.path.isfile(subnet):

@@ -9,7 +9,7 @@ import typer
 from s4ext.errors import S4Error
 
 if TYPE_CHECKING:
-    from s4ext.run.config import Config
+    from s4ext.config.schema import Config
 
 CONFIG_HELP = "A YAML file, or the name of a preset."
 SUPERNET_HELP = "A supernet's folder, a run's folder, or an AutoFormer checkpoint."
@@ -45,7 +45,7 @@ def load_settings(
     defaults: dict[str, Any],
 ) -> dict[str, Any]:
     """Flags that were given come before `--set`, that before the file, and that before defaults."""
-    from s4ext.run.config_file import overridden, read_settings
+    from s4ext.config.reading import overridden, read_settings
 
     settings = defaults if source is None else defaults | read_settings(source)
     return overridden(settings, overrides or (), flags)
@@ -60,7 +60,7 @@ def refuse_unused(overrides: list[str] | None, unused: Sequence[str], why: str) 
 
 
 def load_config(source: str, overrides: list[str] | None, **flags: object) -> "Config":
-    from s4ext.run.config import Config
-    from s4ext.run.validation import validated
+    from s4ext.config.schema import Config
+    from s4ext.config.validation import validated
 
     return validated(Config, load_settings(source, overrides, flags, {}))

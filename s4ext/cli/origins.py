@@ -36,8 +36,8 @@ def naming_origins(
 def _unwritten(
     source: str | None, overrides: list[str], flags: Mapping[str, object], saved: dict[str, Any]
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    from s4ext.run.config_file import overridden, read_settings
-    from s4ext.run.presets import presets
+    from s4ext.config.presets import presets
+    from s4ext.config.reading import overridden, read_settings
 
     config = {} if source is None else read_settings(source)
     layers = {"The supernet's config.yaml": {k: v for k, v in saved.items() if k not in config}}

@@ -8,9 +8,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from s4ext.config.digits import percent
 from s4ext.errors import S4Error
-from s4ext.run.digits import percent
-from s4ext.run.wording import baseline_text, class_rows, values_text
+from s4ext.pipeline.wording import baseline_text, class_rows, values_text
 
 _MOST_CLASSES = 10
 

@@ -6,8 +6,8 @@ import typer
 
 from s4ext.cli import options
 from s4ext.cli.output import print_json, print_sections, table
+from s4ext.config.presets import presets as all_presets
 from s4ext.errors import S4Error
-from s4ext.run.presets import presets as all_presets
 
 _NOTE = (
     "The paper's presets run at 224 px and need --data FOLDER. Their start spaces, steps and "

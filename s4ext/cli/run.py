@@ -14,9 +14,9 @@ from s4ext.cli.origins import naming_origins
 from s4ext.cli.output import complain, exit_status, print_json
 from s4ext.cli.summary import print_summary
 from s4ext.errors import S4Error
+from s4ext.pipeline.progress import Progress
 from s4ext.ranks import TIMEOUT_SECONDS, Ranks, is_on_every_rank, joined
 from s4ext.report import write_report
-from s4ext.run.progress import Progress
 
 _SIGNAL_STATUS = 128  # A shell adds the signal's number to this.
 
@@ -50,10 +50,10 @@ def run(
 
     With no CONFIG it runs a Fashion-MNIST demo. The same command on the same DIR resumes.
     """
-    from s4ext.run.config import Config
-    from s4ext.run.former_defaults import former_defaults, on_top_of
-    from s4ext.run.job import run_job
-    from s4ext.run.validation import validated
+    from s4ext.config.schema import Config
+    from s4ext.config.validation import validated
+    from s4ext.pipeline.former_defaults import former_defaults, on_top_of
+    from s4ext.pipeline.job import run_job
 
     folder = out.expanduser() if out else Path("runs", Path(config).stem)
     flags = {"data": data, "seed": seed, "device": device}

@@ -8,8 +8,8 @@ from s4ext.cli import options
 from s4ext.cli.bars import Bars
 from s4ext.cli.origins import naming_origins
 from s4ext.cli.output import by_class_sections, candidates_table, print_json, print_sections
-from s4ext.run.digits import SCALES
-from s4ext.run.wording import budget_text, scored_on_text
+from s4ext.config.digits import SCALES
+from s4ext.pipeline.wording import budget_text, scored_on_text
 
 _PARAMS_HELP = "The most parameters, as in 150k or 30M. The default is the supernet's own budget."
 
@@ -29,10 +29,10 @@ def search(
     json: options.Json = False,
 ) -> None:
     """Find a saved supernet's best subnet within a budget."""
-    from s4ext.run.config import ScoringConfig
-    from s4ext.run.saved import open_supernet
-    from s4ext.run.scoring_stages import search_supernet
-    from s4ext.run.validation import validated
+    from s4ext.config.schema import ScoringConfig
+    from s4ext.config.validation import validated
+    from s4ext.pipeline.saved import open_supernet
+    from s4ext.pipeline.scoring_stages import search_supernet
 
     saved = open_supernet(supernet, space)
     flags = {"data": data, "seed": seed, "device": device}

@@ -8,10 +8,10 @@ import typer
 from s4ext.cli import options
 from s4ext.cli.origins import naming_origins
 from s4ext.cli.output import complain, print_json, print_sections, table
-from s4ext.run.wording import budget_text, move_text, ruled_out_lines, values_text
+from s4ext.pipeline.wording import budget_text, move_text, ruled_out_lines, values_text
 
 if TYPE_CHECKING:
-    from s4ext.run.config import Config
+    from s4ext.config.schema import Config
 
 _WITHOUT_DATA = {"num_classes": 10, "in_chans": 3}
 
@@ -28,8 +28,8 @@ def space(
 
 
 def _show(loaded: "Config", json: bool) -> None:
-    from s4ext.run.overview import overview
-    from s4ext.run.preparation import beyond_weights, open_pretrained, space_for, space_on_data
+    from s4ext.pipeline.overview import overview
+    from s4ext.pipeline.preparation import beyond_weights, open_pretrained, space_for, space_on_data
 
     pretrained = open_pretrained(loaded)
     if loaded.data is not None:

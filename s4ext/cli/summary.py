@@ -6,9 +6,8 @@ from typing import Any
 from rich.table import Table
 
 from s4ext.cli.output import by_class_sections, print_sections, table
-from s4ext.report import REPORT
-from s4ext.run.digits import SCALES, percent_and_error
-from s4ext.run.wording import (
+from s4ext.config.digits import SCALES, percent_and_error
+from s4ext.pipeline.wording import (
     ACCURACIES,
     STAGE_NAMES,
     budget_text,
@@ -18,6 +17,7 @@ from s4ext.run.wording import (
     values_text,
     weights_text,
 )
+from s4ext.report import REPORT
 
 
 def print_summary(result: dict[str, Any], folder: Path) -> None:

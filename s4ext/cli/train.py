@@ -10,7 +10,7 @@ from s4ext.cli.bars import Bars
 from s4ext.cli.origins import naming_origins
 from s4ext.cli.output import print_json, print_sections
 from s4ext.errors import S4Error
-from s4ext.run.wording import counted
+from s4ext.pipeline.wording import counted
 
 _START_HELP = f"Go on from these weights, with their family and space. {options.SUPERNET_HELP}"
 _SUBNET_HELP = f"Train one subnet, by the retrain settings. {options.SUBNETS_HELP}"
@@ -31,10 +31,10 @@ def train(
     json: options.Json = False,
 ) -> None:
     """Train the supernet of a config's space, or one subnet, and save it."""
-    from s4ext.run.config import Config, TrainingConfig
-    from s4ext.run.saved import open_supernet
-    from s4ext.run.train_stage import train_anew, train_further
-    from s4ext.run.validation import validated
+    from s4ext.config.schema import Config, TrainingConfig
+    from s4ext.config.validation import validated
+    from s4ext.pipeline.saved import open_supernet
+    from s4ext.pipeline.train_stage import train_anew, train_further
 
     _refuse_unused(overrides, is_subnet=subnet is not None, has_start=start is not None)
     flags, out = {"data": data, "seed": seed, "device": device}, out.expanduser()

@@ -10,8 +10,8 @@ import torch
 from s4ext.devices import free_gpu_bytes, total_bytes
 from s4ext.errors import S4Error
 from s4ext.evaluation.plan import LEAVES_AT_ONCE, Plan
-from s4ext.families.step import Step, widest_sides
 from s4ext.ops.pytorch import MAX_GRID_SIDE
+from s4ext.steps.step import Step, widest_sides
 from s4ext.supernet.network import Network
 
 _MIB = 1 << 20

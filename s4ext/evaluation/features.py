@@ -21,9 +21,9 @@ from torch import Tensor
 
 from s4ext.data.source import Batch, ImageSource, to_device
 from s4ext.errors import S4Warning
-from s4ext.families.front_end import FrontEnd
 from s4ext.ops.pytorch import leading
 from s4ext.ranks import local_ranks
+from s4ext.steps.front_end import FrontEnd
 from s4ext.supernet.network import Network
 
 _NONE = -1

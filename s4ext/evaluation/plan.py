@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from s4ext import _space
-from s4ext.families.step import Branch, Side, Step, Weights, widest_sides
 from s4ext.ops.operators import Operators
 from s4ext.space import Subnet
+from s4ext.steps.step import Branch, Side, Step, Weights, widest_sides
 from s4ext.supernet.network import Network
 
 _NONE = -1

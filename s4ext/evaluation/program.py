@@ -19,10 +19,10 @@ from s4ext.evaluation.plan import LEAVES_AT_ONCE, Plan, Task
 from s4ext.evaluation.retry import is_out_of_memory
 from s4ext.evaluation.tracing import StandIns, WeightKey, trace
 from s4ext.evaluation.weights import PreparedWeights
-from s4ext.families.slices import Shape
-from s4ext.families.step import Side
 from s4ext.ops import library
 from s4ext.ops.kernels import Kernels
+from s4ext.steps.slices import Shape
+from s4ext.steps.step import Side
 from s4ext.supernet.network import Network
 
 _Sides = tuple[tuple[Side, Shape], ...]

@@ -20,11 +20,11 @@ from torch import Tensor, UntypedStorage
 from s4ext.evaluation.moves import RecordingMoves, Untraceable
 from s4ext.evaluation.plan import Task
 from s4ext.evaluation.weights import PreparedWeights
-from s4ext.families.slices import Parameters, Shape, Slice
-from s4ext.families.step import Side, SideOutputs
 from s4ext.ops.kernels import Kernels
 from s4ext.ops.library import OPERATORS
 from s4ext.ops.operands import Layer, tensors_among
+from s4ext.steps.slices import Parameters, Shape, Slice
+from s4ext.steps.step import Side, SideOutputs
 
 OPERATIONS = (*OPERATORS, "allocate", "release", "copy", "zero", "relu")
 _NO_TENSOR = -1

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from s4ext.evaluation.plan import LEAVES_AT_ONCE, Plan
 from s4ext.evaluation.weights import PreparedWeights
-from s4ext.families.step import SideOutputs
+from s4ext.steps.step import SideOutputs
 
 
 def walk(plan: Plan, weights: PreparedWeights, images: Tensor) -> Iterator[Tensor]:

@@ -7,9 +7,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from s4ext.families.slices import Filters, Parameters, Slice
 from s4ext.ops.operands import Layer
 from s4ext.ops.operators import Operators
+from s4ext.steps.slices import Filters, Parameters, Slice
 from s4ext.supernet.network import LiveWeights, Network
 
 

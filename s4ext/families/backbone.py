@@ -17,8 +17,8 @@ from torch import Tensor, nn
 from s4ext.errors import S4Error
 from s4ext.families.backbone_sources import Source, find_source
 from s4ext.families.family import nearest_multiples
-from s4ext.families.front_end import FrontEnd
 from s4ext.geometry import Geometry
+from s4ext.steps.front_end import FrontEnd
 
 _DIGEST_BYTES = 32
 # In tokens of the backbone's width: a layer's queries, keys, values, norms and hidden layers.

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from s4ext.errors import S4Error
-from s4ext.families.front_end import FrontEnd
-from s4ext.families.step import Step
 from s4ext.space import Layout, Subnet, Value, count, steps_of
 from s4ext.space.values import checked_integer, shown
+from s4ext.steps.front_end import FrontEnd
+from s4ext.steps.step import Step
 
 FAMILIES: dict[str, type[Family]] = {}
 MAX_IMAGE_SIZE = 8192

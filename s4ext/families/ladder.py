@@ -16,14 +16,14 @@ from s4ext.errors import S4Error
 from s4ext.families.backbone import Backbone, BackboneConfig
 from s4ext.families.backbone_sources import full_name, is_folder
 from s4ext.families.family import Family, check_hidden, nearest_multiples
-from s4ext.families.front_end import FrontEnd
-from s4ext.families.mlp import Mlp
-from s4ext.families.slices import Shape, Slice
-from s4ext.families.step import Branch, Side, Step, Weights, layer_shapes, norm_of
 from s4ext.geometry import Geometry
 from s4ext.ops.library import MAX_HEAD_DIM
 from s4ext.ops.operators import Operators
 from s4ext.space import Decision, Subnet, Value
+from s4ext.steps.front_end import FrontEnd
+from s4ext.steps.mlp import Mlp
+from s4ext.steps.slices import Shape, Slice
+from s4ext.steps.step import Branch, Side, Step, Weights, layer_shapes, norm_of
 
 # OpenAI's ViT-B/16. timm knows its config without the network, and needs no extra.
 CLIP = "vit_base_patch16_clip_quickgelu_224.openai"

@@ -14,7 +14,6 @@ from torch import Tensor
 from s4ext.errors import S4Error
 from s4ext.families.family import Family
 from s4ext.families.shunted_block import ConvolvedMlp, FullAttention, ShuntedAttention
-from s4ext.families.slices import Convolution, Parameters, Shape, Slice, shapes_of
 from s4ext.families.stages import (
     EPS,
     PooledHead,
@@ -24,10 +23,11 @@ from s4ext.families.stages import (
     normalised,
     stages,
 )
-from s4ext.families.step import Step, Weights, layer_shapes, norm_of
 from s4ext.ops.operands import Layer, Stencil
 from s4ext.ops.operators import Operators
 from s4ext.space import Decision, Value
+from s4ext.steps.slices import Convolution, Parameters, Shape, Slice, shapes_of
+from s4ext.steps.step import Step, Weights, layer_shapes, norm_of
 
 _HEADS, _REDUCTIONS = (2, 4, 8, 16), (8, 4, 2, 1)
 _STEM_CHANNELS = 64

@@ -10,13 +10,13 @@ from torch import Tensor
 
 from s4ext.errors import S4Error
 from s4ext.families.family import check_hidden, nearest_multiples
-from s4ext.families.slices import Shape
-from s4ext.families.step import Step, Weights, layer_shapes, norm_of
 from s4ext.ops.library import MAX_HEAD_DIM
 from s4ext.ops.operands import Norm
 from s4ext.ops.operators import Operators
 from s4ext.space import Value
 from s4ext.space.values import MAX_BLOCKS
+from s4ext.steps.slices import Shape
+from s4ext.steps.step import Step, Weights, layer_shapes, norm_of
 
 STAGES = 4
 EPS = 1e-5

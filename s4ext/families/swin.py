@@ -14,8 +14,6 @@ from torch import Tensor
 
 from s4ext.errors import S4Error
 from s4ext.families.family import Family
-from s4ext.families.mlp import Mlp
-from s4ext.families.slices import Convolution, Flat, Parameters, Shape, Slice, shapes_of
 from s4ext.families.stages import (
     EPS,
     STAGES,
@@ -26,10 +24,12 @@ from s4ext.families.stages import (
     normalised,
     stages,
 )
-from s4ext.families.step import Branch, Step, Weights, layer_shapes, norm_of
 from s4ext.ops.operands import Norm, Stencil, Windows
 from s4ext.ops.operators import Operators
 from s4ext.space import Decision, Value
+from s4ext.steps.mlp import Mlp
+from s4ext.steps.slices import Convolution, Flat, Parameters, Shape, Slice, shapes_of
+from s4ext.steps.step import Branch, Step, Weights, layer_shapes, norm_of
 
 _PATCH = 4
 

@@ -14,14 +14,14 @@ from torch import Tensor
 
 from s4ext.errors import S4Error
 from s4ext.families.family import Family, check_hidden
-from s4ext.families.mlp import Mlp
-from s4ext.families.slices import Parameters, Shape
-from s4ext.families.step import Branch, Step, Weights, layer_shapes, norm_of
 from s4ext.ops.library import MAX_HEAD_DIM
 from s4ext.ops.operands import OFFSET_ENTRIES, Layer, RelativePositions
 from s4ext.ops.operators import Operators
 from s4ext.ops.pytorch import leading
 from s4ext.space import Decision, Value
+from s4ext.steps.mlp import Mlp
+from s4ext.steps.slices import Parameters, Shape
+from s4ext.steps.step import Branch, Step, Weights, layer_shapes, norm_of
 
 _TIMM_EPS, _AUTOFORMER_EPS = 1e-6, 1e-5
 

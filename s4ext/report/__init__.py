@@ -9,8 +9,8 @@ from __future__ import annotations
 from pathlib import Path
 
 from s4ext.errors import S4Error
+from s4ext.pipeline.files import write_whole
 from s4ext.report.state import read_state
-from s4ext.run.files import write_whole
 
 __all__ = ["REPORT", "write_report"]
 

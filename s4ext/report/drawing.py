@@ -15,8 +15,8 @@ from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from s4ext.pipeline.wording import MEASURES
 from s4ext.report import plots
-from s4ext.run.wording import MEASURES
 
 COLORS = {
     "ink": "#1c2430",

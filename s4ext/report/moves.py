@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from s4ext.pipeline.journal import Record
+from s4ext.pipeline.wording import counted, decision_text, move_text, ruled_out_lines
 from s4ext.report.state import Choices, RunState
-from s4ext.run.journal import Record
-from s4ext.run.wording import counted, decision_text, move_text, ruled_out_lines
 
 Direction = dict[str, int]
 

@@ -8,9 +8,10 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
+from s4ext.config import digits
+from s4ext.pipeline import wording
 from s4ext.report import architecture, drawing, moves, plots, progress
 from s4ext.report.state import RunState
-from s4ext.run import digits, wording
 
 _FAMILIES = {
     "vit": "ViT",

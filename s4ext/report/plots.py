@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from itertools import compress
 from statistics import fmean
 
+from s4ext.pipeline import files
+from s4ext.pipeline.journal import Record
+from s4ext.pipeline.wording import MEASURES, counted, network_name, values_text
 from s4ext.report.moves import Space
 from s4ext.report.state import RunState, Training
-from s4ext.run import files
-from s4ext.run.journal import Record
-from s4ext.run.wording import MEASURES, counted, network_name, values_text
 from s4ext.search.pareto import pareto_front
 
 Point = tuple[float, float]

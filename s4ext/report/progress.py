@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from s4ext.pipeline import files
+from s4ext.pipeline.wording import counted, network_name
 from s4ext.report.state import RunState, Training
-from s4ext.run import files
-from s4ext.run.wording import counted, network_name
 
 
 @dataclass(frozen=True)

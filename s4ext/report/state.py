@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from s4ext.config.digits import SCALES, Scale
 from s4ext.errors import S4Error
-from s4ext.run import files
-from s4ext.run.accuracies import standard_error
-from s4ext.run.digits import SCALES, Scale
-from s4ext.run.journal import Record, read_header, read_records
-from s4ext.run.result import STAGES
+from s4ext.pipeline import files
+from s4ext.pipeline.accuracies import standard_error
+from s4ext.pipeline.journal import Record, read_header, read_records
+from s4ext.pipeline.result import STAGES
 
 Choices = dict[str, list[float]]
 

@@ -220,7 +220,7 @@ class SearchSpace:
         path: str | PathLike[str], family: Layout[Any] | None = None
     ) -> SearchSpace:
         """The `SEARCH_SPACE` of a YAML file. The family is by default AutoFormer's for ImageNet."""
-        from s4ext.formats.autoformer import read_space
+        from s4ext.pretrained.autoformer import read_space
 
         return read_space(path, family)
 

@@ -84,7 +84,7 @@ class Subnet:
     @staticmethod
     def from_autoformer(source: str | PathLike[str] | Mapping[str, Any]) -> Subnet:
         """From a YAML file with a `RETRAIN` block, that block, or a config dict (`layer_num`)."""
-        from s4ext.formats.autoformer import read_subnet
+        from s4ext.pretrained.autoformer import read_subnet
 
         return read_subnet(source)
 

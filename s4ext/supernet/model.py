@@ -10,9 +10,9 @@ from torch import Tensor
 
 from s4ext.errors import S4Error
 from s4ext.families import Family
-from s4ext.families.step import Step
 from s4ext.preprocessing import Preprocessing
 from s4ext.space import Subnet
+from s4ext.steps.step import Step
 from s4ext.supernet.network import Network
 from s4ext.supernet.storage import load_network, save_network
 

@@ -14,14 +14,14 @@ from torch import Tensor, nn
 
 from s4ext.errors import S4Error
 from s4ext.families import Family
-from s4ext.families.front_end import Features
-from s4ext.families.slices import Parameters, Slice
-from s4ext.families.step import Branch, SideOutputs, Step, is_norm, widest_sides
 from s4ext.ops.operands import Layer
 from s4ext.ops.pytorch import PYTORCH, leading
 from s4ext.preprocessing import Levels, Preprocessing
 from s4ext.seen import Seen
 from s4ext.space import Subnet
+from s4ext.steps.front_end import Features
+from s4ext.steps.slices import Parameters, Slice
+from s4ext.steps.step import Branch, SideOutputs, Step, is_norm, widest_sides
 
 
 class LiveWeights:

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 
 from s4ext.errors import S4Error
 from s4ext.families import Family, ViT
-from s4ext.families.step import Step
 from s4ext.ops.pytorch import leading
 from s4ext.preprocessing import Levels, Preprocessing
 from s4ext.seen import Seen
 from s4ext.space import SearchSpace, Subnet
+from s4ext.steps.step import Step
 from s4ext.supernet.model import Model
 from s4ext.supernet.network import Network
 from s4ext.supernet.storage import load_network, save_network
@@ -113,7 +113,7 @@ class Supernet(Network):
 
         `pool` is "mean" (`--gp`) or "cls", for a checkpoint that does not record its options.
         """
-        from s4ext.formats.autoformer_checkpoint import read_supernet
+        from s4ext.pretrained.autoformer_checkpoint import read_supernet
 
         return read_supernet(checkpoint, yaml, pool)
 
@@ -134,7 +134,7 @@ class Supernet(Network):
         `choices` are those of `SearchSpace`. Whatever is left out is the model's own, and
         `class_names` imply `num_classes`. `Pretrained.supernet` describes `order` and `images`.
         """
-        from s4ext.formats.pretrained import Pretrained
+        from s4ext.pretrained.pretrained import Pretrained
 
         if num_classes is None and class_names is not None:
             num_classes = len(class_names)

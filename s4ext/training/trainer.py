@@ -17,12 +17,12 @@ from torch.nn.parallel import DistributedDataParallel
 from s4ext.data import ImageSource, as_source
 from s4ext.errors import S4Error
 from s4ext.evaluation.features import is_keeping_features
-from s4ext.families.front_end import Features
 from s4ext.geometry import WHOLE
 from s4ext.ranks import ALONE, Ranks
 from s4ext.seeding import derive_seed, seeded
 from s4ext.space import Subnet
 from s4ext.space.values import checked_seed
+from s4ext.steps.front_end import Features
 from s4ext.supernet import Model, Supernet
 from s4ext.training.augment import Augmentation
 from s4ext.training.batches import Batches

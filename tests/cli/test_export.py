@@ -9,7 +9,7 @@ import torch
 import s4ext
 from tests.export.models import pixels
 from tests.networks import small_supernet
-from tests.run import tiny
+from tests.pipeline import tiny
 
 SUBNET = {"embed_dim": 24, "depth": 2, "num_heads": [1, 3], "mlp_ratio": 3.5}
 QUICK = ("--format", "safetensors")

@@ -43,9 +43,9 @@ doctor()
 
 BENCH_AND_DOCTOR = """
 import sys
-from s4ext.benchmark import suite
+from s4ext.bench import suite
 from s4ext.cli import bench, doctor
-from tests.benchmark.test_suite import TOY
+from tests.bench.test_suite import TOY
 suite.ROWS["small-uniform"] = lambda *rest: suite._uniform(TOY, *rest)
 bench(["small-uniform"], device="cpu", rounds=1)
 doctor()

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from s4ext.cli import bars
-from tests.run import tiny
+from tests.pipeline import tiny
 
 STORED = Path(__file__).parents[1] / "stored/format-1"
 
@@ -62,7 +62,7 @@ def test_running_out_of_memory_is_one_plain_line(command, monkeypatch, error):
     def fail(*_):
         raise error
 
-    monkeypatch.setattr("s4ext.run.overview.overview", fail)
+    monkeypatch.setattr("s4ext.pipeline.overview.overview", fail)
     status, _, err = command("space", "demo")
     assert status == 1 and re.fullmatch("error: out of memory: .*\n", err)
 

@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from tests.run import tiny
+from tests.pipeline import tiny
 
 
 def test_results_go_to_standard_output_and_progress_to_standard_error(command, tmp_path):
@@ -90,7 +90,7 @@ def test_an_interruption_or_a_full_device_ends_cleanly(
     def fail(*_, **__):
         raise failure
 
-    monkeypatch.setattr("s4ext.run.building.training", fail)
+    monkeypatch.setattr("s4ext.pipeline.building.training", fail)
     status, _, err = command("run")
     assert status == expected and message in err and "100%" not in err
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import s4ext
-from s4ext.run.saved import open_supernet
+from s4ext.pipeline.saved import open_supernet
 from tests.data.parquet_files import noise, write_split
-from tests.run import tiny
+from tests.pipeline import tiny
 
 SUBNET = {"embed_dim": 16, "depth": 2, "num_heads": [1, 2], "mlp_ratio": [2, 1]}
 RETRAIN = "RETRAIN: {EMBED_DIM: 16, DEPTH: 2, NUM_HEADS: [1, 2], MLP_RATIO: [2.0, 1.0]}"

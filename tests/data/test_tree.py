@@ -25,7 +25,7 @@ from tests.data.image_files import (
     write_images,
 )
 from tests.data.parquet_files import encoded, noise
-from tests.run import tiny
+from tests.pipeline import tiny
 
 pytestmark = pytest.mark.filterwarnings("error::s4ext.S4Warning")
 

@@ -12,8 +12,8 @@ from s4ext.evaluation.plan import StepTable, first_shape
 from s4ext.evaluation.program import Program, Routines
 from s4ext.evaluation.walk import walk
 from s4ext.evaluation.weights import PreparedWeights
-from s4ext.families.mlp import Mlp
 from s4ext.ops.kernels import Kernels
+from s4ext.steps.mlp import Mlp
 from tests.families.test_every_family import SPACES
 from tests.networks import random_images, randomise, small_supernet
 from tests.reference import assert_same_bits

@@ -12,7 +12,7 @@ import torch
 
 import s4ext
 from s4ext.families import FAMILIES
-from s4ext.families.step import Branch
+from s4ext.steps.step import Branch
 from tests.export.models import CLASS_NAMES, PREPROCESSING, pixels, small_model
 from tests.families.backbones import tiny_backbone
 

@@ -8,8 +8,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import s4ext
-from s4ext.families.front_end import Features
 from s4ext.families.ladder import LadderDecoder
+from s4ext.steps.front_end import Features
 from tests.families import backbones
 from tests.families.ladders import (
     backbone,  # noqa: F401

@@ -40,7 +40,7 @@ def install():
     clock.install()
     cuda_module.install()
     tensors.install()
-    after_import("s4ext.benchmark.suite", small_benchmarks.shrink)
+    after_import("s4ext.bench.suite", small_benchmarks.shrink)
 
 
 def native_calls(log):

@@ -5,8 +5,8 @@ import json
 import torch
 
 import s4ext
-from s4ext.run.saved import open_supernet
-from tests.run import tiny
+from s4ext.pipeline.saved import open_supernet
+from tests.pipeline import tiny
 
 
 def on_the_cpu(network, subnets, split):

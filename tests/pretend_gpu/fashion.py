@@ -10,7 +10,7 @@ from PIL import Image
 from s4ext.cli import main
 from s4ext.data.demo import CLASS_NAMES, demo_splits
 from tests import pretend_gpu
-from tests.run.processes import Process
+from tests.pipeline.processes import Process
 
 CLASSES = ("Trouser", "Pullover", "Sneaker", "Bag")
 IMAGES_A_CLASS = {"train": 64, "val": 10, "test": 10}

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 def shrink():
     from s4ext import SearchSpace
-    from s4ext.benchmark import contest, operators, suite, workloads
+    from s4ext.bench import contest, operators, suite, workloads
 
     few = workloads.Sizes(images=4, batches=(2, 4), images_for_many=2, baseline_subnets=2)
     choices = {"embed_dim": (16, 32), "depth": (1, 2), "num_heads": (1, 2), "mlp_ratio": (1, 2)}

@@ -9,12 +9,12 @@ import pytest
 import torch
 
 import s4ext
-from s4ext.run.saved import open_supernet
+from s4ext.pipeline.saved import open_supernet
+from tests.pipeline import tiny
+from tests.pipeline.processes import signal_in_stage
 from tests.pretend_gpu import fashion
 from tests.pretend_gpu.agreement import assert_agrees, check_run
 from tests.pretend_gpu.fashion import kernels
-from tests.run import tiny
-from tests.run.processes import signal_in_stage
 
 NATIVE = "--set=evaluate.backend=native"
 KERNELS = {"norm_gemm", "attention", "gemm", "fused_mlp"}

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from s4ext.training.trainer import Trainer
+from tests.pipeline.processes import signal_in_stage
 from tests.pretend_gpu import fashion
 from tests.pretend_gpu.agreement import check_run
 from tests.pretend_gpu.fashion import kernels
-from tests.run.processes import signal_in_stage
 
 NATIVE = "--set=evaluate.backend=native"
 FIXED = "--set=explore.method=fixed"

@@ -1,8 +1,8 @@
 import pytest
 
+from tests.pipeline.conftest import copied, finished, job
+from tests.pipeline.test_methods import size_pays
 from tests.report import pages
-from tests.run.conftest import copied, finished, job
-from tests.run.test_methods import size_pays
 
 __all__ = ["copied", "finished", "job", "size_pays"]
 

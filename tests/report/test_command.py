@@ -10,8 +10,8 @@ from filelock import FileLock
 
 from s4ext.report import write_report
 from tests.cli.test_imports import python
+from tests.pipeline import tiny
 from tests.report.pages import cut, loaded_model, part, records, report, text
-from tests.run import tiny
 
 MARKUP = "<script>alert(1)<script> &amp; \"'$\\frac{$ {{ 1 }}"
 

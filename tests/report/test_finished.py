@@ -10,8 +10,8 @@ from numpy.testing import assert_allclose
 import s4ext
 from s4ext.report import plots
 from s4ext.report.drawing import COLORS
+from tests.pipeline import tiny
 from tests.report.pages import Scatter, loaded_model, part, report, rows, text
-from tests.run import tiny
 
 
 def rewrite_result(folder, change):

@@ -6,10 +6,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 from tests.families.backbones import tiny_backbone
+from tests.pipeline import tiny
+from tests.pipeline.test_methods import TIGHT
+from tests.pipeline.test_starts import BRIEF
 from tests.report.pages import Scatter, cut, loaded_model, part, records, report, rows, text
-from tests.run import tiny
-from tests.run.test_methods import TIGHT
-from tests.run.test_starts import BRIEF
 
 NO_HEADS = ("space={embed_dim: 4, depth: 3, mlp_ratio: [1, 2]}", "budget.params=1M")
 

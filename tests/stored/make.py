@@ -14,8 +14,8 @@ import torch
 import s4ext
 from s4ext.cli import main
 from s4ext.cli.options import load_config
-from s4ext.run.job import run_job
-from tests.run.tiny import InterruptAt
+from s4ext.pipeline.job import run_job
+from tests.pipeline.tiny import InterruptAt
 
 CONFIG = """\
 data: data.npz

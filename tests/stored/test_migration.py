@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import s4ext
-from s4ext.run.progress import Progress
-from s4ext.run.saved import open_supernet
+from s4ext.pipeline.progress import Progress
+from s4ext.pipeline.saved import open_supernet
 from tests.stored import image_files
 
 STORED = Path(__file__).with_name("image-files")

@@ -10,9 +10,10 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import s4ext
-from s4ext.run import checkpoint, config, files, journal
+from s4ext.config import schema as config
+from s4ext.pipeline import checkpoint, files, journal
 from s4ext.supernet import storage
-from tests.run import tiny
+from tests.pipeline import tiny
 from tests.stored import make
 
 VERSIONS = sorted(Path(__file__).parent.glob("format-*"))

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from s4ext.cli.options import load_config
-from s4ext.run.former_defaults import former_defaults
+from s4ext.pipeline.former_defaults import former_defaults
 
 STORED = Path(__file__).parents[1] / "stored/format-1"
 # What `retrain: {recipe: deit}` stood for.

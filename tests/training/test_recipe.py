@@ -5,10 +5,10 @@ import torch
 
 import s4ext
 from s4ext.cli.options import load_config
-from s4ext.run.presets import presets
+from s4ext.config.presets import presets
 from s4ext.training.precision import trains_in_bf16
 from s4ext.training.recipe import Recipe, make_recipe
-from tests.run import tiny
+from tests.pipeline import tiny
 
 
 def test_deits_rate_follows_the_batch_size_unless_it_is_given():

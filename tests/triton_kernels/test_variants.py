@@ -6,12 +6,12 @@ from collections import defaultdict
 import pytest
 import torch
 
-from s4ext.benchmark.workloads import SHUNTED, SMALL
+from s4ext.bench.workloads import SHUNTED, SMALL
 from s4ext.evaluation.weights import PreparedWeights
-from s4ext.families.step import Branch
 from s4ext.ops import triton_variants
 from s4ext.ops.operands import Layer, Norm, align_rows
 from s4ext.ops.triton_variants import LARGE_WGMMA, Card
+from s4ext.steps.step import Branch
 from s4ext.supernet import Supernet
 from tests.triton_kernels.conftest import WatchedOperators, needs_triton
 from tests.triton_kernels.machine_code import variants

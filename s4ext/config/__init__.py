@@ -1,0 +1,1 @@
+"""What a run is told to do: the schema, presets, and the files that users write."""

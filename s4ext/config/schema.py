@@ -1,0 +1,249 @@
+"""The schema of a run's config. docs/cli.md describes each key."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, fields, replace
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    create_model,
+    field_validator,
+    model_validator,
+)
+
+from s4ext.config.validation import validated
+from s4ext.errors import S4Error, check_format
+from s4ext.evaluation.scorer import METRICS
+from s4ext.families import FAMILIES, Family
+from s4ext.search import direction, evolution, exploration, s3
+from s4ext.search.gradient import MAX_SAMPLES
+from s4ext.search.scoring import check_option
+from s4ext.space import Budget, SearchSpace, parse_size
+from s4ext.training.recipe import MAX_EPOCHS, Recipe, recipe_settings
+
+FORMAT = 1
+
+# The default rate is for small models from scratch, and would undo what weights have learnt.
+_FINE_TUNING_LR = 1e-4
+
+
+def _listed(choices: Any) -> Any:
+    if isinstance(choices, str) and "," in choices:
+        raise S4Error(f"put the choices in brackets, as in [2, 3, 4], not {choices!r}")
+    return choices if isinstance(choices, list) else [choices]
+
+
+Choices = Annotated[list[float], BeforeValidator(_listed)]
+Size = Annotated[int, BeforeValidator(parse_size)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+
+class SpaceConfig(Section):
+    """The family says which dimensions a space must have."""
+
+    embed_dim: Choices | None = None
+    depth: Choices | None = None
+    num_heads: Choices | None = None
+    mlp_ratio: Choices | None = None
+    steps: dict[str, float] = {}
+    per_block: bool = True
+
+    def build(self, family: Family, **defaults: Any) -> SearchSpace:
+        return SearchSpace.from_dict(family, defaults | self.model_dump(exclude_none=True))
+
+
+class BudgetConfig(Section):
+    params: Size | None = None
+    macs: Size | None = None
+    min_params: Size | None = None
+    rule: str = "center"
+
+    def build(self) -> Budget:
+        return Budget(**self.model_dump())
+
+
+class ExploreConfig(Section):
+    method: str = "s4"
+    iterations: int = Field(default=3, ge=0)
+    samples: int = Field(default=100, ge=2, le=MAX_SAMPLES)
+    estimator: str = "default"
+    move: str = "cosine"
+    survey: int = Field(default=300, ge=0, le=MAX_SAMPLES)
+    threshold: float = Field(default=s3.THRESHOLD, ge=0, le=1)
+    warm_start: bool = False
+    warm_epochs: int | None = Field(default=None, ge=1, le=MAX_EPOCHS)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        check_option("method", self.method, exploration.METHODS)
+        check_option("move", self.move, direction.MOVES)
+        if self.warm_epochs and not self.warm_start:
+            raise S4Error("warm_epochs is for a warm start: set warm_start, or leave it out")
+        return self
+
+    def arguments(self) -> dict[str, Any]:
+        """Those of `explore`, which leaves training to its caller."""
+        return self.model_dump(exclude={"warm_start", "warm_epochs"})
+
+
+class SearchConfig(Section):
+    metric: str = "accuracy"
+    method: str = "evolution"
+    generations: int = Field(default=20, ge=1)
+    population: int = Field(default=50, ge=1, le=evolution.MAX_POPULATION)
+    parents: int = Field(default=10, ge=1)
+    racing: bool = True
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        check_option("metric", self.metric, METRICS)
+        check_option("method", self.method, evolution.METHODS)
+        if self.generations * self.population > evolution.MAX_CANDIDATES:
+            raise S4Error(f"generations x population is at most {evolution.MAX_CANDIDATES:,}")
+        return self
+
+
+class EvaluateConfig(Section):
+    backend: Literal["native", "triton", "torch", "auto"] | None = None
+    dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Retraining(Recipe):
+    finetune: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.sampling != "single":
+            raise S4Error("sampling is for supernets: set train.sampling instead")
+
+
+class CommonConfig(Section):
+    format: int = Field(default=FORMAT, ge=1)
+    data: str | None = Field(default=None, min_length=1)
+    seed: int = Field(default=0, ge=0, lt=2**64)
+    device: str = "auto"
+    budget: BudgetConfig = BudgetConfig()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_format(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        """First of all: a newer format's keys would otherwise be called unknown."""
+        if (found := str(settings.get("format"))).isdecimal():
+            check_format("the config", int(found), FORMAT)
+        return settings
+
+    @field_validator("family", "explore", "search", "evaluate", mode="before", check_fields=False)
+    @classmethod
+    def _allow_empty(cls, section: Any) -> Any:
+        return {} if section is None else section
+
+
+class ScoringConfig(CommonConfig):
+    """What it takes to score and search a saved supernet."""
+
+    search: SearchConfig = SearchConfig()
+    evaluate: EvaluateConfig = EvaluateConfig()
+
+
+class TrainingConfig(CommonConfig):
+    """What it takes to train a saved supernet further."""
+
+    train: Recipe = Recipe()
+    retrain: Retraining = Retraining()
+
+    @classmethod
+    def _starts_trained(cls, settings: dict[str, Any]) -> bool:
+        return True
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_to_fine_tuning(cls, settings: dict[str, Any]) -> dict[str, Any]:
+        train, retrain = (settings.get(name) or {} for name in ("train", "retrain"))
+        if not (
+            cls._starts_trained(settings) and isinstance(train, dict) and isinstance(retrain, dict)
+        ):
+            return settings
+        retrain = {"finetune": True} | retrain
+        if _typed(bool, "retrain.finetune", retrain["finetune"]):
+            retrain = {"lr": _FINE_TUNING_LR} | retrain
+        return settings | {"train": {"lr": _FINE_TUNING_LR} | train, "retrain": retrain}
+
+    @field_validator("train", "retrain", mode="before")
+    @classmethod
+    def _expand_recipe(cls, section: Any) -> Any:
+        if not isinstance(section, dict | None):
+            return section
+        overrides = dict(section or {})
+        # A recipe's learning rate and warm-up may follow these, so they are needed as numbers.
+        for name in ("batch_size", "epochs"):
+            if isinstance(overrides.get(name), str | float):
+                overrides[name] = _typed(int, name, overrides[name])
+        return recipe_settings(overrides.pop("recipe", "default"), overrides)
+
+
+class Config(ScoringConfig, TrainingConfig):
+    """A whole run."""
+
+    budget: BudgetConfig
+    pretrained: str | None = Field(default=None, min_length=1)
+    family: dict[str, Any] = {}
+    space: SpaceConfig
+    explore: ExploreConfig = ExploreConfig()
+
+    @classmethod
+    def _starts_trained(cls, settings: dict[str, Any]) -> bool:
+        return bool(settings.get("pretrained"))
+
+    @field_validator("space", mode="before")
+    @classmethod
+    def _read_autoformer(cls, section: Any) -> Any:
+        is_path = isinstance(section, str) and section.lower().endswith((".yaml", ".yml"))
+        return SearchSpace.from_autoformer(section).to_dict() if is_path else section
+
+    @property
+    def warm_train(self) -> Recipe:
+        """For a supernet that starts from another's weights."""
+        epochs = self.explore.warm_epochs
+        return replace(self.train, epochs=epochs) if epochs else self.train.halved()
+
+    def build_family(self, **defaults: Any) -> Family:
+        """The family with its options typed. It gets those of `defaults` that it takes."""
+        options = dict(self.family)
+        name = options.pop("name", defaults.get("name"))
+        if name is None:
+            raise S4Error(f"family.name is missing: it is one of {', '.join(FAMILIES)}")
+        name = name.lower() if isinstance(name, str) else name
+        check_option("family.name", name, list(FAMILIES))
+        taken = {field.name for field in fields(FAMILIES[name]) if field.init}
+        options = {key: value for key, value in defaults.items() if key in taken} | options
+        holder = create_model("Holder", __base__=Section, family=(FAMILIES[name], ...))
+        try:
+            return dict(validated(holder, {"family": options}))["family"]
+        except S4Error as error:
+            unset = sorted(taken - self.family.keys())
+            notes = [self._origin(key) for key in unset if re.search(rf"\b{key} \d", str(error))]
+            raise S4Error(". ".join([str(error), *notes])) from None
+
+    def _origin(self, option: str) -> str:
+        """Of a family's option that the config leaves out."""
+        if self.pretrained:
+            return f"That {option} is {self.pretrained}'s own"
+        return f"That {option} is the default, which family.{option} changes"
+
+
+def _typed(kind: type, name: str, value: Any) -> Any:
+    try:
+        return TypeAdapter(kind).validate_python(value)
+    except ValueError:
+        expected = "true or false" if kind is bool else "a whole number"
+        raise S4Error(f"{name} must be {expected}, not {value!r}") from None

@@ -1,0 +1,176 @@
+"""Opens a saved supernet for the stage commands, and loads images to go with it."""
+
+from __future__ import annotations
+
+import json
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from s4ext.config.reading import read_settings
+from s4ext.data import Data
+from s4ext.data.load import Undivided, decode_data
+from s4ext.data.statistics import data_digest
+from s4ext.data.target import Target
+from s4ext.errors import S4Error, S4Warning
+from s4ext.families import Family
+from s4ext.geometry import CENTRAL_SQUARE, Geometry
+from s4ext.pipeline import files
+from s4ext.pipeline.journal import Record
+from s4ext.pipeline.migration import Format1Record, format_1_record
+from s4ext.pipeline.preparation import Setup
+from s4ext.pipeline.progress import Progress
+from s4ext.preprocessing import Preprocessing
+from s4ext.supernet import Supernet
+
+_SUPERNET_FILE = Path(files.SUPERNET).name
+
+
+@dataclass(frozen=True)
+class Saved:
+    supernet: Supernet
+    settings: dict[str, Any]
+    """The data, seed, budget and search metric of the s4ext command that trained it, if any."""
+    format_1: Format1Record | None = None
+    is_autoformers: bool = False
+
+    def images_to_score(self, source: str, split: str, progress: Progress) -> Data:
+        """None that the supernet has trained on is in a val or test split."""
+        target = Target.of(self.supernet.preprocessing)
+        data, is_known = self._load(source, target, split, self._own_seed, progress)
+        if split in data.held_out and not is_known:
+            warnings.warn(
+                "there is no record of the supernet's training, so it may have trained on these "
+                f"{split} images, which are a tenth of the training split. That would flatter its "
+                f"scores: give the data a {split} split",
+                S4Warning,
+                stacklevel=2,
+            )
+        return data
+
+    def images_to_train(self, source: str, seed: int, progress: Progress) -> Data:
+        """What the supernet held out stays held out. The seed only places new images.
+
+        For an AutoFormer checkpoint the classes are the data's own, and else the supernet's.
+        """
+        target = replace(Target.of(self.supernet.preprocessing), levels=None)
+        if self.is_autoformers:
+            return decode_data(source, target, None, _decoding(progress)).divided(seed)
+        return self._load(source, target, "val", seed, progress)[0]
+
+    @property
+    def _own_seed(self) -> int:
+        return int(self.settings.get("seed", 0))
+
+    def _load(
+        self, source: str, target: Target, split: str, seed: int, progress: Progress
+    ) -> tuple[Data, bool]:
+        """With whether it is known what the supernet has seen."""
+        supernet = self.supernet
+        decode = partial(_decoded, supernet.family, target, supernet.class_names, progress)
+        if self.format_1:
+            data, found = self.format_1.load(decode, source, split, seed, supernet.seen)
+            supernet.record_training(found, None)
+            return data, True
+        images, seen = decode(source), supernet.seen
+        if seen is None and target.is_format_1:
+            return images.divided(seed, images.seen_by_format_1(seed)), False
+        return images.divided(seed, seen), seen is not None
+
+
+def open_supernet(path: Path, space_yaml: Path | None) -> Saved:
+    """From its folder or file, from a run's folder, or from an AutoFormer checkpoint."""
+    path = path.expanduser()
+    if not path.exists():
+        raise S4Error(f"{path} does not exist: pass a supernet's folder, or a run's")
+    if space_yaml is not None:
+        if path.is_dir():
+            raise S4Error(f"--space goes with an AutoFormer checkpoint, and {path} is a folder")
+        return Saved(
+            Supernet.from_autoformer(path, space_yaml.expanduser()), {}, is_autoformers=True
+        )
+    if path.is_file() and path.name != _SUPERNET_FILE:
+        raise S4Error(
+            f"{path} is not a {_SUPERNET_FILE}: if it is an AutoFormer checkpoint, pass its YAML "
+            "file as --space"
+        )
+    folder = path.parent if path.is_file() else path
+    if (folder / files.JOURNAL).exists():
+        folder = _searched(folder)
+    run = folder.resolve().parent.parent
+    is_the_runs = (run / files.JOURNAL).exists() and not (folder / files.TRAINING).exists()
+    records = run if is_the_runs else folder
+    settings = _settings(records)
+    return Saved(Supernet.load(folder), settings, format_1_record(records, settings))
+
+
+def record_data(folder: Path, data: Data) -> None:
+    """For a training on its own. A run has this in its journal."""
+    record = {"format": files.TRAINING_FORMAT, "data": data_digest(data)}
+    files.write_whole(folder / files.TRAINING, json.dumps(record) + "\n")
+
+
+def load_for(
+    family: Family, source: str, seed: int, progress: Progress, geometry: Geometry | None = None
+) -> Data:
+    """For new networks. The geometry is by default the family's own, or the whole image."""
+    own = Preprocessing(family.image_size, *(family.preprocessing() or ([0], [1]))).geometry
+    target = Target(family.in_chans, family.image_size, geometry or own)
+    return _decoded(family, target, None, progress, source).divided(seed)
+
+
+def load_for_run(setup: Setup, progress: Progress, format_1: Record | None = None) -> Data:
+    """With the header of a run of `format_1`, the squares and the splits that it began with."""
+    family, seed = setup.space.family, setup.config.seed
+    if format_1 is None:
+        geometry = setup.pretrained.preprocessing.geometry if setup.pretrained else None
+        return load_for(family, setup.data, seed, progress, geometry)
+    target = Target(family.in_chans, family.image_size, CENTRAL_SQUARE)
+    images = _decoded(family, target, format_1["class_names"], progress, setup.data, format_1=True)
+    return images.divided(seed, as_format_1=True)
+
+
+def _decoded(
+    family: Family,
+    target: Target,
+    class_names: Sequence[str] | None,
+    progress: Progress,
+    source: str,
+    format_1: bool = False,
+) -> Undivided:
+    """With a trained network's `class_names`, labels count along those."""
+    images = decode_data(source, target, class_names, _decoding(progress), format_1)
+    if len(images.class_names) != family.num_classes:
+        raise S4Error(
+            f"the supernet has {family.num_classes} classes, and {source} has "
+            f"{len(images.class_names)}: pass data with the classes that it was trained on"
+        )
+    return images
+
+
+def _decoding(progress: Progress) -> Callable[[int, int], object]:
+    return partial(progress.advance, "Decode images")
+
+
+def _searched(run: Path) -> Path:
+    result = files.read_result(run)
+    if not (result and result["search"]):
+        example = Path(files.SUPERNET.format(number=1)).parent
+        raise S4Error(
+            f"the run in {run} has searched no supernet: name one, such as {run / example}"
+        )
+    return Path(run, result["search"]["weights"]).parent
+
+
+def _settings(folder: Path) -> dict[str, Any]:
+    path = folder / files.CONFIG
+    stored = read_settings(str(path)) if path.is_file() else {}
+    if not {"format", "data", "seed", "budget"} <= stored.keys():
+        return {}
+    settings = {name: stored[name] for name in ("format", "data", "seed", "budget")}
+    search = stored.get("search")
+    metric = search.get("metric", "accuracy") if isinstance(search, dict) else "accuracy"
+    return settings if metric == "accuracy" else settings | {"search": {"metric": metric}}

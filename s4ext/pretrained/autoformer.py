@@ -1,0 +1,87 @@
+"""AutoFormer's YAML files and config dicts, as spaces and subnets."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from s4ext import yaml_text
+from s4ext.errors import S4Error
+from s4ext.families import ViT
+from s4ext.space import Layout, SearchSpace, Subnet
+from s4ext.space.values import MAX_BLOCKS, checked_choice, checked_choices, is_collection, shown
+
+PUBLISHED = ViT(relative_position=True, pool="mean", moving_qkv_bias=True)
+"""The family of AutoFormer's ImageNet models."""
+
+
+def read_space(path: str | PathLike[str], family: Layout[Any] | None = None) -> SearchSpace:
+    """The file's `SEARCH_SPACE`, for `family` or else for that of the published models."""
+    document = read_yaml(path)
+    with _naming(path):
+        return SearchSpace(family or PUBLISHED, **dimensions_of(document, "SEARCH_SPACE"))
+
+
+def read_subnet(source: str | PathLike[str] | Mapping[str, Any]) -> Subnet:
+    """The `RETRAIN` block of a file or a mapping, that block alone, or a config dict."""
+    if isinstance(source, Mapping):
+        return _subnet(source if "RETRAIN" in source else {"RETRAIN": source})
+    document = read_yaml(source)
+    with _naming(source):
+        return _subnet(document)
+
+
+def read_yaml(path: str | PathLike[str]) -> Any:
+    if not isinstance(path, str | PathLike):
+        raise S4Error(f"expected the path of an AutoFormer YAML file, not {shown(path)}")
+    return yaml_text.read_yaml(Path(path))
+
+
+def dimensions_of(document: Any, block: str) -> dict[str, Any]:
+    """A block's values under our names."""
+    if not isinstance(document, Mapping) or not isinstance(document.get(block), Mapping):
+        found = list(document) if isinstance(document, Mapping) else document
+        raise S4Error(f"there is no {block} block with settings under it, only {shown(found)}")
+    given = document[block]
+    values = {str(key).lower().replace("layer_num", "depth"): v for key, v in given.items()}
+    if len(values) != len(given) or values.keys() != set(PUBLISHED.dimensions):
+        raise S4Error(
+            f"{block} takes EMBED_DIM, DEPTH (or layer_num), NUM_HEADS and MLP_RATIO, "
+            f"not {', '.join(map(repr, given))}"
+        )
+    return {name: _numbers(value) for name, value in values.items()}
+
+
+def _numbers(value: Any) -> Any:
+    """Text that is no number stays, for the dimension's own check to name."""
+    if isinstance(value, list):
+        return [_numbers(each) for each in value]
+    if isinstance(value, str):
+        with suppress(ValueError):
+            return int(value) if value.isdecimal() else float(value)
+    return value
+
+
+def _subnet(document: Any) -> Subnet:
+    values = dimensions_of(document, "RETRAIN")
+    depth = int(checked_choice("depth", values.pop("depth")))
+    # AutoFormer ignores the values of blocks past the depth.
+    used: dict[str, Any] = {
+        name: checked_choices(name, value, MAX_BLOCKS)[:depth] if is_collection(value) else value
+        for name, value in values.items()
+    }
+    width, *others = set(checked_choices("embed_dim", used.pop("embed_dim"), MAX_BLOCKS))
+    if others:
+        raise S4Error(f"all blocks must share one embed_dim, not {shown(values['embed_dim'])}")
+    return Subnet(int(width), depth, **used)
+
+
+@contextmanager
+def _naming(path: str | PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except S4Error as error:
+        raise S4Error(f"{path}: {error}") from None

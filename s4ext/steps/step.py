@@ -1,0 +1,187 @@
+"""Steps: the pieces that a subnet is a list of."""
+
+from __future__ import annotations
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from s4ext.ops.operands import Layer, Norm
+from s4ext.ops.operators import Operators
+from s4ext.space import SizedStep
+from s4ext.steps.slices import Parameters, Shape, Slice
+
+_EMBEDDING_STD = 0.02
+
+
+class Weights(Protocol):
+    """A network's full weights by name, in the form that its operators read."""
+
+    def tensor(self, name: str) -> Tensor: ...
+
+    def layer(self, name: str, *, bias: bool = True) -> Layer: ...
+
+    def derived(self, compute: Callable[[Parameters], Tensor]) -> Tensor:
+        """A function of the parameters alone. An evaluator computes it once."""
+
+    def sliced(self, layer: Slice) -> Layer:
+        """An evaluator makes it once for each width."""
+
+    @property
+    def training(self) -> bool:
+        """Whether a batch norm should use the batch's statistics, and update its own."""
+
+
+def is_norm(parameter: str) -> bool:
+    """Norms are known by their names, such as "blocks.0.norm1.weight"."""
+    return "norm" in parameter.rpartition(".")[0].rpartition(".")[2]
+
+
+def norm_of(weights: Weights, name: str, eps: float) -> Norm:
+    return Norm(weights.tensor(f"{name}.weight"), weights.tensor(f"{name}.bias"), eps)
+
+
+def layer_shapes(name: str, out_features: int, *in_shape: int) -> dict[str, Shape]:
+    """The parameters of a linear layer or, with no `in_shape`, of a norm."""
+    return {f"{name}.weight": (out_features, *in_shape), f"{name}.bias": (out_features,)}
+
+
+class Step(SizedStep):
+    """Maps one activation to the next. Subclasses are frozen dataclasses: equal steps compute
+    equal functions, which is what lets an evaluator share them between subnets."""
+
+    @abstractmethod
+    def shapes(self) -> dict[str, Shape]:
+        """The leading slice of each named parameter that this step reads."""
+
+    def statistics(self) -> dict[str, Shape]:
+        """Running means and variances, which are stored and sliced but are no parameters."""
+        return {}
+
+    def slices(self) -> Sequence[Slice]:
+        """The layers that this step derives for its own width."""
+        return ()
+
+    def sides(self) -> Sequence[Side]:
+        """With any, this step's `x` is a tuple: its input, and then their outputs.
+
+        Its own shapes, slices and sizes include theirs.
+        """
+        return ()
+
+    def initial(self, name: str, shape: Shape) -> Tensor:
+        """The starting value of one of its parameters or statistics."""
+        if name.endswith((".bias", ".running_mean")):
+            return torch.zeros(shape)
+        if is_norm(name):
+            return torch.ones(shape)
+        if not name.endswith(".weight"):
+            return torch.empty(shape).normal_(std=_EMBEDDING_STD)
+        inputs = next((s.inputs for s in self.slices() if f"{s.name}.weight" == name), shape[1:])
+        # Close to DeiT's 0.02 at its widths, and large enough for narrow models to learn quickly.
+        bound = math.prod(inputs) ** -0.5
+        return torch.empty(shape).uniform_(-bound, bound)
+
+    @abstractmethod
+    def run(self, ops: Operators, weights: Weights, x: Tensor) -> Tensor: ...
+
+    @property
+    @abstractmethod
+    def output_elements(self) -> int:
+        """For one image."""
+
+    @property
+    def scratch_elements(self) -> int:
+        """A bound on the temporaries of one image when nothing is fused."""
+        return 2 * self.output_elements
+
+    @property
+    def params(self) -> int:
+        return sum(map(math.prod, self.shapes().values()))
+
+    @property
+    def paper_params(self) -> int:
+        return self.params
+
+    @property
+    def first_token_macs(self) -> int:
+        """The multiply-adds that remain when only token 0 is computed."""
+        return self.macs
+
+    def reads_first_token_only(self, first_token_only: bool) -> bool:
+        """Whether token 0 of the input is enough, given whether token 0 of the output is."""
+        return False
+
+
+class Branch(Step):
+    """A residual step whose branch is a sum over `size` units, such as heads or channels.
+
+    Siblings differ in `size` alone. They are partial sums of the largest, and run as one call.
+    """
+
+    @property
+    @abstractmethod
+    def size(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def sibling_key(self) -> Hashable:
+        """Equal for siblings. A step with no valid siblings returns itself."""
+
+    def sibling_macs(self, size: int) -> int:
+        """What a smaller sibling adds to a call. A partial sum adds nothing."""
+        return 0
+
+    @abstractmethod
+    def run_siblings(
+        self,
+        ops: Operators,
+        weights: Weights,
+        x: Tensor,
+        sizes: Sequence[int],
+        *,
+        first_token_only: bool = False,
+        add_input: bool = True,
+    ) -> list[Tensor]:
+        """The outputs of this step's siblings with the given ascending sizes."""
+
+    def run(self, ops: Operators, weights: Weights, x: Tensor) -> Tensor:
+        return self.run_siblings(ops, weights, x, [self.size])[0]
+
+
+class Side(Step):
+    """Runs on the first step's input, so its output is the same after any prefix.
+
+    Its last dimension is `size`, and a smaller sibling's output is the leading slice of that.
+    """
+
+    @property
+    @abstractmethod
+    def size(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def sibling_key(self) -> Hashable: ...
+
+
+def widest_sides(steps: Iterable[Step]) -> list[Side]:
+    """The sides whose outputs hold all that these steps read."""
+    sides = sorted((side for step in steps for side in step.sides()), key=lambda side: side.size)
+    return list({side.sibling_key: side for side in sides}.values())
+
+
+class SideOutputs:
+    """Computes the widest sides of one batch, and hands each step its slices."""
+
+    def __init__(self, widest: Iterable[Side], run: Callable[[Side], Tensor]) -> None:
+        self._outputs = {side.sibling_key: run(side) for side in widest}
+
+    def with_input(self, step: Step, x: Tensor) -> Any:
+        """What the step takes as its `x`."""
+        if not (sides := step.sides()):
+            return x
+        return x, *(self._outputs[side.sibling_key][..., : side.size] for side in sides)

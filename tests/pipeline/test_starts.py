@@ -1,0 +1,125 @@
+"""Whole runs of the other families, and from pretrained weights."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+
+import s4ext
+from s4ext.cli.options import load_config
+from s4ext.cli.summary import print_summary
+from s4ext.pipeline.preparation import set_up
+from tests.families.backbones import MEAN, tiny_backbone
+from tests.pipeline import tiny
+
+BRIEF = [
+    "explore={iterations: 1, samples: 2, survey: 2}",
+    "train={epochs: 1, batch_size: 96, flip: false}",
+    "retrain={epochs: 1, batch_size: 96}",
+    "search={generations: 1, population: 3}",
+]
+FAMILIES = {
+    "swin": "{name: swin, image_size: 16, num_heads: [1, 1, 2, 2], window_size: 2}",
+    "shunted": "{name: shunted, image_size: 16, ratio_scale: [1, 1, 1, 1]}",
+    "ladder": "{name: ladder, backbone: BACKBONE, head_dim: 4}",
+}
+
+
+@pytest.fixture(scope="module")
+def backbone(tmp_path_factory):
+    """A timm ViT of width 24, with 4 blocks of 2 heads."""
+    return tiny_backbone(tmp_path_factory.mktemp("backbone"))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_family_with_no_choice_of_heads_runs_and_resumes(job, tmp_path, backbone, name):
+    overrides = [
+        f"family={FAMILIES[name].replace('BACKBONE', backbone)}",
+        "space={embed_dim: [4, 8], depth: 1, mlp_ratio: [1, 2]}",
+        "budget.params=1M",
+        *BRIEF,
+    ]
+    result = tiny.run(job, tmp_path, *overrides)
+    model, test = s4ext.load_model(tmp_path), s4ext.load_data(job / "data").test
+    hits = model(test.images).argmax(1) == test.labels
+    assert result["best"]["test_accuracy"] == hits.double().mean()
+    assert list(result["best"]["subnet"]) == ["embed_dim", "depth", "mlp_ratio"]
+    assert (model.preprocessing.mean == MEAN) is (name == "ladder")
+    assert tiny.run(job, tmp_path, *overrides) == result
+    stored = tmp_path / "config.yaml"
+    assert set_up(load_config(str(stored), None)).resolved() == yaml.safe_load(stored.read_text())
+
+
+def pretrained(backbone):
+    space = "space={depth: [3, 4], mlp_ratio: [2, 3]}"
+    return [f"pretrained={backbone}", "family={image_size: 8}", space, "budget.params=1M", *BRIEF]
+
+
+def test_every_network_starts_from_the_pretrained_weights(job, tmp_path, backbone, capsys):
+    result = tiny.run(job, tmp_path, *pretrained(backbone), "train.lr=1e-12", "retrain.lr=1e-12")
+    timms_crop = s4ext.Geometry("center", 0.875)
+    original = load_file(f"{backbone}/model.safetensors")["cls_token"]
+    supernets = map(s4ext.Supernet.load, (tmp_path / "supernets").iterdir())
+    for network in (*supernets, s4ext.load_model(tmp_path)):
+        torch.testing.assert_close(network.cls_token, original)
+        assert network.preprocessing == s4ext.Preprocessing(8, MEAN, (0.2, 0.25, 0.3), timms_crop)
+        assert network.class_names == tiny.CLASS_NAMES
+    assert result["space"]["depth"][-1] <= 4
+    assert [each["direction"]["depth"] for each in result["iterations"][0]["ruled_out"]] == [1] * 3
+    print_summary(result, tmp_path)
+    shown = capsys.readouterr().out
+    assert "3 moves ruled out: depth 5 is past the 4 of the pretrained weights" in shown
+    stored = tmp_path / "config.yaml"
+    assert set_up(load_config(str(stored), None)).resolved() == yaml.safe_load(stored.read_text())
+
+
+def test_a_run_names_its_pretrained_folder_by_its_whole_path(job, backbone, monkeypatch):
+    folder = Path(backbone).resolve()
+    monkeypatch.chdir(folder.parent)
+    config = load_config(str(job / "tiny.yaml"), pretrained(folder.name), data=str(job / "data"))
+    assert set_up(config).resolved()["pretrained"] == str(folder)
+
+
+def test_a_pretrained_start_fine_tunes_gently_unless_told_otherwise(job, backbone):
+    def settings(*overrides):
+        config = load_config(str(job / "tiny.yaml"), [*pretrained(backbone), *overrides])
+        return config.train.lr, config.retrain.lr, config.retrain.finetune
+
+    assert settings() == (1e-4, 1e-4, True)
+    assert settings("retrain.finetune=no", "train.lr=0.5") == (0.5, 2e-3, False)
+    assert settings("pretrained=") == (2e-3, 2e-3, False)
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("space.depth=[4, 5]", "depth 5 is past the 4 of the pretrained weights"),
+        ("family.head_dim=8", "family.head_dim is 8, but .* has 12"),
+        ("family.name=swin", "family.name is swin, but .* has vit"),
+        ("pretrained=./nowhere", "nowhere"),
+    ],
+)
+def test_a_start_that_the_weights_cannot_fill_is_refused(
+    job, tmp_path, backbone, override, message
+):
+    with pytest.raises(s4ext.S4Error, match=message):
+        tiny.run(job, tmp_path / "out", *pretrained(backbone), override)
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("use", ["pretrained", "backbone"])
+def test_a_run_is_not_resumed_with_other_weights(job, tmp_path, use):
+    folder = tiny_backbone(tmp_path)
+    ladder = [
+        f"family={FAMILIES['ladder'].replace('BACKBONE', folder)}",
+        "space={embed_dim: [4, 8], depth: 1, mlp_ratio: 1}",
+        "budget.params=1M",
+    ]
+    overrides, out = pretrained(folder) if use == "pretrained" else ladder, tmp_path / "out"
+    with pytest.raises(KeyboardInterrupt):
+        tiny.run(job, out, *overrides, progress=tiny.InterruptAt("Train supernet 1", 1))
+    tiny_backbone(tmp_path, seed=1)
+    with pytest.raises(s4ext.S4Error, match=f"weights of {folder} are not those it began with"):
+        tiny.run(job, out, *overrides)

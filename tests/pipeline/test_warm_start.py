@@ -1,0 +1,96 @@
+from itertools import count
+
+import pytest
+import torch
+
+import s4ext
+from tests.families.backbones import tiny_backbone
+from tests.pipeline import tiny
+from tests.pipeline.processes import run_command, run_ranks
+from tests.pipeline.test_starts import pretrained
+
+WARM = "explore.warm_start=true"
+
+
+def supernets(folder):
+    return [s4ext.Supernet.load(path) for path in sorted((folder / "supernets").iterdir())]
+
+
+def epochs(result):
+    return [len(each["loss"]) for each in result["training"][:-1]]
+
+
+@pytest.mark.parametrize(("settings", "later"), [((), 2), (("explore.warm_epochs=1",), 1)])
+def test_later_supernets_train_for_half_the_epochs_or_as_told(job, tmp_path, settings, later):
+    first, *others = epochs(tiny.run(job, tmp_path, WARM, "train.epochs=3", *settings))
+    assert first == 3 and set(others) == {later}
+
+
+def assert_each_starts_from_the_one_before(trained, starts):
+    assert len(trained) > 1
+    for before, start in zip(trained[:-1], starts[1:], strict=False):
+        for name in before.state_dict().keys() & start.keys():
+            old, new = before.state_dict()[name], start[name]
+            overlap = tuple(slice(min(sizes)) for sizes in zip(old.shape, new.shape, strict=True))
+            assert torch.equal(old[overlap], new[overlap]), name
+
+
+def save_each_start(replace=setattr):
+    training, numbers = s4ext.pipeline.building.training, count()
+
+    def saving(network, *rest):
+        torch.save(network.state_dict(), f"start{next(numbers)}")
+        return training(network, *rest)
+
+    replace(s4ext.pipeline.building, "training", saving)
+
+
+def starts_in(folder):
+    return [torch.load(path) for path in sorted(folder.glob("start*"))]
+
+
+@pytest.mark.parametrize("is_pretrained", [False, True])
+def test_each_supernet_starts_from_the_one_before(job, tmp_path, monkeypatch, is_pretrained):
+    settings = []
+    if is_pretrained:
+        settings = [*pretrained(tiny_backbone(tmp_path)), "explore.method=s3", "train.lr=1e-2"]
+        # So brief a training shows no slope, so the space is made to shrink.
+        measure = s4ext.search.exploration.s3_gradient
+        monkeypatch.setattr(
+            "s4ext.search.exploration.s3_gradient",
+            lambda space, budget, _, *rest: measure(
+                space, budget, lambda subnets: -space.family.count_params(subnets), *rest
+            ),
+        )
+    monkeypatch.chdir(tmp_path)
+    save_each_start(monkeypatch.setattr)
+    tiny.run(job, tmp_path / "out", *settings, WARM)
+    assert_each_starts_from_the_one_before(supernets(tmp_path / "out"), starts_in(tmp_path))
+
+
+def test_a_rank_that_sees_no_files_starts_warm_too(job, tmp_path):
+    ends = run_ranks([run_command(job, "--set", WARM)] * 2, tmp_path, save_each_start)
+    assert [status for status, _ in ends] == [0, 0], ends
+    trained, starts = supernets(tmp_path / "rank0/out"), starts_in(tmp_path / "rank1")
+    assert len(starts) == len(trained) + 1
+    assert_each_starts_from_the_one_before(trained, starts)
+
+
+def test_an_interrupted_run_ends_as_a_whole_one(job, tmp_path):
+    settings = WARM, "explore.warm_epochs=2"
+    whole = tiny.run(job, tmp_path / "whole", *settings)
+    for step in (3, 9):
+        with pytest.raises(KeyboardInterrupt):
+            cut = tiny.InterruptAt("Train supernet 2", step)
+            tiny.run(job, tmp_path / "cut", *settings, progress=cut)
+    assert tiny.untimed(tiny.run(job, tmp_path / "cut", *settings)) == tiny.untimed(whole)
+
+
+def test_a_cold_run_is_not_resumed_warm(job, copied):
+    with pytest.raises(s4ext.S4Error, match="warm_start was false and is now true"):
+        tiny.run(job, copied, WARM)
+
+
+def test_warm_epochs_alone_are_refused(job, tmp_path):
+    with pytest.raises(s4ext.S4Error, match="set warm_start"):
+        tiny.run(job, tmp_path, "explore.warm_epochs=1")
