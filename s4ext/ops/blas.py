@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from s4ext.ops.operands import Layer, Norm, RelativePositions, Windows, align_rows
-from s4ext.ops.pytorch import PyTorchOperators, fused_attention, mix_heads, normalise
+from s4ext.ops.operands import Layer, Layers, Norm, RelativePositions, Windows, align_rows
+from s4ext.ops.pytorch import PyTorchOperators, activate, fused_attention, mix_heads, normalise
 from s4ext.ops.windows import Partition
 
 
@@ -79,24 +79,30 @@ class BlasOperators(PyTorchOperators):
         self,
         x: Tensor,
         fc1: Layer,
-        fc2: Layer,
+        fc2: Layers,
         hidden: Sequence[int],
         *,
         norm: Norm | None = None,
+        activation: str = "gelu",
+        gated: bool = False,
         add_input: bool = False,
     ) -> list[Tensor]:
-        widest = self.linear(x, fc1, hidden[-1], norm=norm, gelu=True)
+        fused = activation == "gelu" and not gated
+        widest = self.linear(x, fc1, (1 + gated) * hidden[-1], norm=norm, gelu=fused)
+        if not fused:
+            widest = activate(widest, activation, gated)
         return self._outputs(x, widest, hidden, fc2, add_input)
 
     def attention(
         self,
         x: Tensor,
         qkv: Layer,
-        proj: Layer,
+        proj: Layers,
         num_heads: Sequence[int],
         head_dim: int,
         *,
         norm: Norm | None = None,
+        qk_norm: tuple[Norm, Norm] | None = None,
         relative: RelativePositions | None = None,
         windows: Windows | None = None,
         queries: int | None = None,
@@ -107,20 +113,27 @@ class BlasOperators(PyTorchOperators):
             partition = Partition.of(x, windows)
             packed = self.linear(partition.cut(normalise(x, norm)), qkv, features)
             bias = partition.bias(windows.bias[:heads], len(packed))
-            mixed = partition.join(mix_heads(packed, heads, bias=bias))
-        elif queries == 1 and relative is None:
+            mixed = partition.join(mix_heads(packed, heads, bias=bias, qk_norm=qk_norm))
+        elif queries == 1 and relative is None and qk_norm is None:
             mixed = _mix_for_first_token(normalise(x, norm), qkv, heads, head_dim)
         else:
             packed = self.linear(x, qkv, features, norm=norm)
-            mixed = mix_heads(packed, heads, queries=queries, relative=relative)
+            mixed = mix_heads(packed, heads, queries=queries, qk_norm=qk_norm, relative=relative)
         sizes = [each * head_dim for each in num_heads]
         return self._outputs(x[:, :queries] if queries else x, mixed, sizes, proj, add_input)
 
     def _outputs(
-        self, x: Tensor, inner: Tensor, sizes: Sequence[int], layer: Layer, add_input: bool
+        self, x: Tensor, inner: Tensor, sizes: Sequence[int], layers: Layers, add_input: bool
     ) -> list[Tensor]:
+        rows, width = inner.flatten(0, -2), x.shape[-1]
         residual = x.flatten(0, -2) if add_input else None
-        sums = self.partial_sums(inner.flatten(0, -2), layer, sizes, x.shape[-1], residual)
+        if isinstance(layers, Layer):
+            sums = self.partial_sums(rows, layers, sizes, width, residual)
+        else:
+            sums = [
+                self.partial_sums(rows[:, :size], layer, [size], width, residual)[0]
+                for size, layer in zip(sizes, layers, strict=True)
+            ]
         return [each.view(x.shape) for each in sums]
 
 

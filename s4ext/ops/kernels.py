@@ -10,7 +10,7 @@ from torch import Tensor
 
 from s4ext.errors import S4Error
 from s4ext.ops.library import OPERATORS
-from s4ext.ops.operands import Layer, Norm, RelativePositions, Stencil, Windows, align_rows
+from s4ext.ops.operands import Layer, Layers, Norm, RelativePositions, Stencil, Windows, align_rows
 from s4ext.ops.pytorch import patches
 
 _NO_POSITIONS = (None, None, 0)
@@ -83,12 +83,16 @@ class Kernels:
         self,
         x: Tensor,
         fc1: Layer,
-        fc2: Layer,
+        fc2: Layers,
         hidden: Sequence[int],
         *,
         norm: Norm | None = None,
+        activation: str = "gelu",
+        gated: bool = False,
         add_input: bool = False,
     ) -> list[Tensor]:
+        if activation != "gelu" or gated or not isinstance(fc2, Layer):
+            raise S4Error("the native kernels do not take these options yet")
         outs = [self.new_output(x, x.shape, x.dtype) for _ in hidden]
         rows, out_rows = x.flatten(0, -2), [out.flatten(0, -2) for out in outs]
         self._call("mlp", rows, *_norm(norm), *fc1, *fc2, hidden, add_input, out_rows)
@@ -98,16 +102,19 @@ class Kernels:
         self,
         x: Tensor,
         qkv: Layer,
-        proj: Layer,
+        proj: Layers,
         num_heads: Sequence[int],
         head_dim: int,
         *,
         norm: Norm | None = None,
+        qk_norm: tuple[Norm, Norm] | None = None,
         relative: RelativePositions | None = None,
         windows: Windows | None = None,
         queries: int | None = None,
         add_input: bool = False,
     ) -> list[Tensor]:
+        if qk_norm or not isinstance(proj, Layer):
+            raise S4Error("the native kernels do not take these options yet")
         images, tokens, width = x.shape
         queries = tokens if queries is None else queries
         outs = [self.new_output(x, (images, queries, width), x.dtype) for _ in num_heads]
@@ -131,6 +138,10 @@ class Kernels:
     def convolve(self, maps: Tensor, layer: Layer, out_features: int, stencil: Stencil) -> Tensor:
         """As a product on gathered patches: PyTorch's own convolution rounds by the batch size."""
         return self.linear(patches(maps, stencil), layer, out_features)
+
+    def add_bias(self, x: Tensor, bias: Tensor) -> Tensor:
+        rows = x.flatten(0, -2)[:, None]
+        return self.depthwise(rows, Layer(x.new_zeros(9, x.shape[-1]), bias), rows).view(x.shape)
 
     def gelu(self, x: Tensor) -> Tensor:
         """With an empty filter, since PyTorch's own rounds by an element's place in the batch."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch.nn.functional as F
@@ -12,6 +12,8 @@ MAX_OFFSET = 14
 OFFSET_ENTRIES = 2 * MAX_OFFSET + 2
 MASKED = -100.0
 ROW_MULTIPLE = 16
+ACTIVATIONS = ("gelu", "gelu_tanh", "quick_gelu", "silu")
+"""In the order of `Activation` in `csrc/kernels.h`."""
 
 
 def tensors_among(arguments: Iterable[Any]) -> list[Tensor]:
@@ -30,6 +32,10 @@ def align_rows(weight: Tensor) -> Tensor:
 class Layer(NamedTuple):
     weight: Tensor
     bias: Tensor | None = None
+
+
+Layers = Layer | Sequence[Layer]
+"""The output layer that a call's siblings share, or one for each of them."""
 
 
 class Norm(NamedTuple):

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from s4ext.ops.operands import Layer, Norm, RelativePositions, Stencil, Windows
+from s4ext.ops.operands import Layer, Layers, Norm, RelativePositions, Stencil, Windows
 
 
 class Operators(Protocol):
@@ -36,29 +36,39 @@ class Operators(Protocol):
         self,
         x: Tensor,
         fc1: Layer,
-        fc2: Layer,
+        fc2: Layers,
         hidden: Sequence[int],
         *,
         norm: Norm | None = None,
+        activation: str = "gelu",
+        gated: bool = False,
         add_input: bool = False,
     ) -> list[Tensor]:
-        """One result for each of the ascending `hidden` widths."""
+        """One result for each of the ascending `hidden` widths.
+
+        `activation` is one of `ACTIVATIONS`. If `gated`, `fc1` has two rows for each channel, and
+        channel i is activation(row 2i) * row 2i + 1.
+        """
 
     def attention(
         self,
         x: Tensor,
         qkv: Layer,
-        proj: Layer,
+        proj: Layers,
         num_heads: Sequence[int],
         head_dim: int,
         *,
         norm: Norm | None = None,
+        qk_norm: tuple[Norm, Norm] | None = None,
         relative: RelativePositions | None = None,
         windows: Windows | None = None,
         queries: int | None = None,
         add_input: bool = False,
     ) -> list[Tensor]:
-        """One result for each of the ascending `num_heads`, for the first `queries` tokens."""
+        """One result for each of the ascending `num_heads`, for the first `queries` tokens.
+
+        `qk_norm` holds the layer norms of each head's q and k, which all heads share.
+        """
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, head_dim: int) -> Tensor:
         """Attention with no projections, on [images, queries or keys, heads * head_dim]."""
@@ -70,6 +80,9 @@ class Operators(Protocol):
 
     def convolve(self, maps: Tensor, layer: Layer, out_features: int, stencil: Stencil) -> Tensor:
         """[images, rows, columns, channels] to the same. A weight row is [size, size, channels]."""
+
+    def add_bias(self, x: Tensor, bias: Tensor) -> Tensor:
+        """All that remains of a skipped branch: x + bias[:width]."""
 
     def gelu(self, x: Tensor) -> Tensor:
         """For the rare GELU that follows no product."""

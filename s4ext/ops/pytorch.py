@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -14,6 +14,7 @@ from s4ext.ops.operands import (
     MAX_OFFSET,
     OFFSET_ENTRIES,
     Layer,
+    Layers,
     Norm,
     RelativePositions,
     Stencil,
@@ -23,6 +24,12 @@ from s4ext.ops.windows import Partition
 
 # The most that the second and third dimensions of a CUDA grid hold.
 MAX_GRID_SIDE = 65535
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "silu": F.silu,
+}
 
 
 def leading(tensor: Tensor, *shape: int) -> Tensor:
@@ -57,6 +64,12 @@ def normalise(x: Tensor, norm: Norm | None) -> Tensor:
     width = x.shape[-1]
     weight, bias = leading(norm.weight, width), leading(norm.bias, width)
     return F.layer_norm(x, (width,), weight, bias, norm.eps)
+
+
+def activate(x: Tensor, activation: str = "gelu", gated: bool = False) -> Tensor:
+    """An MLP's hidden layer, from the output of its first layer."""
+    function = _ACTIVATIONS[activation]
+    return function(x[..., 0::2]) * x[..., 1::2] if gated else function(x)
 
 
 def _offset_entries(tokens: int, grid_rows: int, device: torch.device) -> Tensor:
@@ -98,6 +111,7 @@ def mix_heads(
     *,
     queries: int | None = None,
     bias: Tensor | None = None,
+    qk_norm: tuple[Norm, Norm] | None = None,
     relative: RelativePositions | None = None,
 ) -> Tensor:
     """Self-attention on tokens of [head, q/k/v, channel], to [batch, queries, head * channel]."""
@@ -108,6 +122,8 @@ def mix_heads(
     )
     if queries is not None:
         q = q[:, :, :queries]
+    if qk_norm:
+        q, k = normalise(q, qk_norm[0]).to(v.dtype), normalise(k, qk_norm[1]).to(v.dtype)
     mixed = _attend_relative(q, k, v, relative) if relative else fused_attention(q, k, v, bias)
     return mixed.transpose(1, 2).flatten(2)
 
@@ -144,24 +160,27 @@ class PyTorchOperators:
         self,
         x: Tensor,
         fc1: Layer,
-        fc2: Layer,
+        fc2: Layers,
         hidden: Sequence[int],
         *,
         norm: Norm | None = None,
+        activation: str = "gelu",
+        gated: bool = False,
         add_input: bool = False,
     ) -> list[Tensor]:
-        widest = F.gelu(_project(normalise(x, norm), fc1, hidden[-1]))
-        return self._outputs(x, widest, hidden, fc2, add_input)
+        widest = _project(normalise(x, norm), fc1, (1 + gated) * hidden[-1])
+        return self._outputs(x, activate(widest, activation, gated), hidden, fc2, add_input)
 
     def attention(
         self,
         x: Tensor,
         qkv: Layer,
-        proj: Layer,
+        proj: Layers,
         num_heads: Sequence[int],
         head_dim: int,
         *,
         norm: Norm | None = None,
+        qk_norm: tuple[Norm, Norm] | None = None,
         relative: RelativePositions | None = None,
         windows: Windows | None = None,
         queries: int | None = None,
@@ -170,12 +189,12 @@ class PyTorchOperators:
         tokens, heads = normalise(x, norm), num_heads[-1]
         if windows is None:
             packed = _project(tokens, qkv, 3 * heads * head_dim)
-            mixed = mix_heads(packed, heads, queries=queries, relative=relative)
+            mixed = mix_heads(packed, heads, queries=queries, qk_norm=qk_norm, relative=relative)
         else:
             partition = Partition.of(x, windows)
             packed = _project(partition.cut(tokens), qkv, 3 * heads * head_dim)
             bias = partition.bias(leading(windows.bias, heads).to(packed.dtype), packed.shape[0])
-            mixed = partition.join(mix_heads(packed, heads, bias=bias))
+            mixed = partition.join(mix_heads(packed, heads, bias=bias, qk_norm=qk_norm))
         if queries is not None:
             x = x[:, :queries]
         sizes = [each * head_dim for each in num_heads]
@@ -207,16 +226,20 @@ class PyTorchOperators:
         convolved = F.conv2d(maps.permute(0, 3, 1, 2), weight, layer.bias, stride, before)
         return convolved.permute(0, 2, 3, 1)
 
+    def add_bias(self, x: Tensor, bias: Tensor) -> Tensor:
+        return x + leading(bias, x.shape[-1])
+
     def gelu(self, x: Tensor) -> Tensor:
         return F.gelu(x)
 
     def _outputs(
-        self, x: Tensor, inner: Tensor, sizes: Sequence[int], layer: Layer, add_input: bool
+        self, x: Tensor, inner: Tensor, sizes: Sequence[int], layers: Layers, add_input: bool
     ) -> list[Tensor]:
         rows = inner.flatten(0, -2)
+        own = [layers] * len(sizes) if isinstance(layers, Layer) else layers
         outs = [
             _project(leading(rows, rows.shape[0], size), layer, x.shape[-1]).view(x.shape)
-            for size in sizes
+            for size, layer in zip(sizes, own, strict=True)
         ]
         return [out + x for out in outs] if add_input else outs
 
