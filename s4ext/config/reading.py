@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import yaml
 
 from s4ext.config.presets import presets
-from s4ext.errors import S4Error
+from s4ext.errors import S4Error, did_you_mean
 from s4ext.yaml_text import MAX_NESTING, parse_yaml, read_yaml
 
 
@@ -58,8 +57,7 @@ def _document(source: str) -> Any:
     if path.is_dir():
         raise S4Error(f"{source} is a folder: the config is a YAML file, and images go in --data")
     if not path.exists():
-        close = difflib.get_close_matches(source, known, n=1)
-        hint = f"did you mean {close[0]}?" if close else "'s4ext presets' lists those"
+        hint = did_you_mean(source, known, "'s4ext presets' lists those")
         raise S4Error(f"{source} is neither a file nor a preset: {hint}")
     return read_yaml(path)
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar, get_type_hints
 
 from pydantic import BaseModel, ValidationError
 
-from s4ext.errors import S4Error
+from s4ext.errors import S4Error, did_you_mean
 from s4ext.space.values import shown
 from s4ext.training.recipe import Recipe
 
@@ -84,9 +83,7 @@ def _suggestion(section: str, name: str, known: list[str]) -> str:
         return "in a file, nest the names, as in 'train: {epochs: 6}'"
     meant, siblings = _OTHER_NAMES.get(name.lower(), name.lower()), _children(section, known)
     elsewhere = [key for key in known if key.rpartition(".")[2] == meant]
-    close = difflib.get_close_matches(meant, siblings, n=1)
     if elsewhere and meant not in siblings:
         return f"did you mean {' or '.join(elsewhere)}?"
-    if close:
-        return f"did you mean {'.'.join(filter(None, [section, close[0]]))}?"
-    return f"{section or 'a config'} takes {', '.join(siblings)}"
+    listing = f"{section or 'a config'} takes {', '.join(siblings)}"
+    return did_you_mean(meant, siblings, listing, prefix=section and f"{section}.")

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import difflib
 import math
 from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
 from typing import Any, Self
 
-from s4ext.errors import S4Error
+from s4ext.errors import S4Error, did_you_mean
 
 MAX_EPOCHS = 1_000_000
 
@@ -158,7 +157,5 @@ def _is_valid(name: str, value: Any) -> bool:
 def make_recipe(name: str, overrides: dict[str, Any]) -> Recipe:
     known = [field.name for field in fields(Recipe)]
     for key in overrides.keys() - known:
-        close = difflib.get_close_matches(key, known, n=1)
-        hint = f"did you mean {close[0]}?" if close else f"they are {', '.join(known)}"
-        raise S4Error(f"{key} is not a training setting: {hint}")
+        raise S4Error(f"{key} is not a training setting: {did_you_mean(key, known)}")
     return Recipe(**recipe_settings(name, overrides))

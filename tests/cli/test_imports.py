@@ -24,11 +24,10 @@ def settings():
     )
 
 before = settings()
-import s4ext
+from s4ext import *
 assert settings() == before
 assert not torch.cuda.is_initialized()
 assert torch.ops.s4ext.instruction_set()
-assert set(s4ext.__all__) <= set(vars(s4ext))
 print(*sys.modules)
 """
 
