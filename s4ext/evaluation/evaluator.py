@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,14 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from s4ext.data.source import ImageSource, as_source, as_tensor, check_labels
+from s4ext.data.source import (
+    ImageSource,
+    as_source,
+    as_tensor,
+    check_labels,
+    check_positions,
+    to_device,
+)
 from s4ext.errors import S4Error
 from s4ext.evaluation import metrics
 from s4ext.evaluation.backend import Backend, Session
@@ -22,13 +29,15 @@ from s4ext.evaluation.by_class import ClassAccuracy
 from s4ext.evaluation.features import FeatureSource
 from s4ext.evaluation.plan import LEAVES_AT_ONCE, Plan, StepTable
 from s4ext.evaluation.retry import BatchCeiling, explaining_lack_of_memory
-from s4ext.evaluation.scorer import Scorer
+from s4ext.evaluation.scorer import Quantity, Scorer
 from s4ext.evaluation.selection import Selection
 from s4ext.space import Subnet
 from s4ext.space.values import checked_integer
 from s4ext.supernet.network import Network
 
 SubnetList = Subnet | Sequence[Subnet]
+
+_LABELS_AT_ONCE = 256
 
 
 class Evaluator:
@@ -99,62 +108,106 @@ class Evaluator:
         return self._current_backend().choices
 
     def logits(self, subnets: SubnetList, images: Any) -> Tensor:
-        """float32 of [subnets, images, classes], on the supernet's device.
+        """The subnets' outputs: logits, or a backbone's features.
 
-        `images` is a tensor, or any data that `accuracy` takes, with labels or without.
+        Args:
+            subnets: one subnet, or several.
+            images: a tensor, or any data that `accuracy` takes, with labels or without.
+
+        Returns:
+            float32 of [subnets, images, classes], on the supernet's device.
         """
-        images = as_tensor(images, "images") if isinstance(images, np.ndarray) else images
-        if isinstance(images, Tensor):
-            self.supernet.check_images(images)
-        metric = metrics.all_logits(self.supernet.family.num_classes)
+        metric = metrics.all_logits(self._outputs)
         return self._evaluate(subnets, Selection(self._source(images, labelled=False)), metric)
 
     def accuracy(self, subnets: SubnetList, data: Any, top_k: int = 1) -> NDArray[np.float64]:
-        """Each subnet's share of images whose label is among its `top_k` classes."""
-        top_k = min(checked_integer("top_k", top_k, 1), self.supernet.family.num_classes)
-        images = Selection(self._resident(data))
+        """Each subnet's share of images that it classifies correctly.
+
+        Args:
+            subnets: one subnet, or several.
+            data: a split of `load_data`, `(images, labels)`, a `Dataset` or a `DataLoader`.
+            top_k: an image is correct if its label is among this many top classes.
+
+        Raises:
+            S4Error: the data is empty, a label is out of range, or an output is not finite.
+        """
+        top_k = min(checked_integer("top_k", top_k, 1), self._outputs)
+        images = Selection(self._resident(self._source(data)))
         return self._measure(subnets, images, metrics.hits(top_k, summed=True))
 
     def loss(self, subnets: SubnetList, data: Any) -> NDArray[np.float64]:
-        """Each subnet's mean cross-entropy."""
-        return self._measure(subnets, Selection(self._resident(data)), metrics.LOSS)
+        """Each subnet's mean cross-entropy. `subnets` and `data` are as for `accuracy`."""
+        return self._measure(subnets, Selection(self._resident(self._source(data))), metrics.LOSS)
+
+    def divergence(self, subnets: SubnetList, data: Any, reference: Any) -> NDArray[np.float64]:
+        """How far each subnet's outputs are from an original's, on average. It needs no labels.
+
+        That is KL(original || subnet) for logits, and 1 - cosine for a backbone's features.
+
+        Args:
+            subnets: one subnet, or several.
+            data: images, as for `logits`.
+            reference: [images, outputs]: the original's outputs for those images, in their order.
+
+        Raises:
+            S4Error: the reference has another shape, or a value that is not finite.
+
+        Example:
+            >>> reference = evaluator.logits(space.largest, images)[0]
+            >>> evaluator.divergence(subnets, images, reference)
+        """
+        return self.scorer(data, "divergence", reference).divergence(_listed(subnets))
 
     def correct(
         self, subnets: SubnetList, data: Any, indices: ArrayLike | None = None
     ) -> NDArray[np.bool_]:
-        """[subnets, images]: whether the top class is the label, on the chosen images or on all."""
-        images = Selection.of(self._source(data), indices)
-        return self._measure(subnets, images, metrics.hits(1, summed=False))
+        """[subnets, images]: whether the top class is the label.
+
+        `subnets` and `data` are as for `accuracy`. `indices` chooses images, by default all.
+        """
+        return self._by_image("correct", subnets, Selection.of(self._source(data), indices))
 
     def losses(
         self, subnets: SubnetList, data: Any, indices: ArrayLike | None = None
     ) -> NDArray[np.float32]:
-        """[subnets, images]: the cross-entropy, on the chosen images or on all."""
-        return self._measure(subnets, Selection.of(self._source(data), indices), metrics.LOSSES)
+        """[subnets, images]: the cross-entropy. `subnets`, `data` and `indices`: see `correct`."""
+        return self._by_image("losses", subnets, Selection.of(self._source(data), indices))
+
+    def divergences(
+        self, subnets: SubnetList, data: Any, reference: Any, indices: ArrayLike | None = None
+    ) -> NDArray[np.float32]:
+        """[subnets, images]: what `divergence` averages, given its `subnets` and `data`.
+
+        `indices` chooses images, by default all. `reference` has a row for every image even so.
+        """
+        source = self._source(data, labelled=False)
+        reference = self._checked_reference(reference, source)
+        return self._by_image("divergences", subnets, Selection.of(source, indices), reference)
 
     def accuracy_by_class(self, subnets: SubnetList, data: Any) -> ClassAccuracy:
-        """Each class's recall, with balanced accuracy and the score of guessing the commonest."""
-        listed = list(subnets) if isinstance(subnets, Iterable) else [subnets]
-        return self.scorer(data).by_class(listed)
+        """Each class's recall, with balanced accuracy and the score of guessing the commonest.
 
-    def scorer(self, data: Any, metric: str = "accuracy") -> Scorer:
-        """The score on this data, as a function for `explore` and `evolve`.
-
-        `metric` is "accuracy", "balanced_accuracy" or "loss", whose score is minus the loss.
-        It keeps a frozen front end's features of each image from one call to the next.
+        `subnets` and `data` are as for `accuracy`.
         """
-        # Those images are read only once, so they need not move to the device.
-        source = self._source(data) if self.supernet.front_end else self._resident(data)
-        features: FeatureSource | None = None
+        return self.scorer(data).by_class(_listed(subnets))
 
-        def select(indices: ArrayLike | None) -> Selection:
-            nonlocal features
-            if features is None or not features.is_current(self.dtype):
-                features = None  # Frees their memory first.
-                features = self._features(source)
-            return Selection.of(source, indices, features)
+    def scorer(self, data: Any, metric: str = "accuracy", reference: Any = None) -> Scorer:
+        """The score on this data, as a function for `explore` and `evolve`. Higher is better.
 
-        return Scorer(self._measure, select, metric, len(source), self.supernet.family.num_classes)
+        It keeps a frozen front end's features from one call to the next, and can be pickled.
+
+        Args:
+            data: as for `accuracy`. "divergence" needs no labels, and reads none.
+            metric: "accuracy" or "balanced_accuracy"; or "loss" or "divergence", whose score is
+                minus that figure.
+            reference: the original's outputs, as for `divergence`.
+        """
+        source = self._source(data, labelled=metric != "divergence")
+        if reference is not None or metric == "divergence":
+            reference = self._checked_reference(reference, source)
+        # A front end reads its images only once, so they need not move to the device.
+        source = source if self.supernet.front_end else self._resident(source)
+        return _DataScorer(self, source, metric, reference)
 
     @contextmanager
     def frozen(self) -> Iterator[None]:
@@ -166,6 +219,10 @@ class Evaluator:
         finally:
             self._frozen.remove(session)
 
+    @property
+    def _outputs(self) -> int:
+        return self.supernet.family.num_classes
+
     def _current_backend(self) -> Backend:
         if self._backend.device != self.device:
             name, dtype = self._requested
@@ -176,12 +233,14 @@ class Evaluator:
     def _session(self) -> Session:
         return next(iter(self._frozen), None) or Session(self.supernet, self._current_backend())
 
-    def _memory(self, session: Session | None = None) -> Memory:
-        session = session or self._session()
+    def _memory(self, session: Session) -> Memory:
         device, dtype = session.backend.device, session.backend.dtype
         return Memory(self.supernet, device, dtype, session.weight_bytes, self._limit)
 
     def _source(self, data: Any, labelled: bool = True) -> ImageSource:
+        data = as_tensor(data, "images") if isinstance(data, np.ndarray) else data
+        if isinstance(data, Tensor) and not labelled:
+            self.supernet.check_images(data)
         return as_source(
             data,
             num_classes=self.supernet.family.num_classes,
@@ -191,13 +250,43 @@ class Evaluator:
             labelled=labelled,
         )
 
-    def _resident(self, data: Any) -> ImageSource:
-        return self._source(data).resident(self.device, self._memory().for_images)
+    def _checked_reference(self, reference: Any, source: ImageSource) -> Tensor:
+        wanted = f"the original's outputs, of shape {[len(source), self._outputs]}"
+        if not isinstance(reference, Tensor | np.ndarray):
+            raise S4Error(f"a divergence needs a reference: {wanted}")
+        reference = as_tensor(reference, "the reference")
+        if reference.shape != (len(source), self._outputs):
+            raise S4Error(f"the reference must be {wanted}, not {list(reference.shape)}")
+        if not reference.isfinite().all():
+            raise S4Error("the reference holds NaN or infinity")
+        return reference.detach().to("cpu", torch.float32)
+
+    def _resident(self, source: ImageSource) -> ImageSource:
+        return source.resident(self.device, self._memory(self._session()).for_images)
 
     def _features(self, source: ImageSource) -> FeatureSource | None:
         if not (self.supernet.front_end and self._share):
             return None
-        return FeatureSource(self.supernet, source, self.dtype, self._memory().for_features)
+        limit = self._memory(self._session()).for_features
+        return FeatureSource(self.supernet, source, self.dtype, limit)
+
+    def _by_image(
+        self,
+        quantity: Quantity,
+        subnets: SubnetList,
+        images: Selection,
+        reference: Tensor | None = None,
+    ) -> NDArray[Any]:
+        if quantity != "divergences":
+            metric = metrics.LOSSES if quantity == "losses" else metrics.hits(1, summed=False)
+            return self._measure(subnets, images, metric)
+        if reference is None:
+            raise S4Error("a divergence needs a reference: pass one to scorer()")
+        if images.positions is not None:
+            check_positions(images.positions, len(reference))
+            reference = reference[images.positions]
+        of_features = getattr(self.supernet.family, "outputs_features", False)
+        return self._measure(subnets, images, metrics.divergence(reference, of_features))
 
     def _measure(self, subnets: SubnetList, images: Selection, metric: metrics.Metric) -> NDArray:
         """A value for each subnet and image or, if the metric is summed, each subnet's mean."""
@@ -208,11 +297,7 @@ class Evaluator:
 
     @torch.no_grad()
     def _evaluate(self, subnets: SubnetList, images: Selection, metric: metrics.Metric) -> Tensor:
-        if not isinstance(subnets, Subnet | Iterable):
-            raise S4Error(
-                f"subnets must be a Subnet or a list of them, not {type(subnets).__name__}"
-            )
-        subnets = [subnets] if isinstance(subnets, Subnet) else list(subnets)
+        subnets = _listed(subnets)
         table = StepTable(self.supernet, subnets)
         if images.features is None and not table.fits_one_plan:
             images = replace(images, features=self._features(images.source))
@@ -248,22 +333,24 @@ class Evaluator:
         self, plan: Plan, images: Selection, metric: metrics.Metric, session: Session, size: int
     ) -> Tensor:
         device, dtype = session.backend.device, session.backend.dtype
-        classes, walker = self.supernet.family.num_classes, session.walker(plan, size)
+        classes, walker = self._outputs, session.walker(plan, size)
         results = metric.zeros(plan.leaf_count, images.count, device)
         # Both are read once, at the end, so that the host never waits for a GPU in between.
         checksum = torch.zeros((), dtype=torch.float64, device=device)
         label_range = torch.zeros(2, dtype=torch.int64, device=device)
-        for span, batch, labels in images.batches(size, device):
-            if labels.is_cpu:
-                check_labels(labels, classes)
-            else:
-                label_range = torch.stack(torch.cat([label_range, labels]).aminmax())
+        for span, batch, targets in images.batches(size, device):
+            if metric.reference is not None:
+                targets = to_device(metric.reference[span], device)
+            elif metric.reads_labels and targets.is_cpu:
+                check_labels(targets, classes)
+            elif metric.reads_labels:
+                label_range = torch.stack(torch.cat([label_range, targets]).aminmax())
             if images.features is None:
                 batch = self.supernet.first_input(batch, dtype)
             groups = walker(batch)
             del batch
             for first, logits in zip(range(0, len(results), LEAVES_AT_ONCE), groups, strict=True):
-                metric.add(results[first : first + LEAVES_AT_ONCE], span, logits, labels)
+                metric.add(results[first : first + LEAVES_AT_ONCE], span, logits, targets)
                 checksum += logits.sum()
         check_labels(label_range.cpu(), classes)
         if metric.shape == () and not checksum.isfinite():
@@ -272,3 +359,43 @@ class Evaluator:
                 "weights or the images hold NaN or infinity, or the type's range is too small"
             )
         return results
+
+
+class _DataScorer(Scorer):
+    def __init__(
+        self, evaluator: Evaluator, source: ImageSource, metric: str, reference: Tensor | None
+    ) -> None:
+        super().__init__(metric, len(source), evaluator._outputs)
+        self._evaluator, self._source, self._reference = evaluator, source, reference
+        self._features: FeatureSource | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_features": None}
+
+    @cached_property
+    def labels(self) -> NDArray[np.int64]:
+        self._check_labelled()
+        labels = np.zeros(self.num_images, dtype=np.int64)
+        for start in range(0, self.num_images, _LABELS_AT_ONCE):
+            span = slice(start, min(start + _LABELS_AT_ONCE, self.num_images))
+            labels[span] = self._source.read(span)[1].cpu().numpy()
+        return labels
+
+    def measure(self, quantity: Quantity, subnets: Sequence[Subnet], indices: Any) -> NDArray[Any]:
+        if quantity != "divergences":
+            self._check_labelled()
+        if self._features is None or not self._features.is_current(self._evaluator.dtype):
+            self._features = None  # Frees their memory first.
+            self._features = self._evaluator._features(self._source)
+        images = Selection.of(self._source, indices, self._features)
+        return self._evaluator._by_image(quantity, subnets, images, self._reference)
+
+    def _check_labelled(self) -> None:
+        if self.metric == "divergence":
+            raise S4Error("a divergence scorer reads no labels: make another for accuracy or loss")
+
+
+def _listed(subnets: SubnetList) -> list[Subnet]:
+    if not isinstance(subnets, Subnet | Iterable):
+        raise S4Error(f"subnets must be a Subnet or a list of them, not {type(subnets).__name__}")
+    return [subnets] if isinstance(subnets, Subnet) else list(subnets)

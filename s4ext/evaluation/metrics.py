@@ -11,19 +11,27 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Metric:
-    """`of(logits [subnets, images, classes], labels)` gives [subnets, images, *shape]."""
+    """`of(logits [subnets, images, classes], labels)` gives [subnets, images, *shape].
+
+    With a `reference`, which has a row for each image of the call, `of` gets that for the labels.
+    """
 
     of: Callable[[Tensor, Tensor], Tensor]
     dtype: torch.dtype
     summed: bool = False
     shape: tuple[int, ...] = ()
+    reference: Tensor | None = None
+
+    @property
+    def reads_labels(self) -> bool:
+        return self.reference is None and not self.shape
 
     def zeros(self, subnets: int, images: int, device: torch.device) -> Tensor:
         shape = (subnets,) if self.summed else (subnets, images, *self.shape)
         return torch.zeros(shape, dtype=self.dtype, device=device)
 
-    def add(self, results: Tensor, images: slice, logits: Tensor, labels: Tensor) -> None:
-        values = self.of(logits, labels)
+    def add(self, results: Tensor, images: slice, logits: Tensor, targets: Tensor) -> None:
+        values = self.of(logits, targets)
         if self.summed:
             results += values.sum(1, dtype=self.dtype)
         else:
@@ -62,3 +70,17 @@ def _cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
 
 LOSS = Metric(_cross_entropy, torch.float64, summed=True)
 LOSSES = Metric(_cross_entropy, torch.float32)
+
+
+def _kl_divergence(logits: Tensor, reference: Tensor) -> Tensor:
+    original = reference.log_softmax(-1)
+    return (original.exp() * (original - logits.float().log_softmax(-1))).sum(-1).clamp_min(0)
+
+
+def _cosine_distance(features: Tensor, reference: Tensor) -> Tensor:
+    return (1 - torch.cosine_similarity(features.float(), reference, dim=-1)).clamp_min(0)
+
+
+def divergence(reference: Tensor, of_features: bool) -> Metric:
+    of = _cosine_distance if of_features else _kl_divergence
+    return Metric(of, torch.float32, reference=reference)

@@ -18,14 +18,14 @@ from numpy.typing import NDArray
 
 from s4ext.devices import dtype_name
 from s4ext.evaluation.evaluator import Evaluator
-from s4ext.evaluation.scorer import MetricScorer, Scorer
+from s4ext.evaluation.scorer import Quantity, Scorer
 from s4ext.pipeline.clock import Clock
 from s4ext.pipeline.journal import Journal, Record
 from s4ext.ranks import Ranks
 from s4ext.space import Subnet
 
 
-class JournalledScorer(MetricScorer):
+class JournalledScorer(Scorer):
     """Scores one saved network on one split. `weights` is the journal's record of its training.
 
     Ranks divide the images. Each runs all the subnets on its own, so they share as much as ever.
@@ -50,6 +50,9 @@ class JournalledScorer(MetricScorer):
     @property
     def labels(self) -> NDArray[np.int64]:
         return self._scorer.labels
+
+    def measure(self, quantity: Quantity, subnets: Sequence[Subnet], indices: Any) -> NDArray[Any]:
+        return (self.correct if quantity == "correct" else self.losses)(subnets, indices)
 
     def accuracy(self, subnets: Sequence[Subnet]) -> NDArray[np.float64]:
         return self.correct(subnets, np.arange(self.num_images)).mean(axis=1)

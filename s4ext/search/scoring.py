@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from s4ext.errors import S4Error
-from s4ext.evaluation.scorer import MetricScorer
+from s4ext.evaluation.scorer import Scorer
 from s4ext.space import SearchSpace, Subnet
 from s4ext.space.values import checked_integer, shown
 
@@ -21,7 +21,7 @@ Score = Callable[[Sequence[Subnet]], ArrayLike]
 class ImageScorer(Protocol):
     """A `Score` that can tell which images were classified correctly.
 
-    It is their share, unless it is a `MetricScorer` with another metric.
+    It is their share, unless it is a `Scorer` with another metric.
     """
 
     @property
@@ -73,14 +73,14 @@ def scores(score: Score, subnets: Sequence[Subnet]) -> NDArray[np.float64]:
 
 def image_weights(scorer: ImageScorer) -> NDArray[np.float64]:
     """What each image counts for in the score. Their mean is 1."""
-    return scorer.image_weights if isinstance(scorer, MetricScorer) else np.ones(num_images(scorer))
+    return scorer.image_weights if isinstance(scorer, Scorer) else np.ones(num_images(scorer))
 
 
 def image_scores(
     scorer: ImageScorer, subnets: Sequence[Subnet], indices: NDArray[np.int64]
 ) -> NDArray[Any]:
     """[subnets, indices]: bool for an accuracy, and floats for a loss."""
-    if isinstance(scorer, MetricScorer):
+    if isinstance(scorer, Scorer):
         return scorer.image_scores(subnets, indices)
     marks = np.asarray(scorer.correct(subnets, indices))
     if marks.shape != (len(subnets), len(indices)) or marks.dtype != np.bool_:

@@ -1,3 +1,4 @@
+import pickle
 from contextlib import ExitStack
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import s4ext
+from s4ext.evaluation import metrics
 from tests.networks import random_images, small_supernet
 from tests.targets import needs_gpu
 
@@ -44,6 +46,49 @@ def test_every_score_follows_from_the_logits(evaluator, subnets, data):
     np.testing.assert_array_equal(scorer.correct(subnets, np.array(chosen)), hits[:, chosen])
     np.testing.assert_array_equal(scorer(subnets), hits.mean(1))
     assert scorer.num_images == 37
+
+
+def test_divergence_is_the_kl_from_the_reference_and_needs_no_labels(evaluator, subnets, data):
+    images, subnets, chosen = data[0], subnets[:6], [36, 2, 2, 17]
+    logits = evaluator.logits(subnets, images).cpu()
+    reference, logs = logits[0], logits.double().log_softmax(-1)
+    expected = F.kl_div(logs, logs[0].expand_as(logs), reduction="none", log_target=True).sum(-1)
+    found = evaluator.divergences(subnets, images, reference)
+    np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-6)
+    assert not found[0].any()
+    assert found[1:].all()
+
+    means = found.mean(1, dtype=np.float64)
+    # Labels of other classes than the network's are not read.
+    for form in (images.numpy(), TensorDataset(images), (images, data[1] + 100)):
+        np.testing.assert_allclose(evaluator.divergence(subnets, form, reference), means)
+    some = evaluator.divergences(subnets, images, reference.numpy(), chosen)
+    np.testing.assert_array_equal(some, found[:, chosen])
+    scorer = pickle.loads(pickle.dumps(evaluator.scorer(images, "divergence", reference)))
+    np.testing.assert_allclose(scorer(subnets), -means)
+    np.testing.assert_array_equal(scorer.image_scores(subnets, chosen), -found[:, chosen])
+
+
+def test_the_divergence_of_features_is_one_minus_the_cosine():
+    reference = torch.tensor([[3.0, 0], [0, 1], [1, 1]])
+    features = torch.tensor([[[1.0, 0], [2, 0], [-5, -5]]])
+    found = metrics.divergence(reference, of_features=True).of(features, reference)
+    np.testing.assert_allclose(found, [[0, 1, 2]], atol=1e-6)
+
+
+def test_a_wrong_reference_is_refused(evaluator, subnets, data):
+    reference = torch.zeros(37, 7)
+    for wrong, message in [
+        (None, "needs a reference"),
+        (reference[:36], r"of shape \[37, 7\], not \[36, 7\]"),
+        (reference / 0, "NaN"),
+    ]:
+        with pytest.raises(s4ext.S4Error, match=message):
+            evaluator.divergence(subnets, data, wrong)
+    with pytest.raises(s4ext.S4Error, match="index -1 is out of range"):
+        evaluator.divergences(subnets, data, reference, [-1])
+    with pytest.raises(s4ext.S4Error, match="reads no labels"):
+        evaluator.scorer(data, "divergence", reference).accuracy(subnets)
 
 
 def test_equal_logits_do_not_count_as_hits(evaluator, subnets, data):

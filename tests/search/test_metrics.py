@@ -8,7 +8,7 @@ from torch.nn.functional import cross_entropy
 
 import s4ext
 from s4ext.evaluation import scorer as scorer_module
-from s4ext.evaluation.scorer import METRICS, MetricScorer
+from s4ext.evaluation.scorer import METRICS, Scorer
 from s4ext.search import accuracy_gradient
 
 SPACE = s4ext.SearchSpace(
@@ -39,7 +39,7 @@ def trained():
     return s4ext.Evaluator(supernet, torch.float32, "native"), (images[kept], labels[kept])
 
 
-class Table(MetricScorer):
+class Table(Scorer):
     """Looks its answers up, so that many searches take no time."""
 
     def __init__(self, tables, metric):
@@ -50,17 +50,9 @@ class Table(MetricScorer):
     def labels(self):
         return self._labels
 
-    def correct(self, subnets, indices):
-        return self._correct[[ROWS[subnet] for subnet in subnets]][:, indices]
-
-    def losses(self, subnets, indices):
-        return self._losses[[ROWS[subnet] for subnet in subnets]][:, indices]
-
-    def accuracy(self, subnets):
-        return self.correct(subnets, slice(None)).mean(axis=1)
-
-    def loss(self, subnets):
-        return self.losses(subnets, slice(None)).mean(axis=1, dtype=np.float64)
+    def measure(self, quantity, subnets, indices):
+        table = self._correct if quantity == "correct" else self._losses
+        return table[[ROWS[subnet] for subnet in subnets]][:, indices]
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +72,7 @@ def test_each_metric_equals_its_definition(trained, monkeypatch):
         "balanced_accuracy": np.nanmean(recalls, axis=1),
         "loss": [-cross_entropy(own, labels) for own in logits],
     }
-    monkeypatch.setattr(scorer_module, "_MOST_MARKS_AT_ONCE", 1001)
+    monkeypatch.setattr(scorer_module, "_MOST_VALUES_AT_ONCE", 1001)
     for metric in METRICS:
         scorer = evaluator.scorer((images, labels), metric)
         assert_allclose(scorer(subnets), expected[metric], rtol=1e-6)
@@ -90,7 +82,7 @@ def test_each_metric_equals_its_definition(trained, monkeypatch):
     assert found.baseline == max(labels.tolist().count(n) for n in range(10)) / len(labels)
     assert found.balanced_baseline == 1 / 9
     assert_allclose(evaluator.accuracy_by_class(subnets[0], (images, labels)).by_class, recalls[:1])
-    with pytest.raises(s4ext.S4Error, match="'balanced_accuracy' or 'loss', not 'f1'"):
+    with pytest.raises(s4ext.S4Error, match="'loss' or 'divergence', not 'f1'"):
         evaluator.scorer((images, labels), "f1")
 
 
