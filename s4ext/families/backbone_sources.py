@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import inspect
-import json
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -16,16 +14,16 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from s4ext.errors import S4Error, S4Warning
-from s4ext.families.image_processor import (
+from s4ext.geometry import Geometry
+from s4ext.hub import NAMES, find_file, is_folder, processor_settings, resolve
+from s4ext.image_processor import (
     processor_geometry,
     processor_size,
     processor_statistics,
     timm_geometry,
 )
-from s4ext.geometry import Geometry
 
-_NAMES = "a timm name, a Hugging Face name such as facebook/dinov2-small, or a folder"
-_PROCESSOR, _WRAPPED = "preprocessor_config.json", "timm_model."
+_WRAPPED = "timm_model."
 # Parts of a transformers model that no layer's tokens depend on. A checkpoint may lack them.
 _UNUSED = ("pooler", "mask_token")
 # They say who saved a config, or describe a head, and change no token.
@@ -182,66 +180,11 @@ def _quiet_transformers() -> Iterator[Any]:
             logging.enable_progress_bar()
 
 
-def is_folder(name: str) -> bool:
-    """Of a name that `full_name` gave."""
-    return Path(name).is_absolute()
-
-
-def full_name(name: str) -> str:
-    """A folder as an absolute path, so that it is found again from anywhere."""
-    path = Path(name).expanduser()
-    if path.is_dir() or name.startswith((".", "~")):
-        return str(path.absolute() if path.is_absolute() else path.resolve())
-    return name.removeprefix("hf-hub:").removeprefix("hf_hub:")
-
-
-def find_file(name: str, file: str) -> Path | None:
-    """One of a folder's or a hub model's files, if it has it."""
-    from huggingface_hub import _CACHED_NO_EXIST, errors, hf_hub_download, try_to_load_from_cache
-
-    if is_folder(name):
-        return Path(name, file) if Path(name, file).is_file() else None
-    if try_to_load_from_cache(name, file) is _CACHED_NO_EXIST:
-        return None
-    try:
-        return Path(hf_hub_download(name, file))
-    except errors.LocalEntryNotFoundError:
-        raise
-    except errors.EntryNotFoundError:
-        return None
-
-
-def read_json(name: str, file: str) -> dict[str, Any]:
-    """Nothing, if there is no such file."""
-    path = find_file(name, file)
-    try:
-        contents = json.loads(path.read_bytes()) if path else {}
-    except ValueError as error:
-        raise S4Error(f"{path} is not JSON: {error}") from None
-    if not isinstance(contents, dict):
-        raise S4Error(f"{path} must hold a JSON object")
-    return contents
-
-
-def processor_settings(name: str) -> dict[str, Any] | None:
-    """Those of the model's image processor, if it has one."""
-    if find_file(name, _PROCESSOR):
-        return read_json(name, _PROCESSOR)
-    return read_json(name, "processor_config.json").get("image_processor")
-
-
 def find_source(name: str) -> Source:
-    if is_folder(name) and not Path(name).is_dir():
-        raise S4Error(f"there is no folder {name}: a backbone is {_NAMES}")
-    if is_folder(name) or "/" in name:
-        if not (config := read_json(name, "config.json")):
-            raise S4Error(
-                f"backbone {name} has no config.json: save it with transformers' save_pretrained "
-                "or timm's save_for_hf"
-            )
-        return (_Timm if "architecture" in config else _Transformers)(name, config)
-    import timm
+    library, config = resolve(name)
+    if not config:
+        import timm
 
-    if not timm.is_model(name):
-        raise S4Error(f"unknown backbone {name!r}: it is {_NAMES}")
-    return _Timm(name, {})
+        if not timm.is_model(name):
+            raise S4Error(f"unknown backbone {name!r}: it is {NAMES}")
+    return (_Timm if library == "timm" else _Transformers)(name, config)

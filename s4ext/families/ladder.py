@@ -14,9 +14,9 @@ from torch import Tensor
 
 from s4ext.errors import S4Error
 from s4ext.families.backbone import Backbone, BackboneConfig
-from s4ext.families.backbone_sources import full_name, is_folder
 from s4ext.families.family import Family, check_hidden, nearest_multiples
 from s4ext.geometry import Geometry
+from s4ext.hub import full_name, is_folder
 from s4ext.ops.library import MAX_HEAD_DIM
 from s4ext.ops.operators import Operators
 from s4ext.space import Decision, Subnet, Value

@@ -18,7 +18,7 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
 
 from s4ext.errors import S4Error
-from s4ext.families.backbone_sources import full_name
+from s4ext.hub import full_name
 from s4ext.pretrained import timm_vit, transformers_vit
 from s4ext.pretrained.filling import filled
 from s4ext.pretrained.original import (

@@ -14,7 +14,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 from torch import Tensor
 
 from s4ext.errors import S4Error
-from s4ext.families.backbone_sources import find_file, full_name, is_folder, read_json
+from s4ext.hub import find_file, full_name, has_files, is_folder, read_json, resolve
 from s4ext.pretrained import lora, timm_vit, transformers_vit
 from s4ext.pretrained.original import (
     Architecture,
@@ -65,16 +65,12 @@ def _whole_name(source: Name) -> str:
     return name if "@" in name and ":" in name else full_name(name.removeprefix("local-dir:"))
 
 
-def _is_timms(name: str) -> bool:
-    return not is_folder(name) and ("/" not in name or ":" in name)
-
-
 def _of_model(name: str, given: Name | None, origin: str) -> tuple[dict[str, Tensor], Architecture]:
-    if not _is_timms(name) and (adapter := _adapter_config(name)):
+    if has_files(name) and (adapter := _adapter_config(name)):
         return _of_adapter(name, adapter, given, origin)
     # First, so that nothing is downloaded only to be refused.
     architecture, saved_as = _described(name if given is None else _whole_name(given))
-    weights = timm_vit.published_weights(name) if _is_timms(name) else _weights(name, _WEIGHTS)
+    weights = _weights(name, _WEIGHTS)
     return timm_layout(weights, architecture, origin, saved_as), architecture
 
 
@@ -109,7 +105,7 @@ def _of_adapter(
     if base == name:
         raise S4Error(f"{origin} does not name the model that it adapts: give it as architecture")
     architecture, saved_as = _described(base, processor_in=name)
-    weights = timm_vit.published_weights(base) if _is_timms(base) else _weights(base, _WEIGHTS)
+    weights = _weights(base, _WEIGHTS)
     state = timm_layout(weights, architecture, base, saved_as)
     adapter = _weights(name, _ADAPTER_WEIGHTS)
     state, has_own_head = lora.merged(state, adapter, config, architecture, origin)
@@ -129,20 +125,18 @@ def _adapter_config(name: str) -> dict[str, Any]:
 
 def _described(name: str, processor_in: str | None = None) -> tuple[Architecture, str]:
     """With the class of transformers that saved it, if any."""
-    if _is_timms(name):
-        return timm_vit.named(name), ""
     with _reading(name, _CONFIG):
-        if not (config := read_json(name, _CONFIG)):
-            raise ValueError("it is missing or empty")
-        # Both libraries describe a model in config.json, and timm's names its "architecture".
-        if "architecture" in config:
-            return timm_vit.named(config["architecture"], config), ""
+        library, config = resolve(name)
+        if library == "timm":
+            return timm_vit.named(config.get("architecture", name), config), ""
         homes = [processor_in, name] if processor_in else [name]
         saved_as = "".join(config.get("architectures") or ())
         return transformers_vit.of_config(config, name, homes), saved_as
 
 
 def _weights(name: str, usual: tuple[str, ...]) -> dict[str, Tensor]:
+    if not has_files(name):
+        return timm_vit.published_weights(name)
     with _reading(name, "weights"):
         files = _weight_files(name, usual)
     if not files:

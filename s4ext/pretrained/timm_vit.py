@@ -15,7 +15,7 @@ from timm.models.vision_transformer import Attention, Block, VisionTransformer
 from torch import Tensor, nn
 
 from s4ext.errors import S4Error
-from s4ext.families.image_processor import timm_geometry
+from s4ext.image_processor import timm_geometry
 from s4ext.pretrained.original import (
     Architecture,
     check_known,

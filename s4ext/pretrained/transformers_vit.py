@@ -12,8 +12,8 @@ from typing import Any
 from huggingface_hub.errors import HFValidationError
 
 from s4ext.errors import S4Error, S4Warning
-from s4ext.families.backbone_sources import processor_settings
-from s4ext.families.image_processor import processor_geometry, processor_size, processor_statistics
+from s4ext.hub import processor_settings
+from s4ext.image_processor import processor_geometry, processor_size, processor_statistics
 from s4ext.pretrained.original import Architecture, class_names_in, unsupported
 from s4ext.supernet import Preprocessing
 

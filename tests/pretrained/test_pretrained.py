@@ -227,7 +227,7 @@ def test_variants_of_transformers_are_refused_by_name(name, options, message):
     [
         ("resnet18", "resnet18 is a ResNet"),
         ("vit_of_no_kind", "cannot load vit_of_no_kind"),
-        ("./absent", "config.json cannot be read"),
+        ("./absent", "there is no folder"),
         (None, "a name, a folder or a module"),
     ],
 )

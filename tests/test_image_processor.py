@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from s4ext.families.image_processor import processor_statistics
+from s4ext.image_processor import processor_statistics
 
 
 @pytest.mark.parametrize(
