@@ -16,6 +16,10 @@ class BackendError(S4Error):
     """The requested back end cannot run on this build, device or type."""
 
 
+class NoLabelsError(S4Error):
+    """The data has images, and no labels for them."""
+
+
 class S4Warning(UserWarning):
     """Work goes on, but not as the caller would expect."""
 

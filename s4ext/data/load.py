@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from typing import Any
 
@@ -17,7 +17,7 @@ from s4ext.data.division import HELD_ONE_IN, SPLITS, Division, Labels, by_conten
 from s4ext.data.identity import identity_of
 from s4ext.data.origin import Origin
 from s4ext.data.pool import ORIGINAL, Findings, Pool
-from s4ext.data.shard import Shard, classes_and_labels
+from s4ext.data.shard import Shard, classes_and_labels, no_labels
 from s4ext.data.split import Split
 from s4ext.data.splits import Data, check_split
 from s4ext.data.target import Target
@@ -36,9 +36,10 @@ def load_data(
     class_names: Sequence[str] | None = None,
     seen: Seen | None = None,
     seed: int = 0,
+    labelled: bool | None = True,
     on_progress: Callable[[int, int], object] | None = None,
 ) -> Data:
-    """Decode labelled images once, into memory or, if they are many, into a mapped file.
+    """Decode images once, into memory or, if they are many, into a mapped file.
 
     A missing val or test split is about a tenth of the training images, picked by their content.
 
@@ -55,7 +56,15 @@ def load_data(
         seen: a supernet's `seen`. What it trained on is not scored, and what it held out is not
             trained on.
         seed: picks the images that are held out.
+        labelled: False takes every image and no labels, and None does so if there are none. The
+            result then has no `class_names`, and every label is -1.
         on_progress: called with the images decoded so far, and their total.
+
+    Returns:
+        The splits, as `.train`, `.val` and `.test`.
+
+    Raises:
+        S4Error: the layout has no reading or two, or an image is broken.
     """
     target = _target(image_size, channels, preprocessing)
     seed = checked_integer("seed", seed, 0)
@@ -63,7 +72,7 @@ def load_data(
         raise S4Error(f"class_names must be a list of names, not {class_names!r:.60}")
     if not isinstance(seen, Seen | None):
         raise S4Error(f"seen must be a supernet's .seen, not {seen!r:.60}")
-    images = decode_data(path, target, class_names, on_progress)
+    images = decode_data(path, target, class_names, on_progress, labelled=labelled)
     if seen is None and target.is_format_1:
         seen = images.seen_by_format_1(seed)
     return images.divided(seed, seen)
@@ -88,8 +97,10 @@ class Undivided:
         name = str(self.origin or DEMO)
         if not division.rows:
             raise S4Error(f"{name} has no images left, since {division.left_out[-1][2]}")
-        _warn(name, division)
+        _warn(name, division, bool(self.class_names))
         labels = np.concatenate(list(self.labels.values()))
+        if not self.class_names:
+            labels.fill(-1)
         shared = self.class_names, self.target, self.origin
         splits = {
             split: Split(self.pool, rows, torch.from_numpy(labels[rows]), *shared)
@@ -121,13 +132,19 @@ def decode_data(
     class_names: Sequence[str] | None = None,
     on_progress: Callable[[int, int], object] | None = None,
     format_1: bool = False,
+    labelled: bool | None = True,
 ) -> Undivided:
     """`format_1` finds the files as the runs of that format did."""
     if isinstance(path, str) and path == DEMO:
-        return _demo(target, class_names)
-    origin = Origin(path, on_progress, format_1)
+        demo = _demo(target, class_names)
+        return replace(demo, class_names=()) if labelled is False else demo
+    origin = Origin(path, on_progress, format_1, labelled)
     shards = origin.shards(target)
-    names, labels = classes_and_labels(shards, class_names)
+    if origin.labelled:
+        names, labels = classes_and_labels(shards, class_names)
+    else:
+        counts = {name: sum(len(each.labels) for each in own) for name, own in shards.items()}
+        names, labels = (), {name: no_labels(count) for name, count in counts.items()}
     return Undivided(origin, target, origin.decoded(shards, target), names, labels)
 
 
@@ -174,12 +191,12 @@ def _is_list_of_names(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(name, str) for name in value)
 
 
-def _warn(origin: str, division: Division) -> None:
+def _warn(origin: str, division: Division, labelled: bool) -> None:
     messages = [
         f"{origin}: the {split} split leaves out {count:,} of its images, since {reason}"
         for split, count, reason in division.left_out
     ]
-    if "test" in division.held_out:
+    if "test" in division.held_out and labelled:
         sizes = {name: len(division.rows.get(name, ())) for name in ("train", *division.held_out)}
         messages.append(
             f"{origin} has no labelled test split, so {sizes['test']:,} of its "

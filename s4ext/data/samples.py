@@ -13,7 +13,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 from s4ext.data.shard import IMAGE_KEYS, LABEL_KEYS
 from s4ext.data.target import Target
-from s4ext.errors import S4Error
+from s4ext.errors import NoLabelsError, S4Error
 
 Batch = tuple[Tensor, Tensor]
 """Images of shape [images, channels, height, width], uint8 or float, and their int64 labels."""
@@ -32,7 +32,7 @@ def image_and_label(sample: Any, labelled: bool = True, prepared: bool = True) -
         keys = (PREPARED_KEY, *IMAGE_KEYS) if prepared else (*IMAGE_KEYS, PREPARED_KEY)
         images, labels = ([sample[k] for k in own if k in sample] for own in (keys, LABEL_KEYS))
         if not images or (labelled and not labels):
-            raise S4Error(
+            raise (NoLabelsError if images and len(images) == len(sample) else S4Error)(
                 f"each sample needs the keys image and label, or {PREPARED_KEY} and labels, "
                 f"and has {list(sample)}"
             )
@@ -40,7 +40,7 @@ def image_and_label(sample: Any, labelled: bool = True, prepared: bool = True) -
     if not labelled:
         return sample[0] if isinstance(sample, tuple | list) and sample else sample, None
     if not isinstance(sample, tuple | list):
-        raise S4Error(f"each sample must be (image, label), not {type(sample).__name__}")
+        raise NoLabelsError(f"each sample must be (image, label), not {type(sample).__name__}")
     if len(sample) != 2:
         raise S4Error(f"each sample must be (image, label), not {len(sample)} values")
     return sample[0], sample[1]

@@ -8,7 +8,6 @@ import reprlib
 import unicodedata
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -53,13 +52,9 @@ class Shard:
             )
 
 
-def shard_of_files(
-    name: str, paths: Sequence[str], labels: NDArray[np.int64], class_names: tuple[str, ...]
-) -> Shard:
-    def images() -> Iterator[StoredImage]:
-        return ((path, None) for path in paths)
-
-    return Shard(name, labels, class_names, images, partial(file_versions, *paths))
+def no_labels(count: int) -> NDArray[np.int64]:
+    """One nameless class, so that the images are divided as any others are."""
+    return np.zeros(count, np.int64)
 
 
 def file_versions(*paths: str | Path) -> Iterator[str]:

@@ -268,6 +268,8 @@ def as_source(
 
     An iterable dataset has no positions, so it is read once and kept.
     """
+    if labelled and isinstance(data, ImageSource) and data.class_names == ():
+        raise S4Error("these images were loaded without labels, and this needs them")
     if labelled and not training:
         _check_unseen(data, seen, preprocessing)
     target = Target(channels, image_size)

@@ -70,7 +70,8 @@ class Split(TensorSource):
         return torch.tensor(self._pool.pixels[self._rows[index]]), self.labels[index]
 
     def __repr__(self) -> str:
-        return f"<{len(self):,} labelled images of shape {list(self.shape[1:])}>"
+        kind = "labelled" if self.class_names else "unlabelled"
+        return f"<{len(self):,} {kind} images of shape {list(self.shape[1:])}>"
 
     def read(self, indices: slice | Tensor) -> Batch:
         if self._images is not None:

@@ -59,7 +59,7 @@ class Data:
             f"{len(split):,} {name}" + (" (held out)" if name in self.held_out else "")
             for name, split in self.splits.items()
         )
-        return f"<Data from {self._origin}: {len(self.class_names)} classes, {sizes}>"
+        return f"<Data from {self._origin}: {len(self.class_names) or 'no'} classes, {sizes}>"
 
     def _split(self, name: str) -> Split:
         reasons = [reason for split, _, reason in self._left_out if split == name]

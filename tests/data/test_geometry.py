@@ -111,7 +111,8 @@ def test_a_split_of_another_geometry_is_decoded_again_for_scoring(tmp_path, wrap
     supernet = supernet_with(geometry)
     split = s4ext.load_data(folder_of(tmp_path, images), image_size=16).test
     write(tmp_path / "test/a/0 added.png", noise(1)[0])
-    ours = s4ext.Evaluator(supernet).logits([supernet.space.largest], WRAPPERS[wrapper](split))
+    evaluator = s4ext.Evaluator(supernet, dtype=torch.float32)
+    ours = evaluator.logits([supernet.space.largest], WRAPPERS[wrapper](split))
     expected = supernet(timm_input(images, geometry), supernet.space.largest)
     torch.testing.assert_close(ours[0], expected, atol=1e-4, rtol=0)
 

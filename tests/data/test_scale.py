@@ -49,7 +49,7 @@ def test_a_new_network_takes_them_until_it_trains_on_uint8(tmp_path, trained_on)
     }
     s4ext.train(supernet, data[trained_on], epochs=1)
     supernet.save(tmp_path)
-    evaluator = s4ext.Evaluator(s4ext.Supernet.load(tmp_path))
+    evaluator = s4ext.Evaluator(s4ext.Supernet.load(tmp_path), dtype=torch.float32)
     if trained_on == "floats":
         expected = supernet.eval()(floats[0], space.largest)
         torch.testing.assert_close(evaluator.logits([space.largest], floats)[0], expected)

@@ -16,27 +16,27 @@ from s4ext.data.samples import declared_names, image_and_label
 from s4ext.data.shard import Shard, labels_and_names
 from s4ext.data.spool import Spool
 from s4ext.data.target import Target
-from s4ext.errors import S4Error
+from s4ext.errors import NoLabelsError, S4Error
 
 
-def read_datasets(data: Any, target: Target) -> dict[str, list[Shard]]:
+def read_datasets(data: Any, target: Target, labelled: bool) -> dict[str, list[Shard]]:
     """`data` is one dataset, for training, or a dict from splits to datasets."""
     datasets = data if isinstance(data, Mapping) else {"train": data}
     splits = [split_called(str(key)) for key in datasets]
     if not splits or None in splits or len(set(splits)) < len(splits):
         raise S4Error(f"a dict of datasets has the keys train, val or test, not {list(datasets)}")
     return {
-        str(split): [_shard(f"the {split} dataset", dataset, target)]
+        str(split): [_shard(f"the {split} dataset", dataset, target, labelled)]
         for split, dataset in zip(splits, datasets.values(), strict=True)
     }
 
 
-def _shard(name: str, dataset: Any, target: Target) -> Shard:
+def _shard(name: str, dataset: Any, target: Target, labelled: bool) -> Shard:
     samples = _samples(dataset)
     spool, values, whites = Spool(name, target), list[Any](), set[int]()
     try:
         for sample in samples:
-            image, label = image_and_label(sample, prepared=False)
+            image, label = image_and_label(sample, labelled, prepared=False)
             if not isinstance(image, Image.Image):
                 array = channels_first(_array(image), "its image")
                 whites.add(white := white_of(array.dtype, array, "its pixels"))
@@ -44,9 +44,10 @@ def _shard(name: str, dataset: Any, target: Target) -> Shard:
                     raise S4Error("its pixels have another scale than earlier ones: give uint8")
                 image = as_integers(array, white)
             spool.add(image)
-            values.append(_array(label))
+            values.append(_array(label if labelled else 0))
     except DAMAGE as error:
-        raise S4Error(f"{name}, sample {len(values)}: {error}") from error
+        kind = NoLabelsError if isinstance(error, NoLabelsError) and not values else S4Error
+        raise kind(f"{name}, sample {len(values)}: {error}") from error
     if len({value.shape for value in values}) != 1:
         raise S4Error(f"{name} must hold at least one image, and one label for each")
     labels, names = labels_and_names(np.stack(values), declared_names(dataset), name)
@@ -56,12 +57,14 @@ def _shard(name: str, dataset: Any, target: Target) -> Shard:
 def _samples(dataset: Any) -> Iterator[Any]:
     if isinstance(dataset, IterableDataset):
         return iter(dataset)
-    if isinstance(dataset, tuple | list) and [*map(_is_array, dataset[:1])] == [True]:
+    starts_with_array = isinstance(dataset, tuple | list) and dataset and _is_array(dataset[0])
+    # Arrays that all have as many axes are single images.
+    if starts_with_array and any(getattr(x, "ndim", 1) != dataset[0].ndim for x in dataset):
         if len(dataset) != 2 or len(dataset[0]) != len(dataset[1]):
             raise S4Error("arrays must be (images, labels), with one label for each image")
         return zip(*dataset, strict=True)
     indexable = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
-    if not indexable or _is_array(dataset) or isinstance(dataset, str | bytes | Mapping):
+    if not indexable or isinstance(dataset, str | bytes | Mapping):
         fix = ": pass its .dataset" if isinstance(dataset, DataLoader) else ""
         raise S4Error(
             "the data must be a path, a Dataset, (images, labels), or a dict from splits to the "

@@ -8,14 +8,14 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from s4ext.data.layouts.archive import File, members_of
-from s4ext.data.shard import Shard, StoredImage, composed, shard_of_files
+from s4ext.data.shard import Shard, StoredImage, composed, file_versions
 from s4ext.errors import S4Error, S4Warning
 
 Parts = tuple[str, ...]
@@ -29,6 +29,7 @@ UNREAD_PICTURE_ENDING = re.compile(
     r"\.(dcm|dicom|nii|nii\.gz|svs|ndpi|fits|exr|jxl|svg|psd|cr[23]|nef|arw|dng|orf|raf|rw2|pef)$",
     re.IGNORECASE,
 )
+UNREAD = "it is in no image format that s4ext reads"
 # Some of these begin as images do: a backup, or a download that was cut short.
 _OTHER_ENDING = re.compile(
     r"(\.(bak|orig|tmp|part|crdownload|np[yz]|pt|mat|parquet|zip|mov|mp4|thm)|~)$", re.IGNORECASE
@@ -94,6 +95,10 @@ class Listing:
     def images(self) -> list[Parts]:
         return [parts for parts in self.files if self.is_image(parts)]
 
+    @property
+    def unread_pictures(self) -> list[Parts]:
+        return [parts for parts in self.files if UNREAD_PICTURE_ENDING.search(parts[-1])]
+
     def is_image(self, parts: Parts) -> bool:
         return bool(IMAGE_ENDING.search(parts[-1])) or self.path(parts) in self.recognised
 
@@ -115,19 +120,22 @@ class Listing:
         return replace(self, folder=self.folder.joinpath(*folders), files=inside)
 
     def shard(
-        self, name: str, images: Sequence[Parts], labels: NDArray[np.int64], names: tuple[str, ...]
+        self,
+        name: str,
+        images: Sequence[Parts],
+        labels: NDArray[np.int64],
+        names: tuple[str, ...] | None,
     ) -> Shard:
-        if not self.zipped:
-            return shard_of_files(name, list(map(self.path, images)), labels, names)
-        files = list(map(self.file, images))
-
-        def stored() -> Iterator[StoredImage]:
-            return ((str(file), file.read()) for file in files)
-
         def version() -> Iterator[str]:
-            return (line for file in files for line in file.version())
+            if not self.zipped:
+                return file_versions(*map(self.path, images))
+            return (line for parts in images for line in self.file(parts).version())
 
-        return Shard(name, labels, names, stored, version)
+        return Shard(name, labels, names, partial(map, self.stored, images), version)
+
+    def stored(self, image: Parts) -> StoredImage:
+        file = self.zipped.get(path := self.path(image))
+        return (str(file), file.read()) if file else (path, None)
 
     def leave_out(self, files: Sequence[Parts], reason: str) -> None:
         if files:

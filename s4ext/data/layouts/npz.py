@@ -20,8 +20,8 @@ from numpy.typing import NDArray
 from s4ext.data.layouts.archive import File
 from s4ext.data.layouts.split_names import SplitIn
 from s4ext.data.pixels import MAX_PIXELS, as_integers, channels_first, too_large, white_of
-from s4ext.data.shard import Shard, StoredImage, labels_and_names
-from s4ext.errors import S4Error, S4Warning
+from s4ext.data.shard import Shard, StoredImage, labels_and_names, no_labels
+from s4ext.errors import NoLabelsError, S4Error, S4Warning
 
 _ROLE_OF_WORD = {
     **dict.fromkeys(("x", "image", "images", "img", "imgs", "data"), "images"),
@@ -66,9 +66,9 @@ class _Array:
             yield file
 
 
-def read_npz(paths: Sequence[File], split_in: SplitIn) -> dict[str, list[Shard]]:
+def read_npz(paths: Sequence[File], split_in: SplitIn, labelled: bool) -> dict[str, list[Shard]]:
     """Keys such as x_train name the split, and else the file's name does."""
-    pairs = [(split, pair) for path in paths for split, pair in _pairs(path, split_in).items()]
+    pairs = [each for path in paths for each in _pairs(path, split_in, labelled).items()]
     if len(paths) > 1 and (unnamed := [pair[0].path for split, pair in pairs if split is None]):
         raise S4Error(
             f"{unnamed[0]} is one of {len(paths)} .npz files, and does not say train, val or "
@@ -84,7 +84,9 @@ def read_npz(paths: Sequence[File], split_in: SplitIn) -> dict[str, list[Shard]]
     return splits
 
 
-def _pairs(path: File, split_in: SplitIn) -> dict[str | None, tuple[_Array, _Array]]:
+def _pairs(
+    path: File, split_in: SplitIn, labelled: bool
+) -> dict[str | None, tuple[_Array, _Array | None]]:
     keys = _keys(path)
     found: dict[str | None, dict[str, _Array]] = {}
     for key in keys:
@@ -93,9 +95,14 @@ def _pairs(path: File, split_in: SplitIn) -> dict[str | None, tuple[_Array, _Arr
             roles = found.setdefault(split_in(key) or split_in(PurePath(path.name).stem), {})
             if roles.setdefault(role, _Array(path, key)).key != key:
                 raise S4Error(f"{path}: both {roles[role].key} and {key} could be the {role}")
-    pairs = {split: (own["images"], own["labels"]) for split, own in found.items() if len(own) == 2}
+    pairs = {
+        split: (own["images"], own["labels"] if labelled else None)
+        for split, own in found.items()
+        if "images" in own and ("labels" in own or not labelled)
+    }
     if not pairs or (None in pairs and "train" in pairs):
-        raise S4Error(
+        is_bare = sum("images" in own for own in found.values()) == len(keys)
+        raise (NoLabelsError if is_bare else S4Error)(
             f"{path} needs arrays named images and labels, or x_train, y_train, x_test and so on, "
             f"and has {', '.join(keys) or 'none'}"
         )
@@ -121,16 +128,20 @@ def _white(images: _Array) -> int:
     return white_of(dtype, extremes, f"the pixels of {images}")
 
 
-def _shard(images: _Array, labels: _Array, names: tuple[str, ...] | None, white: int) -> Shard:
-    numbers, names = labels_and_names(labels.whole(), names, str(labels))
-    if (count := images.header()[0][0]) != len(numbers):
-        raise S4Error(f"{images} has {count} images, but {labels.key} has {len(numbers)} labels")
-    name = str(images)
+def _shard(
+    images: _Array, labels: _Array | None, names: tuple[str, ...] | None, white: int
+) -> Shard:
+    name, count = str(images), images.header()[0][0]
 
     def stored() -> Iterator[StoredImage]:
         for chunk in images.chunks():
             yield from ((name, channels_first(image, name)) for image in as_integers(chunk, white))
 
+    if labels is None:
+        return Shard(name, no_labels(count), None, stored, images.path.version)
+    numbers, names = labels_and_names(labels.whole(), names, str(labels))
+    if count != len(numbers):
+        raise S4Error(f"{images} has {count} images, but {labels.key} has {len(numbers)} labels")
     return Shard(str(labels), numbers, names, stored, images.path.version)
 
 

@@ -15,8 +15,8 @@ import pyarrow.parquet as pq
 from s4ext.data.layouts.archive import File
 from s4ext.data.layouts.listing import Listing, Parts
 from s4ext.data.layouts.split_names import SplitIn
-from s4ext.data.shard import IMAGE_KEYS, LABEL_KEYS, Shard, StoredImage, numbered
-from s4ext.errors import S4Error
+from s4ext.data.shard import IMAGE_KEYS, LABEL_KEYS, Shard, StoredImage, no_labels, numbered
+from s4ext.errors import NoLabelsError, S4Error
 
 _SHARD_NUMBER = re.compile(r"-\d+-of-(\d+)")
 _ROWS_AT_ONCE = 256
@@ -24,16 +24,16 @@ _BUFFER_BYTES = 2**20
 
 
 def read_parquet(
-    listing: Listing, files: Sequence[Parts], split_in: SplitIn, unnamed: str
+    listing: Listing, files: Sequence[Parts], split_in: SplitIn, unnamed: str, labelled: bool
 ) -> dict[str, list[Shard]]:
-    """The shards of each split that has labelled images. If no file names one, it is `unnamed`."""
+    """The shards of each split that has images. If no file names one, it is `unnamed`."""
     splits = {}
     for split, own in _files_by_split(listing, files, split_in, unnamed).items():
         _check_complete(listing, split, own)
-        if shards := [shard for parts in own if (shard := _shard(listing.file(parts))) is not None]:
+        if shards := [shard for parts in own if (shard := _shard(listing.file(parts), labelled))]:
             splits[split] = shards
     if not splits:
-        raise S4Error(
+        raise NoLabelsError(
             f"{listing.folder} has no labelled images: its Parquet files' labels are withheld"
         )
     return splits
@@ -80,11 +80,14 @@ def _opened(path: File) -> Iterator[pq.ParquetFile]:
             raise S4Error(f"{path} cannot be read as Parquet: {error}") from None
 
 
-def _shard(path: File) -> Shard | None:
+def _shard(path: File, labelled: bool) -> Shard | None:
     """None for a file without labelled rows. Hugging Face marks withheld labels with -1."""
     with _opened(path) as file:
         schema = file.schema_arrow
-        image_column = _column(path, schema, IMAGE_KEYS)
+        images = partial(_images, path, _column(path, schema, IMAGE_KEYS))
+        if not labelled:
+            rows = file.metadata.num_rows
+            return Shard(str(path), no_labels(rows), None, images, path.version) if rows else None
         label_column = _column(path, schema, LABEL_KEYS)
         values = file.read([label_column])[label_column].to_pylist()
     if all(value == -1 for value in values):
@@ -98,7 +101,6 @@ def _shard(path: File) -> Shard | None:
         labels, names = np.array(values), _declared_names(path, schema, label_column)
     else:
         raise S4Error(f"{path}: labels must be integers or names, not {values[0]!r:.60}")
-    images = partial(_images, path, image_column)
     return Shard(str(path), labels.astype(np.int64), names, images, path.version)
 
 
@@ -106,7 +108,9 @@ def _column(path: File, schema: pa.Schema, candidates: Sequence[str]) -> str:
     for name in candidates:
         if name in schema.names:
             return name
-    raise S4Error(
+    # A column of some other name may well hold the labels.
+    is_bare = candidates == LABEL_KEYS and len(schema.names) == 1
+    raise (NoLabelsError if is_bare else S4Error)(
         f"{path} needs a column named {' or '.join(candidates)}, and has {', '.join(schema.names)}"
     )
 

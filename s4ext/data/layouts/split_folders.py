@@ -14,7 +14,7 @@ from s4ext.data.layouts.split_names import (
     split_called,
     split_in,
 )
-from s4ext.errors import S4Error
+from s4ext.errors import NoLabelsError, S4Error
 
 _AS_SPLITS = "call them train, val and test"
 _AS_CLASSES = "put all class folders in one named train"
@@ -129,7 +129,7 @@ def _check_are_classes(listing: Listing, folders: list[_Folder]) -> None:
         )
     roles = [split_in(each.name) or is_held_out(each.name) for each in folders]
     if all(roles) and len(set(roles)) > 1:
-        raise S4Error(
+        raise NoLabelsError(
             f"{listing.folder} has no labelled images, since {folders[0].name} and "
             f"{folders[1].name} are named as splits: give each a folder for each class, or a "
             f"table of labels. If they are classes, {_AS_CLASSES}"

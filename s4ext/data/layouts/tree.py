@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from s4ext.data.layouts.listing import NOTE_ENDING, UNREAD_PICTURE_ENDING, Listing, Parts
+from s4ext.data.layouts.listing import NOTE_ENDING, UNREAD, Listing, Parts
 from s4ext.data.layouts.split_folders import split_folders
 from s4ext.data.layouts.split_names import held_out_split, split_alone, split_called, split_in
 from s4ext.data.shard import Shard, numbered
-from s4ext.errors import S4Error
+from s4ext.errors import NoLabelsError, S4Error
 
 _LOOSE = "not in a class folder"
 
@@ -22,7 +22,7 @@ def read_tree(listing: Listing, listed: Mapping[str, str]) -> dict[str, list[Sha
     for own in found.values():
         _check_no_class_is_lost(own)
     if "train" in splits and len(names := splits["train"].class_names or ()) < 2:
-        raise S4Error(
+        raise NoLabelsError(
             f"{splits['train'].name} has only one class folder, {names[0]}: "
             "put each class's images in a folder of its own, or add a table of labels"
         )
@@ -59,17 +59,14 @@ def class_folders(listing: Listing) -> Shard:
     """Each folder is a class, and owns the images at any depth below it."""
     labelled = [parts for parts in listing.images if len(parts) > 1]
     if not labelled or all(split_called(parts[0]) and len(parts) == 2 for parts in labelled):
-        raise S4Error(
+        raise NoLabelsError(
             f"{listing.folder} has no labelled images: put each class's images in a folder of "
             "its own, such as cat/1.jpg or train/cat/1.jpg, or add a table of labels"
         )
     listing.leave_out([parts for parts in listing.images if len(parts) == 1], _LOOSE)
     _check_no_splits_inside(listing, labelled)
     others = [p for p in listing.files if len(p) > 1 and not listing.is_image(p)]
-    listing.leave_out(
-        [parts for parts in others if not NOTE_ENDING.search(parts[-1])],
-        "it is in no image format that s4ext reads",
-    )
+    listing.leave_out([parts for parts in others if not NOTE_ENDING.search(parts[-1])], UNREAD)
     labels, names = numbered([parts[0] for parts in labelled])
     return listing.shard(str(listing.folder), labelled, labels, names)
 
@@ -88,8 +85,8 @@ def unwrapped(listing: Listing) -> Listing:
 
 def _check_no_class_is_lost(listing: Listing) -> None:
     classes = {parts[0] for parts in listing.images}
-    for parts in listing.files:
-        if len(parts) > 1 and parts[0] not in classes and UNREAD_PICTURE_ENDING.search(parts[-1]):
+    for parts in listing.unread_pictures:
+        if len(parts) > 1 and parts[0] not in classes:
             raise S4Error(
                 f"{listing.folder / parts[0]} has only pictures in formats that s4ext does not "
                 f"read, such as {parts[-1]}: convert them or, if it is no class, move it away"
