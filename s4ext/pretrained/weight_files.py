@@ -5,25 +5,25 @@ from __future__ import annotations
 import argparse
 import pickle
 import re
-import zipfile
-from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
 from s4ext.errors import S4Error
+from s4ext.pretrained.unpickling import unpickled
 
 # Where training scripts keep the weights, and their options. Lightning has the first of each.
 _WEIGHTS_KEYS = ("state_dict", "model", "model_state_dict")
 _OPTIONS_KEYS = ("hyper_parameters", "args")
 # Tensors that a training module holds beside its model, such as a loss's class weights.
 OF_THE_TRAINING = re.compile(r"mask_token$|(^|\.)(criterion|\w*loss\w*|\w*metric\w*)\.")
+_STEM = re.compile(
+    r"(.*?)(patch_embed(_super)?\.proj|embeddings\.patch_embedding(s\.projection)?)\.weight"
+)
 
 
 @dataclass(frozen=True)
@@ -34,59 +34,26 @@ class Checkpoint:
     options: dict[str, Any]
 
 
-class _Skipped:
-    """Stands in for an object of any class, which is neither imported nor built."""
-
-    def __init__(self, *_: Any) -> None: ...
-
-    def __setstate__(self, _: Any) -> None: ...
-
-
-class _PlainDict:
-    """Stands in for a subclass of dict, such as Lightning's AttributeDict."""
-
-    def __new__(cls, *_: Any) -> Any:
-        return OrderedDict()
-
-
 def read_checkpoint(path: Path) -> Checkpoint:
-    """A safetensors file, or one of `torch.save`."""
+    """A safetensors file, whose tensors stay mapped from it, or one of `torch.save`."""
     try:
-        # Copies, since the file's own tensors are mapped from it and would change with it.
-        if path.suffix == ".safetensors":
-            return Checkpoint({name: value.clone() for name, value in load_file(path).items()}, {})
-        stored = _unpickled(path)
+        stored = load_file(path) if path.suffix == ".safetensors" else unpickled(path)
     except OSError as error:
         raise S4Error(f"cannot read {path} as a checkpoint: {error.strerror or error}") from None
-    except (
-        SafetensorError,
-        pickle.UnpicklingError,
-        RuntimeError,
-        EOFError,
-        LookupError,
-        TypeError,
-        ValueError,
-    ) as error:
-        if held := re.search(r"GLOBAL (\S+)|_Skipped", str(error)):
+    except Exception as error:  # A damaged pickle can raise anything.
+        if re.search("Unsupported (global|operand)", str(error)) and _is_pickle(path):
             raise S4Error(
-                f"{path} holds {f'a {held[1]}' if held[1] else 'a container of its own class'}, "
-                "and only weights are loaded, since other objects can run code: if you trust the "
-                "file, save its state dict alone"
+                f"{path} is a checkpoint in the format before PyTorch 1.6, of which only plain "
+                "weights can be read without running code: if you trust the file, load it and "
+                "save it again with torch.save"
             ) from None
         raise S4Error(f"{path} is damaged, or is not a PyTorch checkpoint") from None
     return checkpoint_in(stored, str(path))
 
 
-def _unpickled(path: Path) -> Any:
-    is_zip = zipfile.is_zipfile(path)
-    others = torch.serialization.get_unsafe_globals_in_checkpoint(path) if is_zip else []
-    stand_ins = [
-        (type("_Skipped", (_PlainDict if name.lower().endswith("dict") else _Skipped,), {}), name)
-        for name in others
-        if name != "argparse.Namespace"
-    ]
-    with torch.serialization.safe_globals([argparse.Namespace, *stand_ins]):
-        return torch.load(path, "cpu", weights_only=True)
+def _is_pickle(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(1) == pickle.PROTO
 
 
 def checkpoint_in(stored: Any, origin: str) -> Checkpoint:
@@ -118,10 +85,9 @@ def _holds_tensors(state: Any) -> bool:
 
 def prefix_of(weights: Mapping[str, Tensor], origin: str) -> str:
     """What the modules around a ViT put before its names, such as "module." or "model.vit."."""
-    tokens = (re.fullmatch(r"(.*?)(?:embeddings\.)?cls_token", name) for name in weights)
-    prefixes = sorted(token[1] for token in tokens if token)
+    prefixes = sorted(stem[1] for stem in map(_STEM.fullmatch, weights) if stem)
     if not prefixes:
-        raise S4Error(f"{origin} lacks a cls_token, so it is no ViT that s4ext can start from")
+        raise S4Error(f"{origin} lacks a patch embedding, so it is no model that s4ext can read")
     if len(prefixes) > 1:
         raise S4Error(f"{origin} holds ViTs under {prefixes[0]!r} and {prefixes[1]!r}: keep one")
     return prefixes[0]

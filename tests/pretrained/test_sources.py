@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from s4ext import Pretrained, S4Error, Supernet
+from s4ext.pretrained.weight_files import read_checkpoint
 from tests.networks import randomise
 from tests.pretrained.originals import CLASSES, assert_largest_is, transformers_model
 
@@ -58,7 +59,8 @@ def test_a_state_dict_with_its_architecture(tmp_path, prefix):
     assert start(tmp_path / "b.pt").preprocessing.geometry.crop_pct == 0.95
 
 
-def test_lightnings_checkpoint_loads_and_runs_nothing(tmp_path):
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+def test_lightnings_checkpoint_loads_and_runs_nothing(tmp_path, protocol):
     backbone, head = tuned(num_classes=0), torch.nn.Linear(64, 3)
     state = prefixed("backbone.", backbone) | prefixed("fc.", head)
     options = AttributeDict(model_name=NAME, root=pathlib.Path("data"), lr=np.float64(0.1))
@@ -66,9 +68,33 @@ def test_lightnings_checkpoint_loads_and_runs_nothing(tmp_path):
         "state_dict": state | {"loss_fn.weight": torch.ones(3)},
         "hyper_parameters": options,
         "callbacks": collections.defaultdict(list, best=Trap(tmp_path / "opened")),
+        "others": [{1, 2}, collections.deque([b"a"]), {pathlib.Path("a"): torch.float16}, len],
     }
-    torch.save(stored, tmp_path / "last.ckpt")
+    torch.save(stored, tmp_path / "last.ckpt", pickle_protocol=protocol)
     assert_largest_is(lambda images: head(backbone(images)), start(tmp_path / "last.ckpt"))
+    assert not (tmp_path / "opened").exists()
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+def test_tensors_are_read_as_pytorch_reads_them(tmp_path, protocol):
+    whole, noted = torch.randn(4, 6), torch.arange(3)
+    noted.note = "kept beside the values"
+    views = [whole, whole.T[1:, ::2], whole[2, 3], whole[:0], torch.nn.Parameter(whole), noted]
+    views += [whole.to(dtype) for dtype in (torch.float16, torch.bfloat16, torch.bool)]
+    state = {f"layer.{index}": view for index, view in enumerate(views)}
+    torch.save(collections.OrderedDict(state), tmp_path / "a.pt", pickle_protocol=protocol)
+    torch.testing.assert_close(read_checkpoint(tmp_path / "a.pt").weights, state, rtol=0, atol=0)
+
+
+def test_the_oldest_format_is_read_only_where_that_runs_nothing(tmp_path):
+    model, path = tuned(), tmp_path / "old.pth"
+    stored = {"model": model.state_dict(), "args": argparse.Namespace(model=NAME)}
+    torch.save(stored, path, _use_new_zipfile_serialization=False)
+    assert_largest_is(model, start(path))
+    stored["callback"] = Trap(tmp_path / "opened")
+    torch.save(stored, path, _use_new_zipfile_serialization=False)
+    with pytest.raises(S4Error, match="save it again"):
+        Pretrained(path)
     assert not (tmp_path / "opened").exists()
 
 
@@ -136,7 +162,7 @@ def without(name):
         (lambda: prefixed("ema.", tuned()) | prefixed("net.", tuned()), "'ema.' and 'net.'"),
         (lambda: prefixed("a.", tuned()) | {"b.weight": torch.ones(2, 3)}, "parameter b.weight"),
         (lambda: prefixed("a.", tuned()) | {"mean": torch.ones(3)}, "the parameter mean"),
-        (lambda: {"fc.weight": torch.ones(2, 3)}, "lacks a cls_token"),
+        (lambda: {"fc.weight": torch.ones(2, 3)}, "lacks a patch embedding"),
         (tuned, "whole pickled model"),
     ],
 )
