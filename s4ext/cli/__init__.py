@@ -1,15 +1,16 @@
 """The command line: one module a command.
 
-Those that read a config import pydantic when they run, since `bench` and `doctor` work without it.
+A command imports its work when it runs, so that `--help` does not wait for torch.
 """
 
+import atexit
 import gc
+import os
 import sys
 import warnings
 from typing import Annotated
 
 import typer
-from torch.distributed import is_torchelastic_launched
 
 import s4ext
 from s4ext.cli.bench import bench
@@ -17,6 +18,7 @@ from s4ext.cli.doctor import doctor
 from s4ext.cli.evaluate import evaluate
 from s4ext.cli.export import export
 from s4ext.cli.output import complain, exit_status, show_warning
+from s4ext.cli.predict import predict
 from s4ext.cli.presets import presets
 from s4ext.cli.report import report
 from s4ext.cli.run import run
@@ -24,8 +26,6 @@ from s4ext.cli.search import search
 from s4ext.cli.space import space
 from s4ext.cli.train import train
 from s4ext.errors import S4Error
-from s4ext.evaluation.retry import is_out_of_memory
-from s4ext.ranks import launched_ranks
 
 app = typer.Typer(
     add_completion=False,
@@ -39,6 +39,7 @@ app.command()(space)
 app.command()(train)
 app.command()(evaluate)
 app.command()(search)
+app.command()(predict)
 app.command()(export)
 app.command()(report)
 app.command()(bench)
@@ -60,14 +61,15 @@ def _options(
 ) -> None:
     """Size-aware search for vision transformers. Try 's4ext run' for a demo."""
     command = context.invoked_subcommand
-    if command != "run" and is_torchelastic_launched() and launched_ranks() > 1:
+    is_launched = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+    if command != "run" and is_launched:
         raise S4Error(f"only 's4ext run' divides its work: run 's4ext {command}' without torchrun")
 
 
 def main(arguments: list[str] | None = None) -> None:
     if arguments is None:
-        # Or every collection, and the exit, walks through all that torch has imported.
-        gc.freeze()
+        # Or the exit's collection walks through all that torch has imported.
+        atexit.register(gc.freeze)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = show_warning
@@ -76,6 +78,8 @@ def main(arguments: list[str] | None = None) -> None:
         complain("error", str(error))
         sys.exit(exit_status(error))
     except (MemoryError, RuntimeError) as error:
+        from s4ext.evaluation.retry import is_out_of_memory
+
         if isinstance(error, RuntimeError) and not is_out_of_memory(error):
             raise
         complain(

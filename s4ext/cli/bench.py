@@ -5,11 +5,6 @@ from typing import Annotated
 
 import typer
 
-from s4ext.bench import suite
-from s4ext.bench.contest import Setting
-from s4ext.bench.shapes import shapes_table, time_shapes
-from s4ext.bench.table import table
-from s4ext.bench.workloads import SMALL
 from s4ext.cli import options
 from s4ext.cli.output import console, print_json, print_sections
 from s4ext.errors import S4Error
@@ -33,28 +28,28 @@ def bench(
     """Time the scoring of subnets on this machine, beside plain PyTorch."""
     if shapes and rows:
         raise S4Error("--shapes times shapes in place of rows: give it alone, or the rows alone")
+
+    from s4ext.bench import suite, workloads
+    from s4ext.bench.shapes import shapes_table, time_shapes
+    from s4ext.bench.table import table
+
     setting = suite.named_setting(device, dtype, "torch" if shapes else backend)
+    progress, machine = console(stderr=True), suite.machine(setting)
     if shapes:
-        return _bench_shapes(setting, json)
-    names = suite.row_names(rows or ["evaluator"], setting.device)
-    progress, results = console(stderr=True), []
+        progress.print("Checking and timing each shape of the small workload")
+        timed = time_shapes(workloads.SMALL, setting)
+        del machine["backend"]
+        if json:
+            return print_json(
+                {"format": FORMAT, "machine": machine, "shapes": [*map(asdict, timed)]}
+            )
+        title = "{device}, {threads} threads, {dtype}".format_map(machine)
+        return print_sections(shapes_table(title, timed))
+    names, results = suite.row_names(rows or ["evaluator"], setting.device), []
     for number, name in enumerate(names, 1):
         progress.print(f"Timing {name} ({number} of {len(names)})")
         results.append(suite.prepare(name, setting).run(rounds))
-    machine = suite.machine(setting)
     if json:
         print_json({"format": FORMAT, "machine": machine, "rows": list(map(asdict, results))})
     else:
         print_sections(table(machine, results))
-
-
-def _bench_shapes(setting: Setting, json: bool) -> None:
-    console(stderr=True).print("Checking and timing each shape of the small workload")
-    rows, machine = time_shapes(SMALL, setting), suite.machine(setting)
-    del machine["backend"]
-    if json:
-        print_json({"format": FORMAT, "machine": machine, "shapes": list(map(asdict, rows))})
-    else:
-        print_sections(
-            shapes_table("{device}, {threads} threads, {dtype}".format_map(machine), rows)
-        )

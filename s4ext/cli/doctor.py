@@ -7,15 +7,11 @@ from importlib import metadata
 from itertools import groupby
 from typing import Any
 
-import torch
 import typer
 
 import s4ext
 from s4ext.cli import options
 from s4ext.cli.output import print_json, print_sections, table
-from s4ext.devices import dtype_name
-from s4ext.evaluation.checks import check_kernels
-from s4ext.ops import library
 
 FORMAT = 1
 
@@ -34,6 +30,12 @@ def doctor(json: options.Json = False) -> None:
 
 
 def _examine() -> dict[str, Any]:
+    import torch
+
+    from s4ext.devices import dtype_name
+    from s4ext.evaluation.checks import check_kernels
+    from s4ext.ops import library
+
     def described(device: torch.device, name: str) -> dict[str, Any]:
         dtype = library.fastest_dtype(device)
         return {

@@ -18,7 +18,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 from s4ext.data.identity import identity_of
 from s4ext.data.levels import EIGHT_BITS, FULL_RANGE, Deep, extremes, levels_for
 from s4ext.data.pixels import DAMAGE, size_of, to_pixels, too_large, upright
-from s4ext.data.pool import ORIGINAL, Findings, Originals, Store
+from s4ext.data.pool import ORIGINAL, Findings, Originals, Pixels, Store
 from s4ext.data.shard import Shard, StoredImage
 from s4ext.data.target import Target
 from s4ext.errors import S4Error
@@ -71,6 +71,14 @@ def decode(shards: Sequence[Shard], target: Target, store: Store, report: OnProg
     if not deep:
         return Findings(originals)
     return Findings(originals, *_decode_deep(shards, deep, target, store, report))
+
+
+def pixels_of(image: StoredImage, target: Target) -> Pixels:
+    """One image alone. If it has more than 8 bits, the target must give its levels."""
+    least = max(target.side or 0, _DRAFT_SIDE) if target.geometry.mode == "whole" else None
+    content, _ = _content(image, least)
+    with _blamed(image[0]):
+        return to_pixels(content, target)
 
 
 class _Depth(NamedTuple):

@@ -111,7 +111,7 @@ def test_a_graph_gives_the_logits_of_each_new_batch():
 
 def test_shapes_are_timed_for_every_back_end(monkeypatch, capsys):
     InProcess(monkeypatch).torch_seconds = lambda shape: 0.5 if "attention" in shape else 2.0
-    monkeypatch.setattr(import_module("s4ext.cli.bench"), "SMALL", TOY)
+    monkeypatch.setattr(import_module("s4ext.bench.workloads"), "SMALL", TOY)
     rows = json.loads(run_command(capsys, "--shapes", "--json")[1])["shapes"]
     # At each of two widths: a stem, a head, and two sizes of each branch for all tokens or one.
     assert len(rows) == 2 * (2 + 2 * 2 * 2)
