@@ -32,7 +32,12 @@ def randomise(module, seed=0):
                 parameter.copy_(0.3 * noise + name.endswith("weight"))
         for name, statistic in module.named_buffers():
             noise = torch.randn(statistic.shape, generator=generator)
-            statistic.copy_((0.3 * noise).exp() if name.endswith("var") else 0.3 * noise)
+            if name.endswith(("factor", "covariance")):
+                covariance = noise @ noise.T / len(noise) + 0.1 * torch.eye(len(noise))
+                is_factor = name.endswith("factor")
+                statistic.copy_(torch.linalg.cholesky(covariance) if is_factor else covariance)
+            else:
+                statistic.copy_((0.3 * noise).exp() if name.endswith("var") else 0.3 * noise)
     return module
 
 

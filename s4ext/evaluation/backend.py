@@ -120,15 +120,13 @@ class Session:
         self._network = network
         self._weights: PreparedWeights | None = None
 
-    @cached_property
-    def weight_bytes(self) -> int:
-        """A bound on the prepared weights, with their padding and one cast in progress."""
-        network, backend = self._network, self.backend
-        sizes = [parameter.numel() for parameter in network.parameters()] + network.slice_sizes
+    @property
+    def weight_itemsize(self) -> int:
+        """The bytes of a prepared weight's element."""
+        backend = self.backend
         packs = backend.device.type == "cpu" and "native" in backend.contenders
         widened = packs and library.fastest_dtype(backend.device) == torch.float32
-        element = torch.float32.itemsize if widened else backend.dtype.itemsize
-        return (sum(sizes) * 9 // 8 + 2 * max(sizes)) * element
+        return torch.float32.itemsize if widened else backend.dtype.itemsize
 
     def walker(self, plan: Plan, images: int) -> Walker:
         """In C++ if the plan takes the native kernels alone, and else in Python."""
@@ -140,6 +138,7 @@ class Session:
             self._weights = PreparedWeights(self._network, ops, self.backend.dtype)
         weights = copy.copy(self._weights)
         weights.ops = ops
+        weights.make_room(plan.refits, plan.room)
         if isinstance(ops, Kernels):
             with suppress(Untraceable):
                 program = Program(plan, first_shape(self._network), self._routines, weights)

@@ -24,6 +24,9 @@ _DEFAULT_HOST_BYTES = 4096 * _MIB
 # Each CPU thread's own scratch, which the kernels size to its cache.
 _SCRATCH_BYTES_PER_THREAD = 2 * _MIB
 _FLOAT_BYTES = 4
+_PADDED = 9 / 8
+# Of the working memory. By default a CPU then keeps about 15 sizes of each MLP of a ViT-B.
+_SHARE_FOR_REFITS = 1 / 4
 
 
 def preferred_batch(steps: Sequence[Step], device: torch.device, dtype: torch.dtype) -> int:
@@ -42,18 +45,22 @@ def even_batch(images: int, most: int, device: torch.device) -> int:
 
 
 class Memory:
-    """Divides a limit among prepared weights, activations, and resident images or features."""
+    """Divides a limit among prepared weights, refitted layers, activations,
+    and resident images or features."""
 
     def __init__(
         self,
         network: Network,
         device: torch.device,
         dtype: torch.dtype,
-        weight_bytes: int,
+        weight_itemsize: int,
         limit: int | None,
     ) -> None:
         self._network, self._dtype = network, dtype
-        self._fixed, self._is_default = weight_bytes, limit is None
+        self._is_default, self._weight_itemsize = limit is None, weight_itemsize
+        weights, largest, self._refitted, solve = network.weight_sizes
+        self._fixed = (int(weights * _PADDED) + 2 * largest) * weight_itemsize
+        self._fixed += solve * torch.float64.itemsize
         self._on_host = device.type == "cpu"
         if self._on_host:
             self._fixed += _SCRATCH_BYTES_PER_THREAD * torch.get_num_threads()
@@ -78,6 +85,16 @@ class Memory:
         return self._half_of_the_rest if self._network.front_end else 0
 
     @property
+    def for_refits(self) -> int:
+        """The elements of refitted layers to keep. The weights' own bytes hold any one subnet's."""
+        return self._refitted + int(self._spare_for_refits / _PADDED) // self._weight_itemsize
+
+    @property
+    def _spare_for_refits(self) -> int:
+        working = max(self._limit - self._fixed - self.for_images - self.for_features, 0)
+        return int(working * _SHARE_FOR_REFITS) if self._refitted else 0
+
+    @property
     def _half_of_the_rest(self) -> int:
         return max(self._limit - self._fixed, 0) // 2
 
@@ -93,14 +110,15 @@ class Memory:
         # Logits are stacked, and a metric makes a few temporaries of their size.
         floats = 3 * input_elements + 4 * min(LEAVES_AT_ONCE, plan.leaf_count) * family.num_classes
         per_image = (activations + scratch) * self._dtype.itemsize + floats * _FLOAT_BYTES
-        fixed = self._fixed + self.for_images + self.for_features
+        fixed = self._fixed + self.for_images + self.for_features + self._spare_for_refits
         if fixed + per_image > self._limit:
             # Half of what the weights leave goes to the data, where any is kept.
             keeps_data = self._network.front_end or not self._on_host
+            working = math.ceil(per_image / (1 - _SHARE_FOR_REFITS * bool(self._refitted)))
             source = "" if self._on_host else " (half of the GPU's free memory)"
             by_default = f" by default{source}" if self._is_default else ""
             raise S4Error(
                 f"memory_limit is {self._limit:,} bytes{by_default}, but the weights and one image "
-                f"need {self._fixed + per_image * (2 if keeps_data else 1):,}"
+                f"need {self._fixed + working * (2 if keeps_data else 1):,}"
             )
         return (self._limit - fixed) // per_image

@@ -235,7 +235,7 @@ class Evaluator:
 
     def _memory(self, session: Session) -> Memory:
         device, dtype = session.backend.device, session.backend.dtype
-        return Memory(self.supernet, device, dtype, session.weight_bytes, self._limit)
+        return Memory(self.supernet, device, dtype, session.weight_itemsize, self._limit)
 
     def _source(self, data: Any, labelled: bool = True) -> ImageSource:
         data = as_tensor(data, "images") if isinstance(data, np.ndarray) else data
@@ -302,9 +302,10 @@ class Evaluator:
         if images.features is None and not table.fits_one_plan:
             images = replace(images, features=self._features(images.source))
         session, device = self._session(), self.device
+        room = self._memory(session).for_refits
         with explaining_lack_of_memory(device), torch.autocast(device.type, enabled=False):
             results = metric.zeros(len(table), images.count, device)
-            for plan in table.plans(self._share) if images.count else ():
+            for plan in table.plans(self._share, room) if images.count else ():
                 batch = self._batch(plan, subnets, images, session)
                 run = partial(self._run_plan, plan, images, metric, session)
                 by_leaf = self._ceiling.run(run, batch, device)

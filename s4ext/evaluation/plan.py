@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -14,6 +15,7 @@ from torch import Tensor
 from s4ext import _space
 from s4ext.ops.operators import Operators
 from s4ext.space import Subnet
+from s4ext.steps.refit import Refit
 from s4ext.steps.step import Branch, Side, Step, Weights, widest_sides
 from s4ext.supernet.network import Network
 
@@ -73,6 +75,10 @@ class Plan:
     """The places, in the caller's order, of the subnets that this plan computes."""
     leaves: NDArray[np.intp]
     """For each of `subnets`, which of the plan's logits are its own. Equal subnets share one."""
+    refits: dict[Refit, int]
+    """The refitted layers that it reads, and the elements of each."""
+    room: int
+    """The elements of refitted layers that may be kept while it runs."""
 
     @property
     def leaf_count(self) -> int:
@@ -101,6 +107,7 @@ class StepTable:
         distinct = dict.fromkeys(every[first] for first in np.sort(firsts))
         self.steps = sorted(distinct, key=_size)
         self._sizes = list(map(_size, self.steps))
+        self._refits = [network.refit_sizes([step]) for step in self.steps]
         numbers = {step: number for number, step in enumerate(self.steps)}
 
         lengths = np.array([len(steps) for steps in lists], np.intp)
@@ -142,17 +149,38 @@ class StepTable:
     def fits_one_plan(self) -> bool:
         return len(self) <= _SUBNETS_PER_PLAN
 
-    def plans(self, share: bool = True) -> Iterator[Plan]:
-        """Without `share`, each subnet is a plan of its own and computes every token."""
+    def plans(self, share: bool = True, room: int = sys.maxsize) -> Iterator[Plan]:
+        """Without `share`, each subnet is a plan of its own and computes every token.
+
+        The refitted layers of a plan of several subnets have at most `room` elements.
+        """
         if not len(self):
             return
         order = np.lexsort(self._rows.T[::-1])
-        size = _SUBNETS_PER_PLAN if share else 1
-        for start in range(0, len(order), size):
-            subnets = order[start : start + size]
-            yield self._plan(subnets, self._first_token_only[subnets] & share)
+        while len(order):
+            count, refits = self._fitting(order[: _SUBNETS_PER_PLAN if share else 1], room)
+            subnets, order = order[:count], order[count:]
+            yield self._plan(subnets, self._first_token_only[subnets] & share, refits, room)
 
-    def _plan(self, subnets: NDArray[np.intp], first_token_only: NDArray[np.bool_]) -> Plan:
+    def _fitting(self, subnets: NDArray[np.intp], room: int) -> tuple[int, dict[Refit, int]]:
+        """How many of the first subnets have room for their refitted layers, and those layers."""
+        refits: dict[Refit, int] = {}
+        met = {_NONE}
+        for count, row in enumerate(self._rows[subnets].tolist() if any(self._refits) else ()):
+            if new := set(row) - met:
+                more = refits | dict(chain(*(self._refits[step].items() for step in sorted(new))))
+                if count and sum(more.values()) > room:
+                    return count, refits
+                refits, met = more, met | new
+        return len(subnets), refits
+
+    def _plan(
+        self,
+        subnets: NDArray[np.intp],
+        first_token_only: NDArray[np.bool_],
+        refits: dict[Refit, int],
+        room: int,
+    ) -> Plan:
         kinds, calls, outputs, leaves, slots = _space.plan_calls(
             self._rows[subnets], self._sibling_groups, first_token_only
         )
@@ -161,4 +189,5 @@ class StepTable:
             for numbers, *flags in kinds
         ]
         steps = [self.steps[number] for number in {numbers[-1] for numbers, *_ in kinds}]
-        return Plan(tasks, calls, outputs, steps, widest_sides(steps), slots, subnets, leaves)
+        sides = widest_sides(steps)
+        return Plan(tasks, calls, outputs, steps, sides, slots, subnets, leaves, refits, room)

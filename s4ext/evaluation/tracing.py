@@ -23,6 +23,7 @@ from s4ext.evaluation.weights import PreparedWeights
 from s4ext.ops.kernels import Kernels
 from s4ext.ops.library import OPERATORS
 from s4ext.ops.operands import Layer, tensors_among
+from s4ext.steps.refit import Refit
 from s4ext.steps.slices import Parameters, Shape, Slice
 from s4ext.steps.step import Side, SideOutputs
 
@@ -77,7 +78,7 @@ class StandIns:
     def derived(self, compute: Callable[[Parameters], Tensor]) -> Tensor:
         return self._stand_in(WeightKey("derived", compute))
 
-    def sliced(self, layer: Slice) -> Layer:
+    def sliced(self, layer: Slice | Refit) -> Layer:
         return self._layer("sliced", layer, ())
 
     def _layer(self, method: str, argument: Any, options: Any) -> Layer:

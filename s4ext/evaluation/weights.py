@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
 from s4ext.ops.operands import Layer
 from s4ext.ops.operators import Operators
+from s4ext.steps.refit import Refit
 from s4ext.steps.slices import Filters, Parameters, Slice
 from s4ext.supernet.network import LiveWeights, Network
 
@@ -23,6 +24,8 @@ class PreparedWeights:
         self.dtype = dtype
         self._tensors: dict[object, Tensor] = {}
         self._layers: dict[object, Layer] = {}
+        self._refits: dict[Refit, int] = {}
+        """The elements of the refitted layers, with the least recently used first."""
 
     def tensor(self, name: str) -> Tensor:
         if name not in self._tensors:
@@ -40,15 +43,27 @@ class PreparedWeights:
             self._tensors[compute] = self._cast(self._live.derived(compute))
         return self._tensors[compute]
 
-    def sliced(self, layer: Slice) -> Layer:
-        if layer not in self._layers:
+    def sliced(self, layer: Slice | Refit) -> Layer:
+        if (prepared := self._layers.get(layer)) is None:
             weight, bias = self._live.sliced(layer)
             weight = self._cast(weight)
-            self._layers[layer] = Layer(
+            prepared = self._layers[layer] = Layer(
                 weight if isinstance(layer, Filters) else self.ops.prepare(weight),
                 None if bias is None else self._cast(bias),
             )
-        return self._layers[layer]
+        return prepared
+
+    def make_room(self, needed: Mapping[Refit, int], room: int) -> None:
+        """Drop the least recently used refitted layers, until the rest fit beside those needed."""
+        others = [(each, size) for each, size in self._refits.copy().items() if each not in needed]
+        excess = sum(needed.values()) + sum(size for _, size in others) - room
+        for each, size in others:
+            if excess > 0:
+                self._refits.pop(each, None)
+                self._layers.pop(each, None)
+                excess -= size
+        for each, size in needed.items():
+            self._refits[each] = self._refits.pop(each, size)
 
     @property
     def training(self) -> bool:

@@ -28,6 +28,8 @@ class Family(Layout[Step]):
     image_size: int
     in_chans: int
     num_classes: int
+    refit: bool = False
+    outputs_features: bool = False
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -55,6 +57,11 @@ class Family(Layout[Step]):
 
     def front_end(self, largest: Subnet) -> FrontEnd | None:
         """What feeds the first step of `largest` and of all smaller subnets, if not the images."""
+        return None
+
+    def stream_tensors(self, subnet: Subnet) -> dict[str, int] | None:
+        """The parameters that write to the residual stream outside its branches, each with the
+        axis of its width. None if the stream cannot be rotated, which cutting its width needs."""
         return None
 
     @classmethod

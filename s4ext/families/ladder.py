@@ -21,6 +21,7 @@ from s4ext.ops.library import MAX_HEAD_DIM
 from s4ext.ops.operators import Operators
 from s4ext.space import Decision, Subnet, Value
 from s4ext.steps.front_end import FrontEnd
+from s4ext.steps.head import Head
 from s4ext.steps.mlp import Mlp
 from s4ext.steps.slices import Shape, Slice
 from s4ext.steps.step import Branch, Side, Step, Weights, layer_shapes, norm_of
@@ -113,7 +114,7 @@ class LadderDecoder(Family):
             read = KeysAndValues(name, block, self._config.tokens, self._config.width, embed_dim)
             layout.append(CrossAttention(read, self.head_dim))
             layout.append(Decision("mlp_ratio", block, partial(_mlp, name, embed_dim)))
-        return [*layout, Head(embed_dim, self.num_classes)]
+        return [*layout, Head(1, embed_dim, self.num_classes, _EPS, pool="cls")]
 
 
 @dataclass(frozen=True)
@@ -261,28 +262,3 @@ class QueryMlp(Mlp):
 
 def _mlp(block: str, width: int, ratio: Value) -> Step:
     return QueryMlp(block, 1, width, math.floor(width * ratio), _EPS, ratio)
-
-
-@dataclass(frozen=True)
-class Head(Step):
-    width: int
-    classes: int
-
-    def shapes(self) -> dict[str, Shape]:
-        return layer_shapes("norm", self.width) | layer_shapes("head", self.classes, self.width)
-
-    @property
-    def macs(self) -> int:
-        return self.width * self.classes
-
-    @property
-    def output_elements(self) -> int:
-        return self.classes
-
-    @property
-    def scratch_elements(self) -> int:
-        return 2 * self.width + 3 * self.classes
-
-    def run(self, ops: Operators, weights: Weights, x: Tensor) -> Tensor:
-        norm, head = norm_of(weights, "norm", _EPS), weights.layer("head")
-        return ops.linear(x[:, 0], head, self.classes, norm=norm, out_fp32=True)

@@ -16,18 +16,17 @@ from s4ext.families.family import Family
 from s4ext.families.shunted_block import ConvolvedMlp, FullAttention, ShuntedAttention
 from s4ext.families.stages import (
     EPS,
-    PooledHead,
     Stage,
     check_widths,
     for_each_stage,
-    normalised,
     stages,
 )
 from s4ext.ops.operands import Layer, Stencil
 from s4ext.ops.operators import Operators
 from s4ext.space import Decision, Value
+from s4ext.steps.head import Head
 from s4ext.steps.slices import Convolution, Parameters, Shape, Slice, shapes_of
-from s4ext.steps.step import Step, Weights, layer_shapes, norm_of
+from s4ext.steps.step import Step, Weights, layer_shapes, norm_of, normalised
 
 _HEADS, _REDUCTIONS = (2, 4, 8, 16), (8, 4, 2, 1)
 _STEM_CHANNELS = 64
@@ -77,7 +76,7 @@ class Shunted(Family):
                     layout.append(FullAttention(stage, name))
                 mlp = partial(self._mlp, stage, name)
                 layout.append(Decision("mlp_ratio", stage.block_number(block), mlp))
-        return [*layout, PooledHead(all_stages[-1], self.num_classes)]
+        return [*layout, Head(stage.tokens, stage.width, self.num_classes, EPS)]
 
     def _mlp(self, stage: Stage, block: str, ratio: Value) -> Step:
         hidden = math.floor(stage.width * ratio * self.ratio_scale[stage.index])

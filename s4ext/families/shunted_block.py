@@ -12,11 +12,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from s4ext.families.stages import EPS, Stage, normalised
+from s4ext.families.stages import EPS, Stage
 from s4ext.ops.operands import Layer, Stencil
 from s4ext.ops.operators import Operators
 from s4ext.steps.slices import Convolution, Filters, Shape, Slice, shapes_of
-from s4ext.steps.step import Branch, Weights, layer_shapes, norm_of
+from s4ext.steps.step import Branch, Weights, layer_shapes, norm_of, normalised
 
 _TAPS = (3, 3)
 

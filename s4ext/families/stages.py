@@ -1,4 +1,4 @@
-"""What the four-stage families share: widths that double, maps that halve, and a pooled head."""
+"""What the four-stage families share: widths that double and maps that halve."""
 
 from __future__ import annotations
 
@@ -6,17 +6,11 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from s4ext.errors import S4Error
 from s4ext.families.family import check_hidden, nearest_multiples
 from s4ext.ops.library import MAX_HEAD_DIM
-from s4ext.ops.operands import Norm
-from s4ext.ops.operators import Operators
 from s4ext.space import Value
 from s4ext.space.values import MAX_BLOCKS
-from s4ext.steps.slices import Shape
-from s4ext.steps.step import Step, Weights, layer_shapes, norm_of
 
 STAGES = 4
 EPS = 1e-5
@@ -72,44 +66,13 @@ def check_widths(
                 f"embed_dim {width} does not split into the stages' {listed} heads: use a multiple "
                 f"of {unit}, such as {nearest_multiples(int(width), unit)}"
             )
-    check_hidden(choices, min(scale * 2**i for i, scale in enumerate(ratio_scale)))
+    if "mlp_ratio" in choices:
+        check_hidden(choices, min(scale * 2**i for i, scale in enumerate(ratio_scale)))
 
 
-def for_each_stage(name: str, values: object) -> tuple[int, ...]:
+def for_each_stage(name: str, values: object, count: int = STAGES) -> tuple[int, ...]:
     """An option with a positive whole number for each stage, in its stored form."""
     numbers = tuple(values) if isinstance(values, list | tuple) else ()
-    if len(numbers) != STAGES or not all(type(each) is int and each > 0 for each in numbers):
-        raise S4Error(f"{name} must be {STAGES} positive whole numbers, not {values!r}")
+    if len(numbers) != count or not all(type(each) is int and each > 0 for each in numbers):
+        raise S4Error(f"{name} must be {count} positive whole numbers, not {values!r}")
     return numbers
-
-
-def normalised(ops: Operators, x: Tensor, norm: Norm) -> Tensor:
-    return ops.norm(x.flatten(0, -2)[:, None], norm).view(x.shape)
-
-
-@dataclass(frozen=True)
-class PooledHead(Step):
-    """A norm, the mean of the tokens, and the classifier."""
-
-    stage: Stage
-    classes: int
-
-    def shapes(self) -> dict[str, Shape]:
-        width = self.stage.width
-        return layer_shapes("norm", width) | layer_shapes("head", self.classes, width)
-
-    @property
-    def macs(self) -> int:
-        return self.stage.width * self.classes
-
-    @property
-    def output_elements(self) -> int:
-        return self.classes
-
-    @property
-    def scratch_elements(self) -> int:
-        return 2 * self.stage.elements + 3 * self.classes
-
-    def run(self, ops: Operators, weights: Weights, x: Tensor) -> Tensor:
-        pooled = ops.norm(x, norm_of(weights, "norm", EPS))
-        return ops.linear(pooled, weights.layer("head"), self.classes, out_fp32=True)

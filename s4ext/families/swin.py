@@ -1,12 +1,12 @@
-"""The Swin family: timm's Swin v1, with a choice of width, third-stage depth and MLP ratios."""
+"""The Swin family: timm's Swin v1."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -14,31 +14,41 @@ from torch import Tensor
 
 from s4ext.errors import S4Error
 from s4ext.families.family import Family
-from s4ext.families.stages import (
-    EPS,
-    STAGES,
-    PooledHead,
-    Stage,
-    check_widths,
-    for_each_stage,
-    normalised,
-    stages,
-)
-from s4ext.ops.operands import Norm, Stencil, Windows
+from s4ext.families.options import BY_CHANNELS, check_features, check_switches
+from s4ext.families.stages import EPS, STAGES, Stage, check_widths, for_each_stage, stages
+from s4ext.ops.operands import Layer, Layers, Norm, Stencil, Windows
 from s4ext.ops.operators import Operators
 from s4ext.space import Decision, Value
+from s4ext.steps.attention import Attention
+from s4ext.steps.head import Head
 from s4ext.steps.mlp import Mlp
 from s4ext.steps.slices import Convolution, Flat, Parameters, Shape, Slice, shapes_of
-from s4ext.steps.step import Branch, Step, Weights, layer_shapes, norm_of
+from s4ext.steps.step import Step, Weights, layer_shapes, norm_of, normalised
 
 _PATCH = 4
 
 
 @dataclass(frozen=True, kw_only=True)
 class Swin(Family):
-    """Four stages of widths d, 2d, 4d and 8d, with 2, 2, `depth` and 2 blocks.
+    """Swin v1: four stages of widths d, 2d, 4d and 8d, the third of which has `depth` blocks.
 
-    The heads are fixed, so their size follows the width. A window shrinks to a smaller map.
+    Its dimensions are `embed_dim` (d) and `depth`, and for each block `mlp_ratio`.
+
+    Args:
+        image_size: the side of the square images, in pixels.
+        num_classes: the number of outputs.
+        in_chans: the images' channels.
+        num_heads: for each stage, the heads that its width is divided into.
+        window_size: the side of a window, or one for each stage. It shrinks to fit a smaller map.
+        outer_depths: the blocks of the first, second and fourth stages.
+        outputs_features: there is no head, and the outputs are the 8d pooled features, which
+            `num_classes` must equal.
+        by_channels: choose each block's `num_heads` and `mlp_channels`, at one `embed_dim`. Heads
+            keep the size that the option `num_heads` gives them, and 0 skips a branch.
+        refit: with `by_channels`, a supernet refits its layers to each subnet, as `ViT`'s does.
+
+    Raises:
+        S4Error: if an option is wrong, or two do not go together.
     """
 
     name: ClassVar[str] = "swin"
@@ -46,39 +56,76 @@ class Swin(Family):
     num_classes: int = 1000
     in_chans: int = 3
     num_heads: tuple[int, ...] = (3, 6, 12, 12)
-    window_size: int = 7
+    window_size: int | tuple[int, ...] = 7
+    outer_depths: tuple[int, ...] = (2, 2, 2)
+    outputs_features: bool = False
+    by_channels: bool = False
+    refit: bool = False
 
     def __post_init__(self) -> None:
-        self._require_counts("image_size", "num_classes", "in_chans", "window_size")
-        object.__setattr__(self, "num_heads", for_each_stage("num_heads", self.num_heads))
+        self._require_counts("image_size", "num_classes", "in_chans")
+        check_switches(self)
+        lists = {"num_heads": STAGES, "outer_depths": STAGES - 1}
+        if isinstance(self.window_size, list | tuple):
+            lists["window_size"] = STAGES
+        else:
+            self._require_counts("window_size")
+        for name, count in lists.items():
+            object.__setattr__(self, name, for_each_stage(name, getattr(self, name), count))
         if self.image_size < _PATCH:
             raise S4Error(f"image_size is at least {_PATCH}, one patch, not {self.image_size}")
+        if self.refit and not self.by_channels:
+            raise S4Error("refit needs by_channels")
 
     @property
     def dimensions(self) -> tuple[str, ...]:
-        return ("embed_dim", "depth", "mlp_ratio")
+        return ("embed_dim", "depth", *(BY_CHANNELS if self.by_channels else ["mlp_ratio"]))
 
     def check_choices(self, choices: Mapping[str, Sequence[Value]]) -> None:
+        widths = list(map(int, choices["embed_dim"]))
         check_widths(choices, self.num_heads, [1] * STAGES)
+        if self.by_channels and len(widths) > 1:
+            raise S4Error(f"with by_channels a Swin has one embed_dim, not {widths}")
+        for width in widths if self.outputs_features else ():
+            check_features(width << (STAGES - 1), self.num_classes)
 
     def layout(self, embed_dim: int, depth: int) -> list[Step | Decision[Step]]:
         all_stages = stages(self.image_size // _PATCH, embed_dim, self.num_heads)
         layout: list[Step | Decision[Step]] = [PatchEmbedding(all_stages[0], self.in_chans)]
-        for stage, blocks in zip(all_stages, (2, 2, depth, 2), strict=True):
+        first, second, fourth = self.outer_depths
+        for stage, blocks in zip(all_stages, (first, second, depth, fourth), strict=True):
             if stage.index:
                 layout.append(Merge(all_stages[stage.index - 1], stage))
-            size = min(self.window_size, stage.side)
             for block in range(blocks):
-                name = f"{stage.name}.blocks.{block}"
-                shift = size // 2 if block % 2 and size < stage.side else 0
-                layout.append(WindowAttention(stage, name, size, shift))
-                mlp = partial(_mlp, stage, name)
-                layout.append(Decision("mlp_ratio", stage.block_number(block), mlp))
-        return [*layout, PooledHead(all_stages[-1], self.num_classes)]
+                number = stage.block_number(block)
+                attention, mlp = (partial(f, stage, block) for f in (self._attention, self._mlp))
+                if self.by_channels:
+                    layout.append(Decision("num_heads", number, attention))
+                    layout.append(Decision("mlp_channels", number, mlp))
+                else:
+                    layout += [attention(stage.heads), Decision("mlp_ratio", number, mlp)]
+        sizes = stage.tokens, stage.width, self.num_classes, EPS
+        return [*layout, Head(*sizes, linear=not self.outputs_features, refit=self.refit)]
 
+    def _attention(self, stage: Stage, block: int, heads: Value) -> Step:
+        sizes = self.window_size
+        window = min(sizes[stage.index] if isinstance(sizes, tuple) else sizes, stage.side)
+        return (WindowAttention if self.by_channels else NarrowHeads)(
+            f"{stage.name}.blocks.{block}",
+            stage.tokens,
+            stage.width,
+            int(heads),
+            EPS,
+            head_dim=stage.head_dim,
+            window=window,
+            shift=window // 2 if block % 2 and window < stage.side else 0,
+            refit=self.refit,
+        ).or_skipped()
 
-def _mlp(stage: Stage, block: str, ratio: Value) -> Step:
-    return Mlp(block, stage.tokens, stage.width, math.floor(stage.width * ratio), EPS)
+    def _mlp(self, stage: Stage, block: int, value: Value) -> Step:
+        name = f"{stage.name}.blocks.{block}"
+        hidden = math.floor(value if self.by_channels else stage.width * value)
+        return Mlp(name, stage.tokens, stage.width, hidden, EPS, refit=self.refit).or_skipped()
 
 
 @dataclass(frozen=True)
@@ -185,12 +232,10 @@ class _PairBias:
         return bias.reshape(-1, size**2, size**2)
 
 
-@dataclass(frozen=True)
-class WindowAttention(Branch):
-    """A narrower subnet takes the first channels of every head."""
+@dataclass(frozen=True, kw_only=True)
+class WindowAttention(Attention):
+    """Attention within windows, with a bias for each head and offset."""
 
-    stage: Stage
-    block: str
     window: int
     shift: int
 
@@ -198,76 +243,54 @@ class WindowAttention(Branch):
     def _table(self) -> str:
         return f"{self.block}.attn.relative_position_bias_table"
 
-    @property
-    def _layers(self) -> Sequence[Slice]:
-        heads, head_dim, width = self.stage.heads, self.stage.head_dim, self.stage.width
-        return [
-            Slice(f"{self.block}.attn.qkv", (heads, 3, head_dim), (width,)),
-            Slice(f"{self.block}.attn.proj", (width,), (heads, head_dim)),
-        ]
-
     def slices(self) -> Sequence[Slice]:
-        """With the size of the pairs' bias, which an evaluator also keeps."""
-        return [*self._layers, Slice(self._table, (self.stage.heads,), (self.window**2,) * 2)]
+        """The size of the pairs' bias, which an evaluator keeps."""
+        return [Slice(self._table, (self.size,), (self.window**2,) * 2)]
 
     def shapes(self) -> dict[str, Shape]:
-        return {
-            **layer_shapes(f"{self.block}.norm1", self.stage.width),
-            self._table: ((2 * self.window - 1) ** 2, self.stage.heads),
-            **shapes_of(self._layers),
-        }
-
-    @property
-    def paper_params(self) -> int:
-        return 169 * self.stage.heads + 4 * self.stage.width**2 + 6 * self.stage.width
+        return {self._table: ((2 * self.window - 1) ** 2, self.size)} | super().shapes()
 
     @property
     def _padded_tokens(self) -> int:
-        return (math.ceil(self.stage.side / self.window) * self.window) ** 2
+        return (math.ceil(math.isqrt(self.tokens) / self.window) * self.window) ** 2
 
     @property
-    def macs(self) -> int:
+    def paper_params(self) -> int:
+        return 169 * self.size + 4 * self.width**2 + 6 * self.width
+
+    def _macs(self, queries: int) -> int:
         """With the tokens that pad the map, as an extracted model computes them."""
-        width = self.stage.width
-        return width * (
-            self._padded_tokens * (3 * width + 2 * self.window**2) + self.stage.elements
-        )
-
-    @property
-    def output_elements(self) -> int:
-        return self.stage.elements
+        padded = self._padded_tokens * (3 * self.width + 2 * self.window**2)
+        return self._inner * (padded + self.output_elements)
 
     @property
     def scratch_elements(self) -> int:
         """PyTorch works in float32 on heads that its fused attention does not take."""
-        return self._padded_tokens * (20 * self.stage.width + 7 * self.stage.heads * self.window**2)
+        widest = max(self.width, self._inner)
+        return self._padded_tokens * (20 * widest + 7 * self.size * self.window**2)
+
+    def _unit_axes(self) -> dict[str, int]:
+        return super()._unit_axes() | {self._table: 1}
+
+    def _positions(self, weights: Weights) -> dict[str, Any]:
+        bias = weights.derived(_PairBias(self._table, self.window))
+        return {"windows": Windows(bias, self.shift)}
+
+
+class NarrowHeads(WindowAttention):
+    """The heads are fixed, and a narrower subnet takes the first channels of each."""
 
     @property
-    def size(self) -> int:
-        return self.stage.heads
+    def _by_head(self) -> tuple[Slice, Slice]:
+        qkv = Slice(self.reader, (self.size, 3, self.head_dim), (self.width,))
+        return qkv, Slice(self.writer, (self.width,), (self.size, self.head_dim))
 
-    @property
-    def sibling_key(self) -> Hashable:
-        return self
+    def slices(self) -> Sequence[Slice]:
+        return [*self._by_head, *super().slices()]
 
-    def run_siblings(
-        self,
-        ops: Operators,
-        weights: Weights,
-        x: Tensor,
-        sizes: Sequence[int],
-        *,
-        first_token_only: bool = False,
-        add_input: bool = True,
-    ) -> list[Tensor]:
-        qkv, proj = map(weights.sliced, self._layers)
-        return ops.attention(
-            x,
-            qkv,
-            proj,
-            sizes,
-            self.stage.head_dim,
-            norm=norm_of(weights, f"{self.block}.norm1", EPS),
-            windows=Windows(weights.derived(_PairBias(self._table, self.window)), self.shift),
-            add_input=add_input,
-        )
+    def shapes(self) -> dict[str, Shape]:
+        return super().shapes() | shapes_of(self._by_head)
+
+    def _layers(self, weights: Weights, sizes: Sequence[int]) -> tuple[Layer, Layers]:
+        qkv, proj = map(weights.sliced, self._by_head)
+        return qkv, proj

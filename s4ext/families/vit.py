@@ -1,37 +1,75 @@
-"""The ViT family: timm's model, or AutoFormer's with relative positions and mean pooling."""
+"""The ViT family: one class whose options cover timm's, transformers' and AutoFormer's models."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from s4ext.errors import S4Error
-from s4ext.families.family import Family, check_hidden
+from s4ext.families.family import Family, check_hidden, nearest_multiples
+from s4ext.families.options import BY_CHANNELS, check_features, check_switches
 from s4ext.ops.library import MAX_HEAD_DIM
-from s4ext.ops.operands import OFFSET_ENTRIES, Layer, RelativePositions
+from s4ext.ops.operands import ACTIVATIONS, OFFSET_ENTRIES, Layer, Layers, RelativePositions
 from s4ext.ops.operators import Operators
 from s4ext.ops.pytorch import leading
-from s4ext.space import Decision, Value
+from s4ext.space import Decision, Subnet, Value
+from s4ext.space.values import checked_integer
+from s4ext.steps.attention import Attention
+from s4ext.steps.head import POOLS, AttentionPool, Head
 from s4ext.steps.mlp import Mlp
 from s4ext.steps.slices import Parameters, Shape
-from s4ext.steps.step import Branch, Step, Weights, layer_shapes, norm_of
+from s4ext.steps.step import Step, Weights, layer_shapes, norm_of, normalised
 
 _TIMM_EPS, _AUTOFORMER_EPS = 1e-6, 1e-5
 
 
 @dataclass(frozen=True, kw_only=True)
 class ViT(Family):
-    """Patch embedding, class token, learned positions, pre-norm blocks, final norm and head.
+    """Patches, learned tokens and positions, pre-norm blocks, a final norm, a pool and a head.
 
-    `norm_eps` defaults to AutoFormer's 1e-5 with relative positions, and else to timm's 1e-6.
-    `moving_qkv_bias` cuts the QKV bias as AutoFormer's checkpoints need it.
+    With the defaults it is timm's ViT. Its dimensions are `embed_dim` and `depth`, and for each
+    block `num_heads` and `mlp_ratio`.
+
+    Args:
+        image_size: the side of the square images, in pixels.
+        patch_size: the side of a patch. It divides `image_size`.
+        num_classes: the number of outputs.
+        in_chans: the images' channels.
+        head_dim: each head's channels, whatever `embed_dim` is. At most 128.
+        relative_position: give each block AutoFormer's tables of row and column offsets.
+        pool: what the head reads. "cls" is the first token, and "mean" the mean of the patches.
+            "cls_mean" is both, and "cls_dist" the first two tokens, as in a distilled DeiT.
+            "attention" is SigLIP's learned query and MLP.
+        norm_eps: of every norm. The default is 1e-6, or 1e-5 with relative positions.
+        moving_qkv_bias: cut the QKV bias as AutoFormer's checkpoints need it.
+        prefix_tokens: the learned tokens before the patches: class, distillation and registers.
+        pre_norm: add a norm before the first block, as CLIP does.
+        final_norm: False leaves out the norm after the last block.
+        fc_norm: take the mean of the patches before the final norm, and not after it.
+        activation: the MLPs' "gelu", "gelu_tanh", "quick_gelu" or "silu".
+        gated: multiply each activated channel by a linear one. With "silu" that is SwiGLU.
+        qk_norm: apply a layer norm to each head's queries and keys.
+        pool_channels: the hidden channels of the "attention" pool's MLP.
+        outputs_features: the outputs are `num_classes` pooled features, and not logits. There is
+            then no head, so `embed_dim` equals `num_classes`.
+        feature_head: with `outputs_features`, keep the head as a projection to the features.
+        by_channels: choose a whole number `mlp_channels` in place of `mlp_ratio`. A branch with 0
+            heads or channels is skipped, and only its output bias remains.
+        refit: a supernet refits its layers to each subnet by least squares, from statistics that
+            it stores, in place of slicing them.
+
+    Raises:
+        S4Error: if an option is wrong, or two do not go together.
+
+    Example:
+        >>> ViT(num_classes=10).count_params(Subnet(384, 12, num_heads=6, mlp_ratio=4))
     """
 
     name: ClassVar[str] = "vit"
@@ -44,27 +82,55 @@ class ViT(Family):
     pool: str = "cls"
     norm_eps: float | None = None
     moving_qkv_bias: bool = False
+    prefix_tokens: int = 1
+    pre_norm: bool = False
+    final_norm: bool = True
+    fc_norm: bool = False
+    activation: str = "gelu"
+    gated: bool = False
+    qk_norm: bool = False
+    pool_channels: int | None = None
+    outputs_features: bool = False
+    feature_head: bool = False
+    by_channels: bool = False
+    refit: bool = False
 
     def __post_init__(self) -> None:
         self._require_counts("image_size", "patch_size", "num_classes", "in_chans", "head_dim")
+        prefix = checked_integer("prefix_tokens", self.prefix_tokens, 0)
+        object.__setattr__(self, "prefix_tokens", prefix)
+        check_switches(self)
         if self.image_size % self.patch_size:
             raise S4Error(
                 f"patch_size {self.patch_size} does not divide image_size {self.image_size}"
             )
         if self.head_dim > MAX_HEAD_DIM:
             raise S4Error(f"head_dim is at most {MAX_HEAD_DIM}, not {self.head_dim}")
-        for option in ("relative_position", "moving_qkv_bias"):
-            if not isinstance(getattr(self, option), bool):
-                raise S4Error(f"{option} is True or False, not {getattr(self, option)!r}")
-        if self.pool not in ("cls", "mean"):
-            raise S4Error(f'pool is "cls" or "mean", not {self.pool!r}')
+        for option, known in (("pool", (*POOLS, "attention")), ("activation", ACTIVATIONS)):
+            if (value := getattr(self, option)) not in known:
+                raise S4Error(f"{option} is one of {', '.join(known)}, not {value!r}")
         eps = self.norm_eps
         if eps is not None and not (isinstance(eps, float) and 0 < eps < 1):
             raise S4Error(f"norm_eps must be a number between 0 and 1, not {eps!r}")
+        if self.pool == "attention":
+            self._require_counts("pool_channels")
+        pool, tokens = f"pool={self.pool!r}", self.pool.count("cls") + self.pool.count("dist")
+        for is_wrong, option, need in (
+            (prefix < tokens, pool, f"prefix_tokens={tokens} or more"),
+            ("_" in self.pool and not self._has_head, pool, "a head: set feature_head"),
+            (self.pool_channels and self.pool != "attention", "pool_channels", "pool='attention'"),
+            (self.fc_norm and "mean" not in self.pool, "fc_norm", "pool='mean'"),
+            (self.feature_head and not self.outputs_features, "feature_head", "outputs_features"),
+            (self.relative_position and prefix != 1, "relative_position", "prefix_tokens=1"),
+            (self.moving_qkv_bias and self.refit, "moving_qkv_bias", "refit=False"),
+        ):
+            if is_wrong:
+                raise S4Error(f"{option} needs {need}")
 
     @property
     def dimensions(self) -> tuple[str, ...]:
-        return ("embed_dim", "depth", "num_heads", "mlp_ratio")
+        per_block = BY_CHANNELS if self.by_channels else ("num_heads", "mlp_ratio")
+        return ("embed_dim", "depth", *per_block)
 
     @property
     def _grid(self) -> int:
@@ -72,42 +138,76 @@ class ViT(Family):
 
     @property
     def _tokens(self) -> int:
-        return self._grid**2 + 1
+        return self._grid**2 + self.prefix_tokens
 
     @property
     def _eps(self) -> float:
         return self.norm_eps or (_AUTOFORMER_EPS if self.relative_position else _TIMM_EPS)
 
+    @property
+    def _has_head(self) -> bool:
+        return self.feature_head or not self.outputs_features
+
     def check_choices(self, choices: Mapping[str, Sequence[Value]]) -> None:
-        check_hidden(choices)
+        if not self.by_channels:
+            check_hidden(choices)
+        for width in map(int, choices["embed_dim"]):
+            if not self._has_head:
+                check_features(width, self.num_classes)
+            if self.pool == "attention" and width % self.head_dim:
+                raise S4Error(
+                    f"the pool's heads of {self.head_dim} do not divide embed_dim {width}: "
+                    f"use {nearest_multiples(width, self.head_dim)}"
+                )
 
     def layout(self, embed_dim: int, depth: int) -> list[Step | Decision[Step]]:
         layout: list[Step | Decision[Step]] = [Patches(self), Stem(self, embed_dim)]
+        channels = "mlp_channels" if self.by_channels else "mlp_ratio"
         for block in range(depth):
             name = f"blocks.{block}"
             layout.append(Decision("num_heads", block, partial(self._attention, name, embed_dim)))
-            layout.append(Decision("mlp_ratio", block, partial(self._mlp, name, embed_dim)))
-        return [*layout, Head(self, embed_dim)]
+            layout.append(Decision(channels, block, partial(self._mlp, name, embed_dim)))
+        return [*layout, *self._last_steps(embed_dim)]
+
+    def stream_tensors(self, subnet: Subnet) -> dict[str, int] | None:
+        if self.pre_norm or not self.final_norm or self.pool == "attention":
+            return None
+        names = Stem(self, subnet.embed_dim).shapes()
+        return {name: 0 if name.startswith("patch_embed") else 2 for name in names}
 
     def _attention(self, block: str, width: int, heads: Value) -> Step:
-        return Attention(self, block, width, int(heads))
+        sizes = block, self._tokens, width, int(heads), self._eps
+        options: dict[str, Any] = {"qk_norm": self.qk_norm, "refit": self.refit}
+        if not (self.relative_position or self.moving_qkv_bias):
+            return Attention(*sizes, head_dim=self.head_dim, **options).or_skipped()
+        return AutoFormerAttention(*sizes, head_dim=self.head_dim, vit=self, **options).or_skipped()
 
-    def _mlp(self, block: str, width: int, ratio: Value) -> Step:
-        return Mlp(block, self._tokens, width, math.floor(width * ratio), self._eps)
+    def _mlp(self, block: str, width: int, value: Value) -> Step:
+        hidden = math.floor(value if self.by_channels else width * value)
+        sizes = block, self._tokens, width, hidden, self._eps
+        mlp = Mlp(*sizes, activation=self.activation, gated=self.gated, refit=self.refit)
+        return mlp.or_skipped()
+
+    def _last_steps(self, width: int) -> list[Step]:
+        head = partial(Head, width=width, outputs=self.num_classes, linear=self._has_head)
+        norm = "norm" if self.final_norm else None
+        shared: dict[str, Any] = {"eps": self._eps, "prefix_tokens": self.prefix_tokens}
+        if self.pool_channels is None:
+            shared |= {"pool": self.pool, "fc_norm": self.fc_norm, "refit": self.refit}
+            return [head(self._tokens, norm=norm, **shared)]
+        shared |= {"head_dim": self.head_dim, "activation": self.activation}
+        pool = AttentionPool(self._tokens, width, norm=norm, hidden=self.pool_channels, **shared)
+        return [pool, head(1, eps=self._eps, pool="cls", norm=None)]
 
 
 @dataclass(frozen=True)
 class Patches(Step):
-    """Cuts images into rows, with zeros where the class token goes. All widths share it."""
+    """Cuts images into rows, with zeros where the learned tokens go. All widths share it."""
 
     vit: ViT
 
     def shapes(self) -> dict[str, Shape]:
         return {}
-
-    @property
-    def paper_params(self) -> int:
-        return 0
 
     @property
     def macs(self) -> int:
@@ -120,13 +220,20 @@ class Patches(Step):
     def run(self, ops: Operators, weights: Weights, x: Tensor) -> Tensor:
         side = (self.vit._grid, self.vit.patch_size)
         patches = x.unflatten(3, side).unflatten(2, side).permute(0, 2, 4, 1, 3, 5)
-        return F.pad(patches.flatten(3).flatten(1, 2), (0, 0, 1, 0)).contiguous()
+        padding = (0, 0, self.vit.prefix_tokens, 0)
+        return F.pad(patches.flatten(3).flatten(1, 2), padding).contiguous()
 
 
-def _token_offsets(parameter: Parameters) -> Tensor:
-    """All that is added to the projected patches: the class token, their bias and the positions."""
-    positions, bias = parameter("pos_embed")[0], parameter("patch_embed.proj.bias")
-    return positions + torch.cat([parameter("cls_token")[0], bias.expand(len(positions) - 1, -1)])
+@dataclass(frozen=True)
+class _TokenOffsets:
+    """All that is added to the projected patches: the learned tokens, their bias and positions."""
+
+    prefix: int
+
+    def __call__(self, parameter: Parameters) -> Tensor:
+        positions = parameter("pos_embed")[0]
+        bias = parameter("patch_embed.proj.bias").expand(len(positions) - self.prefix, -1)
+        return positions + (torch.cat([parameter("cls_token")[0], bias]) if self.prefix else bias)
 
 
 @dataclass(frozen=True)
@@ -135,11 +242,12 @@ class Stem(Step):
     width: int
 
     def shapes(self) -> dict[str, Shape]:
-        patch = (self.vit.in_chans, self.vit.patch_size, self.vit.patch_size)
+        vit, patch = self.vit, (self.vit.patch_size,) * 2
         return {
-            "cls_token": (1, 1, self.width),
-            "pos_embed": (1, self.vit._tokens, self.width),
-            **layer_shapes("patch_embed.proj", self.width, *patch),
+            **({"cls_token": (1, vit.prefix_tokens, self.width)} if vit.prefix_tokens else {}),
+            "pos_embed": (1, vit._tokens, self.width),
+            **layer_shapes("patch_embed.proj", self.width, vit.in_chans, *patch),
+            **(layer_shapes("norm_pre", self.width) if vit.pre_norm else {}),
         }
 
     @property
@@ -156,7 +264,11 @@ class Stem(Step):
 
     def run(self, ops: Operators, weights: Weights, x: Tensor) -> Tensor:
         projection = weights.layer("patch_embed.proj", bias=False)
-        return ops.linear(x, projection, self.width, residual=weights.derived(_token_offsets))
+        offsets = weights.derived(_TokenOffsets(self.vit.prefix_tokens))
+        x = ops.linear(x, projection, self.width, residual=offsets)
+        if self.vit.pre_norm:
+            return normalised(ops, x, norm_of(weights, "norm_pre", self.vit._eps))
+        return x
 
 
 @dataclass(frozen=True)
@@ -172,126 +284,38 @@ class _MovingBias:
         return bias.view(3, self.heads, self.head_dim).transpose(0, 1).flatten()
 
 
-@dataclass(frozen=True)
-class Attention(Branch):
+@dataclass(frozen=True, kw_only=True)
+class AutoFormerAttention(Attention):
+    """With relative positions, a moving QKV bias, or both."""
+
     vit: ViT
-    block: str
-    width: int
-    heads: int
 
     @property
-    def _inner(self) -> int:
-        return self.heads * self.vit.head_dim
+    def _tables(self) -> list[str]:
+        parts = ("key", "value") if self.vit.relative_position else ()
+        return [f"{self.block}.attn.{part}_tables" for part in parts]
 
     def shapes(self) -> dict[str, Shape]:
-        shapes = {
-            **layer_shapes(f"{self.block}.norm1", self.width),
-            **layer_shapes(f"{self.block}.attn.qkv", 3 * self._inner, self.width),
-            **layer_shapes(f"{self.block}.attn.proj", self.width, self._inner),
-        }
-        if self.vit.relative_position:
-            shapes |= dict.fromkeys(self._table_names, (2, OFFSET_ENTRIES, self.vit.head_dim))
-        return shapes
-
-    @property
-    def _table_names(self) -> tuple[str, str]:
-        return f"{self.block}.attn.key_tables", f"{self.block}.attn.value_tables"
-
-    @property
-    def paper_params(self) -> int:
-        # Eq. 7's block, less the MLP and its norm. It assumes heads of 64 and relative positions.
-        return 7 * self.width + 256 * self.heads * self.width + 192 * self.heads + 7680
-
-    def _macs(self, queries: int) -> int:
-        tokens = self.vit._tokens
-        return 2 * self._inner * ((tokens + queries) * self.width + tokens * queries)
-
-    @property
-    def macs(self) -> int:
-        return self._macs(self.vit._tokens)
-
-    @property
-    def first_token_macs(self) -> int:
-        return self._macs(1)
-
-    @property
-    def output_elements(self) -> int:
-        return self.vit._tokens * self.width
+        return super().shapes() | dict.fromkeys(self._tables, (2, OFFSET_ENTRIES, self.head_dim))
 
     @property
     def scratch_elements(self) -> int:
-        tokens = self.vit._tokens
-        scores = 4 * self.heads * (tokens + OFFSET_ENTRIES) if self.vit.relative_position else 0
-        return tokens * (2 * self.width + 6 * self._inner + scores)
-
-    @property
-    def size(self) -> int:
-        return self.heads
+        scores = 4 * self.size * (self.tokens + OFFSET_ENTRIES) if self._tables else 0
+        return super().scratch_elements + self.tokens * scores
 
     @property
     def sibling_key(self) -> Hashable:
-        return self if self.vit.moving_qkv_bias else replace(self, heads=0)
+        return self if self.vit.moving_qkv_bias else super().sibling_key
 
-    def _qkv(self, weights: Weights) -> Layer:
-        name = f"{self.block}.attn.qkv"
-        if not self.vit.moving_qkv_bias:
-            return weights.layer(name)
-        bias = weights.derived(_MovingBias(f"{name}.bias", self.heads, self.vit.head_dim))
-        return Layer(weights.layer(name, bias=False).weight, bias)
+    def _layers(self, weights: Weights, sizes: Sequence[int]) -> tuple[Layer, Layers]:
+        qkv, proj = super()._layers(weights, sizes)
+        if self.vit.moving_qkv_bias:
+            bias = weights.derived(_MovingBias(f"{self.reader}.bias", self.size, self.head_dim))
+            return Layer(qkv.weight, bias), proj
+        return qkv, proj
 
-    def run_siblings(
-        self,
-        ops: Operators,
-        weights: Weights,
-        x: Tensor,
-        sizes: Sequence[int],
-        *,
-        first_token_only: bool = False,
-        add_input: bool = True,
-    ) -> list[Tensor]:
-        relative = None
-        if self.vit.relative_position:
-            key_tables, value_tables = map(weights.tensor, self._table_names)
-            relative = RelativePositions(key_tables, value_tables, self.vit._grid)
-        return ops.attention(
-            x,
-            self._qkv(weights),
-            weights.layer(f"{self.block}.attn.proj"),
-            sizes,
-            self.vit.head_dim,
-            norm=norm_of(weights, f"{self.block}.norm1", self.vit._eps),
-            relative=relative,
-            queries=1 if first_token_only else None,
-            add_input=add_input,
-        )
-
-
-@dataclass(frozen=True)
-class Head(Step):
-    vit: ViT
-    width: int
-
-    def shapes(self) -> dict[str, Shape]:
-        classifier = layer_shapes("head", self.vit.num_classes, self.width)
-        return layer_shapes("norm", self.width) | classifier
-
-    @property
-    def macs(self) -> int:
-        return self.width * self.vit.num_classes
-
-    @property
-    def output_elements(self) -> int:
-        return self.vit.num_classes
-
-    @property
-    def scratch_elements(self) -> int:
-        return 2 * self.vit._tokens * self.width + 3 * self.vit.num_classes
-
-    def reads_first_token_only(self, first_token_only: bool) -> bool:
-        return self.vit.pool == "cls"
-
-    def run(self, ops: Operators, weights: Weights, x: Tensor) -> Tensor:
-        norm, head = norm_of(weights, "norm", self.vit._eps), weights.layer("head")
-        if self.vit.pool == "cls":
-            return ops.linear(x[:, 0], head, self.vit.num_classes, norm=norm, out_fp32=True)
-        return ops.linear(ops.norm(x[:, 1:], norm), head, self.vit.num_classes, out_fp32=True)
+    def _positions(self, weights: Weights) -> dict[str, Any]:
+        if not self._tables:
+            return {}
+        key_tables, value_tables = map(weights.tensor, self._tables)
+        return {"relative": RelativePositions(key_tables, value_tables, self.vit._grid)}

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from s4ext.data.classes import match_classes
 from s4ext.families import ViT
-from s4ext.families.vit import Head
 from s4ext.pretrained.filling import filled
 from s4ext.space import SearchSpace
 from s4ext.supernet import Supernet
@@ -26,7 +25,7 @@ def head_for(
 
     Each of `wordings` names the classes of `tensors`, and the first to know a name decides.
     """
-    step = Head(family, len(tensors["norm.weight"]))
+    step = family._last_steps(len(tensors["norm.weight"]))[-1]
     shapes = {name: shape for name, shape in step.shapes().items() if name.startswith("head")}
     if names is not None and len(names) != family.num_classes:
         names = None  # The network's constructor refuses them.

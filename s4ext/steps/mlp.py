@@ -2,30 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from torch import Tensor
 
 from s4ext.ops.operators import Operators
-from s4ext.steps.slices import Shape
-from s4ext.steps.step import Branch, Weights, layer_shapes, norm_of
+from s4ext.steps.step import Weights, norm_of
+from s4ext.steps.units import Refittable
 
 
-@dataclass(frozen=True)
-class Mlp(Branch):
-    block: str
-    tokens: int
-    width: int
-    hidden: int
-    eps: float
+@dataclass(frozen=True, kw_only=True)
+class Mlp(Refittable):
+    """`Mlp(block, tokens, width, hidden, eps)` adds fc2(activation(fc1(norm2(x)))) to x."""
 
-    def shapes(self) -> dict[str, Shape]:
-        return {
-            **layer_shapes(f"{self.block}.norm2", self.width),
-            **layer_shapes(f"{self.block}.mlp.fc1", self.hidden, self.width),
-            **layer_shapes(f"{self.block}.mlp.fc2", self.width, self.hidden),
-        }
+    activation: str = "gelu"
+    gated: bool = False
+
+    @property
+    def norm(self) -> str:
+        return f"{self.block}.norm2"
+
+    @property
+    def reader(self) -> str:
+        return f"{self.block}.mlp.fc1"
+
+    @property
+    def writer(self) -> str:
+        return f"{self.block}.mlp.fc2"
+
+    @property
+    def unit(self) -> int:
+        return 1
+
+    @property
+    def _rows(self) -> int:
+        return (1 + self.gated) * self.size
 
     @property
     def macs(self) -> int:
@@ -33,23 +45,12 @@ class Mlp(Branch):
 
     @property
     def first_token_macs(self) -> int:
-        return 2 * self.width * self.hidden
-
-    @property
-    def output_elements(self) -> int:
-        return self.tokens * self.width
+        return self.width * (self._rows + self.size)
 
     @property
     def scratch_elements(self) -> int:
-        return 2 * self.tokens * (self.width + self.hidden)
-
-    @property
-    def size(self) -> int:
-        return self.hidden
-
-    @property
-    def sibling_key(self) -> Hashable:
-        return replace(self, hidden=0)
+        temporaries = 2 * self._rows + (self.activation == "quick_gelu") * self.size
+        return self.tokens * (2 * self.width + temporaries)
 
     def reads_first_token_only(self, first_token_only: bool) -> bool:
         return first_token_only
@@ -66,9 +67,10 @@ class Mlp(Branch):
     ) -> list[Tensor]:
         return ops.mlp(
             x[:, :1] if first_token_only else x,
-            weights.layer(f"{self.block}.mlp.fc1"),
-            weights.layer(f"{self.block}.mlp.fc2"),
+            *self._layers(weights, sizes),
             sizes,
-            norm=norm_of(weights, f"{self.block}.norm2", self.eps),
+            norm=norm_of(weights, self.norm, self.eps),
+            activation=self.activation,
+            gated=self.gated,
             add_input=add_input,
         )

@@ -13,6 +13,7 @@ from torch import Tensor
 from s4ext.ops.operands import Layer, Norm
 from s4ext.ops.operators import Operators
 from s4ext.space import SizedStep
+from s4ext.steps.refit import Refit
 from s4ext.steps.slices import Parameters, Shape, Slice
 
 _EMBEDDING_STD = 0.02
@@ -28,8 +29,8 @@ class Weights(Protocol):
     def derived(self, compute: Callable[[Parameters], Tensor]) -> Tensor:
         """A function of the parameters alone. An evaluator computes it once."""
 
-    def sliced(self, layer: Slice) -> Layer:
-        """An evaluator makes it once for each width."""
+    def sliced(self, layer: Slice | Refit) -> Layer:
+        """A layer for one size. An evaluator keeps it."""
 
     @property
     def training(self) -> bool:
@@ -43,6 +44,11 @@ def is_norm(parameter: str) -> bool:
 
 def norm_of(weights: Weights, name: str, eps: float) -> Norm:
     return Norm(weights.tensor(f"{name}.weight"), weights.tensor(f"{name}.bias"), eps)
+
+
+def normalised(ops: Operators, x: Tensor, norm: Norm) -> Tensor:
+    """A norm of every token that no linear layer follows."""
+    return ops.norm(x.flatten(0, -2)[:, None], norm).view(x.shape)
 
 
 def layer_shapes(name: str, out_features: int, *in_shape: int) -> dict[str, Shape]:
@@ -59,8 +65,12 @@ class Step(SizedStep):
         """The leading slice of each named parameter that this step reads."""
 
     def statistics(self) -> dict[str, Shape]:
-        """Running means and variances, which are stored and sliced but are no parameters."""
-        return {}
+        """Means and variances, which are stored and sliced but are no parameters."""
+        return {name: shape for each in self.refits() for name, shape in each.statistics().items()}
+
+    def refits(self) -> Sequence[Refit]:
+        """The layers that this step refits for its own size."""
+        return ()
 
     def slices(self) -> Sequence[Slice]:
         """The layers that this step derives for its own width."""
@@ -75,8 +85,10 @@ class Step(SizedStep):
 
     def initial(self, name: str, shape: Shape) -> Tensor:
         """The starting value of one of its parameters or statistics."""
-        if name.endswith((".bias", ".running_mean")):
+        if name.endswith((".bias", ".running_mean", ".mean")) or 0 in shape:
             return torch.zeros(shape)
+        if name.endswith((".factor", ".covariance")):
+            return torch.zeros(shape).fill_diagonal_(1)
         if is_norm(name):
             return torch.ones(shape)
         if not name.endswith(".weight"):
@@ -120,7 +132,7 @@ class Step(SizedStep):
 class Branch(Step):
     """A residual step whose branch is a sum over `size` units, such as heads or channels.
 
-    Siblings differ in `size` alone. They are partial sums of the largest, and run as one call.
+    Siblings differ in `size` alone. They run as one call, which computes the largest's units.
     """
 
     @property

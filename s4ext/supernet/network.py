@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,7 @@ from s4ext.preprocessing import Levels, Preprocessing
 from s4ext.seen import Seen
 from s4ext.space import Subnet
 from s4ext.steps.front_end import Features
+from s4ext.steps.refit import Refit
 from s4ext.steps.slices import Parameters, Slice
 from s4ext.steps.step import Branch, SideOutputs, Step, is_norm, widest_sides
 
@@ -40,7 +41,7 @@ class LiveWeights:
     def derived(self, compute: Callable[[Parameters], Tensor]) -> Tensor:
         return compute(self.tensor)
 
-    def sliced(self, layer: Slice) -> Layer:
+    def sliced(self, layer: Slice | Refit) -> Layer:
         return layer(self.tensor)
 
     @property
@@ -51,6 +52,18 @@ class LiveWeights:
 def _drop_path(branch: Tensor, rate: float) -> Tensor:
     keep = branch.new_empty((len(branch),) + (1,) * (branch.dim() - 1)).bernoulli_(1 - rate)
     return branch * keep.div_(1 - rate)
+
+
+class WeightSizes(NamedTuple):
+    """The elements that an evaluator plans its memory by."""
+
+    total: int
+    """The parameters, and the layers that are sliced for each width."""
+    largest: int
+    refitted: int
+    """The whole weights of the layers that are refitted."""
+    solve: int
+    """A bound on the temporaries of one refit."""
 
 
 class Network(nn.Module, ABC):
@@ -102,10 +115,20 @@ class Network(nn.Module, ABC):
         """The largest of each width, which between them read every slice."""
 
     @cached_property
-    def slice_sizes(self) -> list[int]:
-        """The elements of each layer that an evaluator derives for one width."""
-        steps = (step for subnet in self.covering_subnets for step in self.steps(subnet))
-        return [each.elements for each in {each for step in steps for each in step.slices()}]
+    def weight_sizes(self) -> WeightSizes:
+        steps = {step for subnet in self.covering_subnets for step in self.steps(subnet)}
+        sizes = [parameter.numel() for parameter in self.parameters()]
+        sizes += [each.elements for each in {each for step in steps for each in step.slices()}]
+        refits, parameter = self.refit_sizes(steps), LiveWeights(self).tensor
+        whole = {each.name: parameter(f"{each.name}.weight").numel() for each in refits}
+        matrices = [parameter(name).numel() for each in refits for name in each.statistics()]
+        solve = 4 * (max(whole.values(), default=0) + max(matrices, default=0))
+        return WeightSizes(sum(sizes), max(sizes), sum(whole.values()), solve)
+
+    def refit_sizes(self, steps: Iterable[Step]) -> dict[Refit, int]:
+        """The elements of each layer that these steps refit."""
+        parameter = LiveWeights(self).tensor
+        return {each: each.elements(parameter) for step in steps for each in step.refits()}
 
     def record_training(self, seen: Seen | None, levels: Levels | None) -> None:
         """Note what is known of the images that it trains on."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, cast
@@ -73,24 +74,64 @@ class Supernet(Network):
             self.seen = seen | self.seen
 
     def extract(self, subnet: Subnet) -> Model:
-        """A plain module with a copy of the subnet's inherited weights."""
-        self.steps(subnet)
+        """A plain module with a copy of the weights that the subnet inherits.
+
+        Args:
+            subnet: one of this supernet's.
+
+        Returns:
+            A `Model` that computes what `self(images, subnet)` does. Refitted layers are solved,
+            so its family has `refit=False`, and it holds none of their statistics.
+        """
+        tensors = self._refitted(self.steps(subnet), statistics=False)
+        family = replace(self.family, refit=False) if self.family.refit else self.family
         with torch.device("meta"):
-            model = Model(self.family, subnet, self.preprocessing, self.class_names)
-        model._adopt(self.state_dict())
+            model = Model(family, subnet, self.preprocessing, self.class_names)
+        model._adopt(tensors)
         return model.train(self.training)
+
+    def narrowed(self, space: SearchSpace) -> Supernet:
+        """A copy that holds only what a smaller space needs.
+
+        Args:
+            space: of the same family, with subnets that this supernet serves.
+
+        Returns:
+            A supernet that computes the same for those subnets. Where widths are refitted twice,
+            the ridge is applied twice, which changes a layer by about one part in 10,000.
+        """
+        self._check_family(space.family)
+        with torch.device("meta"):
+            supernet = Supernet(space, self.preprocessing, self.class_names)
+        for subnet in supernet.covering_subnets:
+            self.steps(subnet)
+        supernet._adopt(self._refitted(self.steps(space.largest)))
+        supernet.seen = self.seen
+        return supernet.train(self.training)
 
     @torch.no_grad()
     def copy_overlap_from(self, other: Supernet) -> None:
-        """Start from the slices that another space's supernet shares with this one."""
-        if other.family != self.family:
-            raise S4Error(f"weights of {other.family} do not fit {self.family}")
+        """Start from the slices that `other`, of the same family, shares with this supernet."""
+        self._check_family(other.family)
         self.record_training(other.seen, None)
-        theirs = other.state_dict()
+        theirs = other._refitted(self.steps(self.space.largest))
         for name, mine in self.state_dict().items():
             if name in theirs:
                 overlap = list(map(min, mine.shape, theirs[name].shape))
                 leading(mine, *overlap).copy_(leading(theirs[name], *overlap))
+
+    def _check_family(self, family: object) -> None:
+        if family != self.family:
+            raise S4Error(f"weights of {family} do not fit {self.family}")
+
+    def _refitted(self, steps: Sequence[Step], statistics: bool = True) -> dict[str, Tensor]:
+        """The state, with each layer refitted to the size that it has in these steps."""
+        tensors = self.state_dict()
+        for layer in (layer for step in steps for layer in step.refits()):
+            if f"{layer.name}.weight" in tensors:
+                tensors |= layer.parameters(tensors.__getitem__)
+                tensors |= layer.narrowed(tensors.__getitem__) if statistics else {}
+        return tensors
 
     def save(self, folder: str | PathLike[str]) -> None:
         save_network(self, Path(folder, _FILE), {"space": self.space.to_dict()}, self.seen)

@@ -1,0 +1,25 @@
+"""The options that ViT and Swin share."""
+
+from __future__ import annotations
+
+from dataclasses import fields
+
+from s4ext.errors import S4Error
+from s4ext.families.family import Family
+
+BY_CHANNELS = ("num_heads", "mlp_channels")
+
+
+def check_switches(family: Family) -> None:
+    for field in fields(family):
+        value = getattr(family, field.name)
+        if isinstance(field.default, bool) and not isinstance(value, bool):
+            raise S4Error(f"{field.name} is True or False, not {value!r}")
+
+
+def check_features(width: int, num_classes: int) -> None:
+    if width != num_classes:
+        raise S4Error(
+            f"a backbone with no head outputs its {width} channels, but num_classes is "
+            f"{num_classes}: they must be equal"
+        )

@@ -1,0 +1,102 @@
+"""The pre-norm self-attention step."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from s4ext.ops.operators import Operators
+from s4ext.steps.slices import Shape
+from s4ext.steps.step import Weights, layer_shapes, norm_of
+from s4ext.steps.units import Refittable
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention(Refittable):
+    """Its units are heads. The rows of `qkv` are ordered [head, q/k/v, channel]."""
+
+    head_dim: int
+    qk_norm: bool = False
+
+    @property
+    def norm(self) -> str:
+        return f"{self.block}.norm1"
+
+    @property
+    def reader(self) -> str:
+        return f"{self.block}.attn.qkv"
+
+    @property
+    def writer(self) -> str:
+        return f"{self.block}.attn.proj"
+
+    @property
+    def unit(self) -> int:
+        return self.head_dim
+
+    @property
+    def _inner(self) -> int:
+        return self.size * self.head_dim
+
+    @property
+    def _rows(self) -> int:
+        return 3 * self._inner
+
+    @property
+    def _head_norms(self) -> list[str]:
+        return [f"{self.block}.attn.{part}_norm" for part in "qk" if self.qk_norm]
+
+    def shapes(self) -> dict[str, Shape]:
+        shapes = super().shapes()
+        for name in self._head_norms:
+            shapes |= layer_shapes(name, self.head_dim)
+        return shapes
+
+    @property
+    def paper_params(self) -> int:
+        return 7 * self.width + 256 * self.size * self.width + 192 * self.size + 7680
+
+    def _macs(self, queries: int) -> int:
+        return 2 * self._inner * ((self.tokens + queries) * self.width + self.tokens * queries)
+
+    @property
+    def macs(self) -> int:
+        return self._macs(self.tokens)
+
+    @property
+    def first_token_macs(self) -> int:
+        return self._macs(1)
+
+    @property
+    def scratch_elements(self) -> int:
+        return self.tokens * (2 * self.width + (6 + 3 * self.qk_norm) * self._inner)
+
+    def _positions(self, weights: Weights) -> dict[str, Any]:
+        """The operator's arguments for relative positions or windows."""
+        return {}
+
+    def run_siblings(
+        self,
+        ops: Operators,
+        weights: Weights,
+        x: Tensor,
+        sizes: Sequence[int],
+        *,
+        first_token_only: bool = False,
+        add_input: bool = True,
+    ) -> list[Tensor]:
+        norms = [norm_of(weights, name, self.eps) for name in self._head_norms]
+        return ops.attention(
+            x,
+            *self._layers(weights, sizes),
+            sizes,
+            self.head_dim,
+            norm=norm_of(weights, self.norm, self.eps),
+            qk_norm=(norms[0], norms[1]) if norms else None,
+            queries=1 if first_token_only else None,
+            add_input=add_input,
+            **self._positions(weights),
+        )
