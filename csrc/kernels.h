@@ -36,7 +36,7 @@ struct Layer {
   bool packed = false;  // CPU only: `weight` holds panels (cpu/panels.h), `ld` elements apart
 };
 
-// Layer normalisation over a row. As part of another operator it is absent when `weight` is null.
+// Layer normalisation over a row. It is absent when `weight` is null.
 struct Norm {
   const void* weight = nullptr;
   const void* bias = nullptr;
@@ -48,6 +48,38 @@ struct Norm {
 struct Cut {
   int64_t size;
   void* out;
+};
+
+// The last layer of an MLP or of attention, and the cuts that are its partial sums. Siblings share
+// one such layer, or, if each was refitted for its size, have one each.
+struct OutputLayer {
+  Layer layer;
+  std::vector<Cut> cuts;
+};
+
+// In the order of ACTIVATIONS in s4ext/ops/operands.py, and then `none`.
+enum class Activation { gelu, gelu_tanh, quick_gelu, silu, none };
+
+// All activations but the exact GELU are x / (1 + 2^-(linear x + cubic x^3)).
+struct Sigmoid {
+  float linear, cubic;
+};
+
+constexpr Sigmoid sigmoid_of(Activation activation) {
+  constexpr double kLog2E = 1.4426950408889634;
+  constexpr double kTanh = 2 * 0.7978845608028654 * kLog2E;  // 0.79... is sqrt(2 / pi)
+  if (activation == Activation::gelu_tanh) return {float(kTanh), float(0.044715 * kTanh)};
+  return {float(activation == Activation::quick_gelu ? 1.702 * kLog2E : kLog2E), 0};
+}
+
+// out = activation(x + bias?)
+struct ElementwiseArgs {
+  DType dtype;
+  int64_t rows, width;
+  Rows x;
+  const void* bias;
+  Activation activation;
+  void* out;  // [rows, width]
 };
 
 // out = gelu?(norm?(x) W^T + b) + residual?
@@ -64,7 +96,7 @@ struct LinearArgs {
   bool out_fp32;          // store the fp32 accumulator instead of rounding it to `dtype`
 };
 
-// out[g] = the mean of norm(row) over the rows of group g. Groups of one row give a plain norm.
+// out[g] = the mean of norm?(row) over the rows of group g. Groups of one row give a plain norm.
 struct NormArgs {
   DType dtype;
   int64_t groups, group_rows, width;
@@ -74,15 +106,21 @@ struct NormArgs {
   void* out;  // [groups, width]
 };
 
-// cut.out = gelu(norm?(x) W1[:cut.size]^T + b1) W2[:, :cut.size]^T + b2 (+ x)
+// cut.out = h[:cut.size] W2[:, :cut.size]^T + b2 (+ x). With y = norm?(x) W1^T + b1,
+// h[i] = activation(y[i]), or, if `gated`, activation(y[2i]) y[2i + 1].
 struct MlpArgs {
   DType dtype;
-  int64_t rows, width;
+  int64_t rows, width, hidden;  // `hidden` is the last cut's size
   Rows x;
   Norm norm;
-  Layer fc1, fc2;
-  bool add_input;
-  std::vector<Cut> cuts;  // each out is [rows, width]
+  Layer fc1;
+  Activation activation;
+  bool gated, add_input;
+  std::vector<OutputLayer> fc2;  // each out is [rows, width]
+
+  int64_t fc1_outputs() const { return gated ? 2 * hidden : hidden; }
+  // The usual case, whose activation is fused into the first matrix multiplication.
+  bool is_plain_gelu() const { return activation == Activation::gelu && !gated; }
 };
 
 // AutoFormer's relative positions. Token 0 is the class token; the rest fill the grid row by row.
@@ -114,14 +152,15 @@ struct Windows {
 // for the first `queries` tokens of each image. The rows of `qkv` are [head, q/k/v, channel].
 struct AttentionArgs {
   DType dtype;
-  int64_t images, tokens, queries, width, head_dim;
-  Rows x;  // [images * tokens, width]
+  int64_t images, tokens, queries, width, heads, head_dim;  // `heads` is the last cut's size
+  Rows x;                                                   // [images * tokens, width]
   Norm norm;
-  Layer qkv, proj;
+  Layer qkv;
+  Norm q_norm, k_norm;  // over each head's channels; both or neither
   RelativePositions relative;
-  Windows windows;  // only with every token a query, and with no relative positions
+  Windows windows;  // only with every token a query, and with no relative positions or q_norm
   bool add_input;
-  std::vector<Cut> cuts;  // each out is [images, queries, width]
+  std::vector<OutputLayer> proj;  // each out is [images, queries, width]
 };
 
 // Token t of image i starts `i * image_ld + t * ld` elements after `data`.
@@ -172,6 +211,7 @@ struct Kernels {
   void (*attention)(const AttentionArgs&, Context&);
   void (*attend)(const AttendArgs&, Context&);
   void (*depthwise)(const DepthwiseArgs&, Context&);
+  void (*elementwise)(const ElementwiseArgs&, Context&);
 };
 
 namespace cuda {

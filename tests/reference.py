@@ -11,8 +11,18 @@ def norm(x, weight, bias, eps):
     return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
 
 
-def mlp(x, w1, b1, w2, b2):
-    return F.linear(F.gelu(F.linear(x, w1, b1)), w2, b2)
+ACTIVATIONS = {
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "silu": F.silu,
+}
+
+
+def mlp(x, w1, b1, w2, b2, activation="gelu", gated=False):
+    y = F.linear(x, w1, b1)
+    gate, value = y.unflatten(-1, (-1, 2)).unbind(-1) if gated else (y, 1)
+    return F.linear(ACTIVATIONS[activation](gate) * value, w2, b2)
 
 
 def pair_table(tables, grid_rows, grid_columns):
@@ -24,10 +34,12 @@ def pair_table(tables, grid_rows, grid_columns):
     return tables[0][entries[..., 0]] + tables[1][entries[..., 1]]
 
 
-def attention(x, w_qkv, b_qkv, w_out, b_out, head_dim, relative=None):
-    """`relative` is (key tables, value tables, grid rows)."""
+def attention(x, w_qkv, b_qkv, w_out, b_out, head_dim, relative=None, qk_norm=None):
+    """`relative` is (key tables, value tables, grid rows). `qk_norm` is two functions."""
     heads = F.linear(x, w_qkv, b_qkv).unflatten(-1, (-1, 3, head_dim))
     q, k, v = (heads[..., part, :].transpose(1, 2) for part in range(3))
+    if qk_norm:
+        q, k = qk_norm[0](q), qk_norm[1](k)
     if relative is None:
         mixed = F.scaled_dot_product_attention(q, k, v)
     else:

@@ -133,17 +133,32 @@ void* Call::output(const Output& tensor, const std::vector<int64_t>& shape, Scal
   return tensor.data;
 }
 
-std::vector<Cut> Call::cuts(const std::vector<int64_t>& sizes, const std::vector<Output>& outputs,
-                            const std::vector<int64_t>& shape) {
+std::vector<OutputLayer> Call::output_layers(std::string_view name,
+                                             const std::vector<View>& weights,
+                                             const std::vector<View>& biases,
+                                             const std::vector<int64_t>& sizes, int64_t unit,
+                                             const std::vector<Output>& outputs,
+                                             const std::vector<int64_t>& shape) {
   require(sizes.size() == outputs.size(), sizes.size(), " sizes need as many outputs, not ",
           outputs.size());
-  std::vector<Cut> cuts;
   for (size_t i = 0; i < sizes.size(); ++i) {
     require(sizes[i] > (i ? sizes[i - 1] : 0), "sizes must be positive and ascend, not ",
             Shape{{sizes}});
-    cuts.push_back({sizes[i], output(outputs[i], shape, scalar_type_)});
   }
-  return cuts;
+  const bool is_shared = weights.size() == 1;
+  require(is_shared || weights.size() == sizes.size(), sizes.size(), " sizes need one ", name,
+          " or one each, not ", weights.size());
+  require(biases.empty() || biases.size() == weights.size(), "every ", name,
+          " must have a bias, or none may");
+  std::vector<OutputLayer> layers(weights.size());
+  for (size_t i = 0; i < layers.size(); ++i) {
+    layers[i].layer = layer(name, weights[i], biases.empty() ? OptionalView{} : biases[i],
+                            shape.back(), (is_shared ? sizes.back() : sizes[i]) * unit);
+  }
+  for (size_t i = 0; i < sizes.size(); ++i) {
+    layers[is_shared ? 0 : i].cuts.push_back({sizes[i], output(outputs[i], shape, scalar_type_)});
+  }
+  return layers;
 }
 
 void* Call::allocate(size_t bytes) {

@@ -45,8 +45,13 @@ class Call final : public Context {
 
   // Outputs come last: each is checked against all tensors before it.
   void* output(const Output& tensor, const std::vector<int64_t>& shape, ScalarType type);
-  std::vector<Cut> cuts(const std::vector<int64_t>& sizes, const std::vector<Output>& outputs,
-                        const std::vector<int64_t>& shape);
+  // One weight for all `sizes` or one for each, with as many biases or none. A size counts `unit`s
+  // of inputs.
+  std::vector<OutputLayer> output_layers(std::string_view name, const std::vector<View>& weights,
+                                         const std::vector<View>& biases,
+                                         const std::vector<int64_t>& sizes, int64_t unit,
+                                         const std::vector<Output>& outputs,
+                                         const std::vector<int64_t>& shape);
 
   void* allocate(size_t bytes) override;
   void* stream() const override { return target_.stream; }

@@ -32,21 +32,28 @@ int64_t checked_head_dim(int64_t head_dim) {
   return head_dim;
 }
 
+Activation checked_activation(int64_t number) {
+  require(number >= 0 && number <= static_cast<int64_t>(Activation::none),
+          "no activation has the number ", number);
+  return static_cast<Activation>(number);
+}
+
 int64_t square_side(const char* what, int64_t tokens) {
   const int64_t side = std::llround(std::sqrt(static_cast<double>(checked_size(what, tokens))));
   require(side * side == tokens, what, " must be a square, not ", tokens);
   return side;
 }
 
-Windows windows(Call& call, const OptionalView& bias, int64_t shift, int64_t heads,
-                const AttentionArgs& args) {
+Windows windows(Call& call, const OptionalView& bias, int64_t shift, const AttentionArgs& args) {
   require(bias || shift == 0, "a shift needs window_bias");
   if (!bias) return {};
   require(args.queries == args.tokens && !args.relative.key_tables,
           "windows take every token as a query, and no relative positions");
+  require(!args.q_norm.weight, "windows take no norms of q and k");
   const void* data = call.input("window_bias", *bias, 3);
-  require(bias->is_contiguous() && bias->size(0) >= heads && bias->size(1) == bias->size(2),
-          "window_bias must be contiguous, with a square matrix for each of ", heads, " heads");
+  require(bias->is_contiguous() && bias->size(0) >= args.heads && bias->size(1) == bias->size(2),
+          "window_bias must be contiguous, with a square matrix for each of ", args.heads,
+          " heads");
   const int64_t side = square_side("the number of tokens", args.tokens);
   const int64_t size = square_side("the number of tokens in a window", bias->size(1));
   require(size <= side, "a window of ", size, " is larger than the map of ", side);
@@ -82,8 +89,8 @@ void linear(Call& call, const View& x, const OptionalView& norm_weight,
   if (args.rows > 0) call.target().kernels.linear(args, call);
 }
 
-void norm(Call& call, const View& x, const View& weight, const View& bias, double eps,
-          const Output& out) {
+void norm(Call& call, const View& x, const OptionalView& weight, const OptionalView& bias,
+          double eps, const Output& out) {
   NormArgs args{};
   args.dtype = call.dtype();
   args.x.data = call.input("x", x, 3);
@@ -98,7 +105,8 @@ void norm(Call& call, const View& x, const View& weight, const View& bias, doubl
 }
 
 void mlp(Call& call, const View& x, const OptionalView& norm_weight, const OptionalView& norm_bias,
-         double eps, const View& w1, const OptionalView& b1, const View& w2, const OptionalView& b2,
+         double eps, const View& w1, const OptionalView& b1, int64_t activation, bool gated,
+         const std::vector<View>& w2, const std::vector<View>& b2,
          const std::vector<int64_t>& hidden, bool add_input, const std::vector<Output>& outs) {
   MlpArgs args{};
   args.dtype = call.dtype();
@@ -106,22 +114,25 @@ void mlp(Call& call, const View& x, const OptionalView& norm_weight, const Optio
   args.rows = x.size(0);
   args.width = checked_size("the width of x", x.size(1));
   require(!hidden.empty(), "hidden is empty");
-  const int64_t widest = checked_size("hidden", hidden.back());
+  args.hidden = checked_size("hidden", hidden.back());
+  args.activation = checked_activation(activation);
+  args.gated = gated;
   args.norm = call.norm(norm_weight, norm_bias, eps, args.width);
-  args.fc1 = call.layer("w1", w1, b1, widest, args.width);
-  args.fc2 = call.layer("w2", w2, b2, args.width, widest);
+  args.fc1 = call.layer("w1", w1, b1, args.fc1_outputs(), args.width);
   args.add_input = add_input;
-  args.cuts = call.cuts(hidden, outs, {args.rows, args.width});
+  args.fc2 = call.output_layers("w2", w2, b2, hidden, 1, outs, {args.rows, args.width});
   if (args.rows > 0) call.target().kernels.mlp(args, call);
 }
 
 void attention(Call& call, const View& x, const OptionalView& norm_weight,
                const OptionalView& norm_bias, double eps, const View& w_qkv,
-               const OptionalView& b_qkv, const View& w_out, const OptionalView& b_out,
-               const std::vector<int64_t>& num_heads, int64_t head_dim,
-               const OptionalView& key_tables, const OptionalView& value_tables, int64_t grid_rows,
-               const OptionalView& window_bias, int64_t shift, int64_t queries, bool add_input,
-               const std::vector<Output>& outs) {
+               const OptionalView& b_qkv, const std::vector<View>& w_out,
+               const std::vector<View>& b_out, const std::vector<int64_t>& num_heads,
+               int64_t head_dim, const OptionalView& q_norm_weight, const OptionalView& q_norm_bias,
+               double q_eps, const OptionalView& k_norm_weight, const OptionalView& k_norm_bias,
+               double k_eps, const OptionalView& key_tables, const OptionalView& value_tables,
+               int64_t grid_rows, const OptionalView& window_bias, int64_t shift, int64_t queries,
+               bool add_input, const std::vector<Output>& outs) {
   AttentionArgs args{};
   args.dtype = call.dtype();
   args.x.data = call.input("x", x, 3);
@@ -136,15 +147,19 @@ void attention(Call& call, const View& x, const OptionalView& norm_weight,
   args.queries = queries;
   args.head_dim = checked_head_dim(head_dim);
   require(!num_heads.empty(), "num_heads is empty");
-  const int64_t inner =
-      checked_size("num_heads * head_dim", checked_size("num_heads", num_heads.back()) * head_dim);
+  args.heads = checked_size("num_heads", num_heads.back());
+  const int64_t inner = checked_size("num_heads * head_dim", args.heads * head_dim);
   args.norm = call.norm(norm_weight, norm_bias, eps, args.width);
   args.qkv = call.layer("w_qkv", w_qkv, b_qkv, 3 * inner, args.width);
-  args.proj = call.layer("w_out", w_out, b_out, args.width, inner);
+  require(q_norm_weight.has_value() == k_norm_weight.has_value(),
+          "q and k need a norm each, or neither");
+  args.q_norm = call.norm(q_norm_weight, q_norm_bias, q_eps, head_dim);
+  args.k_norm = call.norm(k_norm_weight, k_norm_bias, k_eps, head_dim);
   args.relative = relative_positions(call, key_tables, value_tables, grid_rows, args);
-  args.windows = windows(call, window_bias, shift, num_heads.back(), args);
+  args.windows = windows(call, window_bias, shift, args);
   args.add_input = add_input;
-  args.cuts = call.cuts(num_heads, outs, {args.images, queries, args.width});
+  args.proj = call.output_layers("w_out", w_out, b_out, num_heads, head_dim, outs,
+                                 {args.images, queries, args.width});
   if (args.images > 0) call.target().kernels.attention(args, call);
 }
 
@@ -183,6 +198,19 @@ void depthwise(Call& call, const View& x, const View& filter, const View& bias,
   args.gelu = gelu;
   args.out = call.output(out, shape, call.scalar_type());
   if (args.images > 0) call.target().kernels.depthwise(args, call);
+}
+
+void elementwise(Call& call, const View& x, const OptionalView& bias, int64_t activation,
+                 const Output& out) {
+  ElementwiseArgs args{};
+  args.dtype = call.dtype();
+  args.x = call.matrix("x", x, 0, 0);
+  args.rows = x.size(0);
+  args.width = checked_size("the width of x", x.size(1));
+  args.bias = call.vector("bias", bias, args.width);
+  args.activation = checked_activation(activation);
+  args.out = call.output(out, {args.rows, args.width}, call.scalar_type());
+  if (args.rows > 0) call.target().kernels.elementwise(args, call);
 }
 
 }  // namespace s4ext::bindings

@@ -20,6 +20,7 @@ enum class Opcode : int64_t {
   attention,
   attend,
   depthwise,
+  elementwise,
   allocate,
   release,
   copy,
@@ -103,6 +104,8 @@ class Machine {
         return run(attend);
       case Opcode::depthwise:
         return run(depthwise);
+      case Opcode::elementwise:
+        return run(elementwise);
       case Opcode::allocate:
         return allocate();
       case Opcode::release:

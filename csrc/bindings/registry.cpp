@@ -1,6 +1,8 @@
 // The operators as torch operators.
 #include <torch/csrc/stable/library.h>
 
+#include <concepts>
+
 #include "bindings/operators.h"
 #include "bindings/program.h"
 
@@ -34,13 +36,13 @@ struct FromTorch<Output> {
   static Output convert(const Type& tensor) { return output_of(tensor); }
 };
 
-template <>
-struct FromTorch<std::vector<Output>> {
+template <std::derived_from<View> Item>
+struct FromTorch<std::vector<Item>> {
   using Type = std::vector<Tensor>;
-  static std::vector<Output> convert(const Type& tensors) {
-    std::vector<Output> outputs;
-    for (const Tensor& tensor : tensors) outputs.push_back(output_of(tensor));
-    return outputs;
+  static std::vector<Item> convert(const Type& tensors) {
+    std::vector<Item> items;
+    for (const Tensor& tensor : tensors) items.push_back(FromTorch<Item>::convert(tensor));
+    return items;
   }
 };
 
@@ -62,6 +64,7 @@ void implement(torch::stable::detail::StableLibrary& library) {
   library.impl("attention_out", TORCH_BOX(&OnTensors<attention>::run));
   library.impl("attend_out", TORCH_BOX(&OnTensors<attend>::run));
   library.impl("depthwise_out", TORCH_BOX(&OnTensors<depthwise>::run));
+  library.impl("elementwise_out", TORCH_BOX(&OnTensors<elementwise>::run));
   library.impl("run_program", TORCH_BOX(&run_program));
 }
 
@@ -75,19 +78,23 @@ S4EXT_SCHEMAS(S4EXT_NAMESPACE) {
   library.def(
       "linear_out(Tensor x, Tensor? norm_weight, Tensor? norm_bias, float eps, Tensor weight, "
       "Tensor? bias, bool gelu, Tensor? residual, Tensor(a!) out) -> ()");
-  library.def("norm_out(Tensor x, Tensor weight, Tensor bias, float eps, Tensor(a!) out) -> ()");
+  library.def("norm_out(Tensor x, Tensor? weight, Tensor? bias, float eps, Tensor(a!) out) -> ()");
   library.def(
       "mlp_out(Tensor x, Tensor? norm_weight, Tensor? norm_bias, float eps, Tensor w1, Tensor? b1, "
-      "Tensor w2, Tensor? b2, int[] hidden, bool add_input, Tensor(a!)[] outs) -> ()");
+      "int activation, bool gated, Tensor[] w2, Tensor[] b2, int[] hidden, bool add_input, "
+      "Tensor(a!)[] outs) -> ()");
   library.def(
       "attention_out(Tensor x, Tensor? norm_weight, Tensor? norm_bias, float eps, Tensor w_qkv, "
-      "Tensor? b_qkv, Tensor w_out, Tensor? b_out, int[] num_heads, int head_dim, "
+      "Tensor? b_qkv, Tensor[] w_out, Tensor[] b_out, int[] num_heads, int head_dim, "
+      "Tensor? q_norm_weight, Tensor? q_norm_bias, float q_eps, "
+      "Tensor? k_norm_weight, Tensor? k_norm_bias, float k_eps, "
       "Tensor? key_tables, Tensor? value_tables, int grid_rows, Tensor? window_bias, int shift, "
       "int queries, bool add_input, Tensor(a!)[] outs) -> ()");
   library.def("attend_out(Tensor q, Tensor k, Tensor v, int head_dim, Tensor(a!) out) -> ()");
   library.def(
       "depthwise_out(Tensor x, Tensor filter, Tensor bias, Tensor residual, bool gelu, "
       "Tensor(a!) out) -> ()");
+  library.def("elementwise_out(Tensor x, Tensor? bias, int activation, Tensor(a!) out) -> ()");
   library.def("run_program(Tensor routines, Tensor calls, Tensor(a!)[] tensors, int first) -> int");
 }
 

@@ -9,6 +9,8 @@
 #include "cpu/pack.h"
 #include "cpu/norm.h"
 #include "cpu/linear.h"
+#include "cpu/elementwise.h"
+#include "cpu/output_layers.h"
 #include "cpu/mlp.h"
 #include "cpu/relative.h"
 #include "cpu/head.h"
@@ -24,7 +26,7 @@ namespace {
 
 template <class T>
 constexpr TypedKernels kKernels = {
-    {linear<T>, norm<T>, mlp<T>, attention<T>, attend<T>, depthwise<T>},
+    {linear<T>, norm<T>, mlp<T>, attention<T>, attend<T>, depthwise<T>, elementwise<T>},
     pack_weight<T>,
     kPair<Operand<T>>};
 

@@ -48,6 +48,10 @@ class Attention {
   void item(const Scratch& s, int64_t first_image, int64_t images) const {
     const int64_t tokens = args_.tokens, queries = args_.queries, head_dim = args_.head_dim;
     const auto attend_all = [&](int64_t head, Matrix<Op> q, Matrix<Op> k, Matrix<Op> v) {
+      if (args_.q_norm.weight) {
+        normalise_rows<T>(q, images * queries, head_dim, args_.q_norm);
+        normalise_rows<T>(k, images * tokens, head_dim, args_.k_norm);
+      }
       for (int64_t image = 0; image < images; ++image) {
         s.head.pack(k.from(image * tokens), v.from(image * tokens));
         attend(s, q.from(image * queries), s.mixed.from(image * queries, head * head_dim));

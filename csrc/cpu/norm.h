@@ -14,10 +14,10 @@ S4EXT_INLINE void for_each_vector(int64_t width, const Visit& visit) {
 
 // Calls emit(r, column, values) for a tile's rows, normalised. Working on all of them at once
 // hides the latency of the sums. A mean can dwarf the spread, so it is summed as an offset from the
-// row's first value, and the variance takes a second pass.
-template <class T, class Emit>
-S4EXT_INLINE void normalise_tile(const T* const (&rows)[kTileRows], int64_t width, const Norm& norm,
-                                 const Emit& emit) {
+// row's first value, and the variance takes a second pass. T is the type of the norm's weights.
+template <class T, class Element, class Emit>
+S4EXT_INLINE void normalise_tile(const Element* const (&rows)[kTileRows], int64_t width,
+                                 const Norm& norm, const Emit& emit) {
   const float share = 1.0f / static_cast<float>(width);
   Floats mean[kTileRows], offset[kTileRows] = {}, scale[kTileRows] = {};
   S4EXT_UNROLL
@@ -55,6 +55,20 @@ S4EXT_INLINE void normalise_tile(const T* const (&rows)[kTileRows], int64_t widt
       });
 }
 
+// The same if there is a norm, and else with the rows as they are.
+template <class T, class Emit>
+S4EXT_INLINE void visit_tile(const T* const (&rows)[kTileRows], int64_t width, const Norm& norm,
+                             const Emit& emit) {
+  if (norm.weight) {
+    normalise_tile<T>(rows, width, norm, emit);
+  } else {
+    for_each_vector(
+        width, S4EXT_VISITOR(int64_t column, int lanes) {
+          for (int r = 0; r < kTileRows; ++r) emit(r, column, load(rows[r] + column, lanes));
+        });
+  }
+}
+
 // The rows of the tile at `first`. The last row stands in for those past the end.
 template <class T, class Source = Matrix<const T>>
 S4EXT_INLINE void tile_rows(Source x, int64_t first, int64_t count, const T* (&rows)[kTileRows]) {
@@ -74,14 +88,21 @@ void stage_rows(Source<const T> x, int64_t count, int64_t width, const Norm& nor
     const auto emit = S4EXT_VISITOR(int r, int64_t column, Floats values) {
       store(to.row(first + r) + column, values, kLanes);
     };
-    if (norm.weight) {
-      normalise_tile(rows, width, norm, emit);
-    } else {
-      for_each_vector(
-          width, S4EXT_VISITOR(int64_t column, int lanes) {
-            for (int r = 0; r < kTileRows; ++r) emit(r, column, load(rows[r] + column, lanes));
-          });
-    }
+    visit_tile(rows, width, norm, emit);
+  }
+}
+
+// Normalises `width` columns of a scratch in place, and leaves the columns beside them alone.
+template <class T>
+void normalise_rows(Matrix<Operand<T>> x, int64_t count, int64_t width, const Norm& norm) {
+  for (int64_t first = 0; first < count; first += kTileRows) {
+    const Operand<T>* rows[kTileRows];
+    tile_rows({x.data, x.ld}, first, count, rows);
+    normalise_tile<T>(
+        rows, width, norm, S4EXT_VISITOR(int r, int64_t column, Floats values) {
+          if (first + r < count)
+            store(x.row(first + r) + column, values, lanes_within(width - column));
+        });
   }
 }
 
@@ -94,7 +115,7 @@ void norm(const NormArgs& args, Context& context) {
     for (int64_t row = first; row < first + count; row += kTileRows) {
       const T* rows[kTileRows];
       tile_rows({x, args.group_ld}, row, first + count, rows);
-      normalise_tile(
+      normalise_tile<T>(
           rows, width, args.norm, S4EXT_VISITOR(int r, int64_t column, Floats values) {
             if (row + r >= first + count) return;
             store(out + (row + r) * width + column, values, lanes_within(width - column));
@@ -107,7 +128,7 @@ void norm(const NormArgs& args, Context& context) {
       for (int64_t row = 0; row < group_rows; row += kTileRows) {
         const T* rows[kTileRows];
         tile_rows({x + group * args.group_ld, args.x.ld}, row, group_rows, rows);
-        normalise_tile(
+        visit_tile(
             rows, width, args.norm, S4EXT_VISITOR(int r, int64_t column, Floats values) {
               if (row + r >= group_rows) return;
               store(sums + column, load(sums + column, kLanes) + values, kLanes);
@@ -122,7 +143,7 @@ void norm(const NormArgs& args, Context& context) {
   };
   const int64_t size = item_size(args.groups, kItemRows / group_rows, 1, context);
   const auto lay_out = [&](Arena& arena) { return arena.take<float>(width); };
-  if (group_rows == 1) {
+  if (group_rows == 1 && args.norm.weight) {
     for_each_item(context, args.groups, size, lay_out, single_rows);
   } else {
     for_each_item(context, args.groups, size, lay_out, means);

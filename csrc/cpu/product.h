@@ -306,14 +306,5 @@ struct IntoOutputs {
   }
 };
 
-// The usual single cut gets code of its own, which need not keep its sums.
-template <class Op, class T, class Places>
-void multiply_into_outputs(Matrix<Op> a, int64_t rows, Panels<Op> b, const T* bias, Cuts cuts,
-                           const IntoOutputs<T, Places>& outputs) {
-  if (cuts.size() == 1)
-    return multiply(a, rows, b, {0, outputs.width}, bias, OneCut{cuts[0]}, outputs);
-  multiply(a, rows, b, {0, outputs.width}, bias, cuts, outputs);
-}
-
 }  // namespace
 }  // namespace s4ext::cpu

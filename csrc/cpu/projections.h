@@ -1,5 +1,4 @@
-// The linear layers on either side of an attention block's heads. Siblings with fewer heads are
-// the output projection's sums at earlier cuts.
+// The linear layers on either side of an attention block's heads.
 #pragma once
 
 namespace s4ext::cpu {
@@ -12,14 +11,13 @@ class Projections {
  public:
   Projections(const AttentionArgs& args, Context& context)
       : args_(args),
-        cuts_(cut_inputs(args.cuts, args.head_dim, context)),
-        qkv_(packed<T>(args.qkv, 3 * cuts_.back(), args.width, context)),
-        proj_(packed<T>(args.proj, args.width, cuts_.back(), context)),
+        qkv_(packed<T>(args.qkv, 3 * mixed_columns(), args.width, context)),
+        proj_(args.proj, args.head_dim, args.width, context),
         group_(std::min({heads(), kLanes / std::gcd(args.head_dim, kLanes),
                          kMostColumns / (3 * args.head_dim)})) {}
 
-  int64_t heads() const { return args_.cuts.back().size; }
-  int64_t mixed_columns() const { return cuts_.back(); }
+  int64_t heads() const { return args_.heads; }
+  int64_t mixed_columns() const { return args_.heads * args_.head_dim; }
   // A head's columns start anywhere in a vector, and its products write whole vectors.
   int64_t projected_columns() const { return 3 * group_ * args_.head_dim + 2 * kLanes; }
 
@@ -56,18 +54,15 @@ class Projections {
   template <class Places>
   void write_outputs(Matrix<Op> mixed, int64_t rows, int64_t first_row, Matrix<const T> input,
                      Places places) const {
-    multiply_into_outputs(
-        mixed, rows, proj_.panels, proj_.bias, cuts_,
-        IntoOutputs<T, Places>{args_.cuts.data(), first_row, args_.width,
-                               args_.add_input ? input : Matrix<const T>{}, places});
+    proj_.write(mixed, rows, first_row, args_.add_input ? input : Matrix<const T>{}, places);
   }
 
  private:
   static constexpr int64_t kMostColumns = 4 * kMaxHeadDim;
 
   const AttentionArgs& args_;
-  Cuts cuts_;
-  PackedLayer<T> qkv_, proj_;
+  PackedLayer<T> qkv_;
+  OutputLayers<T> proj_;
   int64_t group_;  // heads projected at once: so many that together they fill whole vectors
 };
 

@@ -97,7 +97,7 @@ struct DepthwiseParams {
 
 void convolve_depthwise(DepthwiseParams params, const Launcher& launcher);
 
-// out[g] = the mean of norm(row) over group g. Neither x nor out needs any alignment.
+// out[g] = the mean of norm?(row) over group g. Neither x nor out needs any alignment.
 struct NormParams {
   const Element* x;
   int64_t ld, group_ld, groups;
@@ -108,6 +108,20 @@ struct NormParams {
 };
 
 void layer_norm(const NormParams& params, const Launcher& launcher);
+
+// out[i] = activation(x[i] + bias?[i]), or, if `gated`, activation(x[2i]) x[2i + 1]. Nothing needs
+// any alignment.
+struct ElementwiseParams {
+  const Element *x, *bias;
+  Element* out;
+  int64_t x_ld, out_ld, rows;
+  int columns;  // of out
+  Activation activation;
+  bool gated;
+  Sigmoid sigmoid{};  // set by the launcher
+};
+
+void apply_elementwise(ElementwiseParams params, const Launcher& launcher);
 
 // One axis of a strided array.
 struct Extent {

@@ -75,11 +75,31 @@ __global__ void __launch_bounds__(kThreads) mean_norm_kernel(const __grid_consta
   }
 }
 
+// With no norm, a thread adds one vector of a group's rows.
+template <class Type>
+__global__ void __launch_bounds__(kThreads) mean_kernel(const __grid_constant__ NormParams p) {
+  const Element* group = p.x + block_index() * p.group_ld;
+  const float share = fast_reciprocal(float(p.group_rows));
+  for (int column = thread_index() * kVector; column < p.width; column += kThreads * kVector) {
+    float sums[kVector] = {}, values[kVector];
+    for (int row = 0; row < p.group_rows; ++row) {
+      unpack<Type>(load_partial(group + row * p.ld + column, p.width - column), values);
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) sums[i] += values[i];
+    }
+#pragma unroll
+    for (float& sum : sums) sum *= share;
+    store_partial(p.out + block_index() * p.out_ld + column, pack<Type>(sums), p.width - column);
+  }
+}
+
 }  // namespace
 
 void layer_norm(const NormParams& params, const Launcher& launcher) {
   launcher.with_type([&]<class Type>(Type) {
-    if (params.group_rows == 1) {
+    if (!params.norm.weight) {
+      launcher.launch(mean_kernel<Type>, params.groups, kThreads, 0, params);
+    } else if (params.group_rows == 1) {
       launcher.launch(row_norm_kernel<Type>, ceil_div(params.groups, kTeams), kThreads, 0, params);
     } else {
       launcher.launch(mean_norm_kernel<Type>, params.groups, kThreads, kTeams * sizeof(Vector),

@@ -57,14 +57,16 @@ void for_each_batch(const std::vector<Cut>& cuts, int64_t unit, const Epilogue& 
   }
 }
 
-// The last layer of an MLP or of attention: one product for all the cuts.
-void project(Matrix x, const Layer& layer, const Epilogue& epilogue, const std::vector<Cut>& cuts,
+// The last layer of an MLP or of attention: one product for all the cuts that share a layer.
+void project(Matrix x, const std::vector<OutputLayer>& layers, const Epilogue& epilogue,
              int64_t unit, const Launcher& launcher) {
-  const int depth = narrow(cuts.back().size * unit);
-  const Matrix weight = aligned(layer.weight, epilogue.columns, depth, launcher);
-  for_each_batch(cuts, unit, epilogue, launcher, [&](const Cuts& batch) {
-    gemm({x, weight, elements(layer.bias), epilogue, batch}, launcher);
-  });
+  for (const OutputLayer& own : layers) {
+    const int depth = narrow(own.cuts.back().size * unit);
+    const Matrix weight = aligned(own.layer.weight, epilogue.columns, depth, launcher);
+    for_each_batch(own.cuts, unit, epilogue, launcher, [&](const Cuts& batch) {
+      gemm({x, weight, elements(own.layer.bias), epilogue, batch}, launcher);
+    });
+  }
 }
 
 void linear(const LinearArgs& args, Context& context) {
@@ -91,51 +93,65 @@ void norm(const NormArgs& args, Context& context) {
              launcher);
 }
 
+// [rows, hidden]
+Matrix hidden_layer(const MlpArgs& args, Matrix x, const Launcher& launcher) {
+  Epilogue epilogue = plain_epilogue(args.rows, narrow(args.fc1_outputs()));
+  epilogue.gelu = args.is_plain_gelu();
+  Element* outputs = launcher.allocate(args.rows * epilogue.out_ld);
+  apply_layer({x.data, x.ld}, narrow(args.width), args.norm, args.fc1, epilogue, outputs, launcher);
+  if (epilogue.gelu) return {outputs, epilogue.out_ld};
+  const int64_t ld = round_up(args.hidden, kVector);
+  Element* hidden = launcher.allocate(args.rows * ld);
+  apply_elementwise({outputs, nullptr, hidden, epilogue.out_ld, ld, args.rows, narrow(args.hidden),
+                     args.activation, args.gated},
+                    launcher);
+  return {hidden, ld};
+}
+
 void mlp(const MlpArgs& args, Context& context) {
   const Launcher launcher(args.dtype, context);
-  const int width = narrow(args.width), hidden = narrow(args.cuts.back().size);
+  const int width = narrow(args.width), hidden = narrow(args.hidden);
   const Matrix x = aligned_and_padded(args.x, args.rows, width, launcher);
   Epilogue epilogue = plain_epilogue(args.rows, width);
   if (args.add_input) epilogue.residual = x;
 
-  if (suits_fused_mlp(args.rows, width, launcher)) {
+  if (args.is_plain_gelu() && args.fc2.size() == 1 && suits_fused_mlp(args.rows, width, launcher)) {
+    const OutputLayer& last = args.fc2.front();
     const Matrix fc1 = aligned(args.fc1.weight, hidden, width, launcher);
-    const Matrix fc2 = aligned(args.fc2.weight, width, hidden, launcher);
+    const Matrix fc2 = aligned(last.layer.weight, width, hidden, launcher);
     const RowNorm norm = aligned(args.norm, width, launcher);
-    return for_each_batch(args.cuts, 1, epilogue, launcher, [&](const Cuts& batch) {
+    return for_each_batch(last.cuts, 1, epilogue, launcher, [&](const Cuts& batch) {
       fused_mlp(
-          {x, fc1, fc2, norm, elements(args.fc1.bias), elements(args.fc2.bias), epilogue, batch},
+          {x, fc1, fc2, norm, elements(args.fc1.bias), elements(last.layer.bias), epilogue, batch},
           launcher);
     });
   }
-  Epilogue activation = plain_epilogue(args.rows, hidden);
-  activation.gelu = true;
-  Element* activations = launcher.allocate(args.rows * activation.out_ld);
-  apply_layer({x.data, x.ld}, width, args.norm, args.fc1, activation, activations, launcher);
-  project({activations, activation.out_ld}, args.fc2, epilogue, args.cuts, 1, launcher);
+  project(hidden_layer(args, x, launcher), args.fc2, epilogue, 1, launcher);
 }
 
 // Heads that are no multiple of a vector are padded in the weights, with zeros. The activations,
 // which are far larger, then have aligned heads with no copy.
 AttentionArgs with_padded_heads(AttentionArgs args, const Launcher& launcher) {
   if (args.head_dim % kVector == 0) return args;
-  const int heads = narrow(args.cuts.back().size), head_dim = args.head_dim;
+  const int heads = narrow(args.heads), head_dim = args.head_dim;
   const int width = narrow(args.width);
   const Rows qkv = args.qkv.weight;
   const Matrix padded_qkv = padded_copy({qkv.data, head_dim * qkv.ld}, 3 * int64_t{heads}, {},
                                         {head_dim, qkv.ld}, width, launcher, kVector);
-  const Matrix padded_proj =
-      padded_copy(args.proj.weight, width, {}, {heads, head_dim}, head_dim, launcher);
   args.qkv = {{padded_qkv.data, padded_qkv.ld},
               aligned({args.qkv.bias, head_dim}, 3 * int64_t{heads}, head_dim, launcher).data};
-  args.proj.weight = {padded_proj.data, heads * padded_proj.ld};
+  for (auto& [layer, cuts] : args.proj) {
+    const int own = narrow(cuts.back().size);
+    const Matrix padded = padded_copy(layer.weight, width, {}, {own, head_dim}, head_dim, launcher);
+    layer.weight = {padded.data, own * padded.ld};
+  }
   return args;
 }
 
 WindowParams window_params(const AttentionArgs& args, int padded, const Launcher& launcher) {
   const Windows& windows = args.windows;
   if (!windows.bias) return {};
-  const int64_t heads = args.cuts.back().size;
+  const int64_t heads = args.heads;
   const int places = narrow(windows.size * windows.size);
   WindowParams params{.bias = aligned({windows.bias, places}, heads * places, places, launcher),
                       .map_side = narrow(windows.map_side),
@@ -150,15 +166,33 @@ WindowParams window_params(const AttentionArgs& args, int padded, const Launcher
   return params;
 }
 
+// An array in the layout of `qkv`, whose q and k are normalised in each head.
+const Element* normalised_heads(const AttentionArgs& args, const Element* qkv, int padded,
+                                const Launcher& launcher) {
+  const int head_dim = narrow(args.head_dim), ld = 3 * padded;
+  const int64_t rows = args.images * args.tokens * args.heads;
+  Element* normed = launcher.allocate(rows * ld);
+  // The norm leaves a head's padding unwritten, and attention needs its zeros.
+  if (padded != head_dim) copy_rows({qkv, normed, ld, ld, rows, 2 * padded, false}, launcher);
+  for (const int column : {0, padded}) {
+    const RowNorm norm = aligned(column ? args.k_norm : args.q_norm, head_dim, launcher);
+    layer_norm({qkv + column, 0, ld, rows, 1, head_dim, norm, normed + column, ld}, launcher);
+  }
+  return normed;
+}
+
 // [images * queries, heads * padded]
 Matrix mix_values(const AttentionArgs& args, Matrix x, int padded, const Launcher& launcher) {
-  const int heads = narrow(args.cuts.back().size), ld = narrow(int64_t{heads} * 3 * padded);
+  const int heads = narrow(args.heads), ld = narrow(int64_t{heads} * 3 * padded);
   const int64_t rows = args.images * args.tokens;
   Element* qkv = launcher.allocate(rows * ld);
   apply_layer({x.data, x.ld}, narrow(args.width), args.norm, args.qkv, plain_epilogue(rows, ld),
               qkv, launcher);
 
-  const auto part = [&](int i) { return TokenRows{qkv + i * padded, args.tokens * ld, ld}; };
+  const Element* qk = args.q_norm.weight ? normalised_heads(args, qkv, padded, launcher) : qkv;
+  const auto part = [&](int i) {
+    return TokenRows{(i < 2 ? qk : qkv) + i * padded, args.tokens * ld, ld};
+  };
   const auto tables = [&](const void* data) {
     return aligned({data, args.head_dim}, 2 * kOffsetEntries, args.head_dim, launcher).data;
   };
@@ -188,7 +222,7 @@ void attention(const AttentionArgs& given, Context& context) {
   const Matrix mixed = mix_values(args, x, padded, launcher);
   Epilogue epilogue = plain_epilogue(args.images * args.queries, width);
   if (args.add_input) epilogue.residual = query_rows(args, x, launcher);
-  project(mixed, args.proj, epilogue, args.cuts, padded, launcher);
+  project(mixed, args.proj, epilogue, padded, launcher);
 }
 
 void attend(const AttendArgs& args, Context& context) {
@@ -225,10 +259,16 @@ void depthwise(const DepthwiseArgs& args, Context& context) {
   out.deliver();
 }
 
+void elementwise(const ElementwiseArgs& args, Context& context) {
+  apply_elementwise({elements(args.x.data), elements(args.bias), static_cast<Element*>(args.out),
+                     args.x.ld, args.width, args.rows, narrow(args.width), args.activation, false},
+                    Launcher(args.dtype, context));
+}
+
 }  // namespace
 
 const Kernels& kernels() {
-  static constexpr Kernels table{linear, norm, mlp, attention, attend, depthwise};
+  static constexpr Kernels table{linear, norm, mlp, attention, attend, depthwise, elementwise};
   return table;
 }
 

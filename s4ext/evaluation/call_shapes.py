@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partialmethod
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from s4ext.ops.blas import BLAS
-from s4ext.ops.operands import Layer, Norm, RelativePositions, Stencil, Windows
+from s4ext.ops.operands import Layer, Layers, Stencil
 from s4ext.ops.operators import Operators
 
 
@@ -32,72 +32,54 @@ class CallShape(NamedTuple):
         return " ".join([self.operator, "x".join(map(str, self.input)), *words])
 
 
-def _linear(
-    layer: Layer,
-    out_features: int,
-    *,
-    norm: Norm | None = None,
-    gelu: bool = False,
-    residual: Tensor | None = None,
-    out_fp32: bool = False,
-) -> dict[str, int]:
-    given = {"bias": layer.bias, "norm": norm, "residual": residual}
-    return {"outputs": out_features, **_present(**given), "gelu": gelu, "out_fp32": out_fp32}
+def _linear(layer: Layer, out_features: int, **given: Any) -> dict[str, int]:
+    flags = _flags(given | {"bias": layer.bias}, "bias", "norm", "residual", "gelu", "out_fp32")
+    return {"outputs": out_features, **flags}
 
 
 def _mlp(
-    fc1: Layer,
-    fc2: Layer,
-    hidden: Sequence[int],
-    *,
-    norm: Norm | None = None,
-    add_input: bool = False,
+    fc1: Layer, fc2: Layers, hidden: Sequence[int], activation: str = "gelu", **given: Any
 ) -> dict[str, int]:
-    return {"hidden": hidden[-1], **_present(bias=fc1.bias, norm=norm), "add_input": add_input}
+    given |= {"bias": fc1.bias, "refit": not isinstance(fc2, Layer)}
+    flags = _flags(given, "bias", "norm", "add_input", "refit", "gated")
+    return {"hidden": hidden[-1], **flags, activation: activation != "gelu"}
 
 
 def _attention(
-    qkv: Layer,
-    proj: Layer,
-    num_heads: Sequence[int],
-    head_dim: int,
-    *,
-    norm: Norm | None = None,
-    relative: RelativePositions | None = None,
-    windows: Windows | None = None,
-    queries: int | None = None,
-    add_input: bool = False,
+    qkv: Layer, proj: Layers, num_heads: Sequence[int], head_dim: int, **given: Any
 ) -> dict[str, int]:
+    given |= {"bias": qkv.bias, "refit": not isinstance(proj, Layer)}
+    relative, windows = given.get("relative"), given.get("windows")
     return {
         "heads": num_heads[-1],
         "head_dim": head_dim,
-        "queries": queries or 0,
+        "queries": given.get("queries") or 0,
         "grid_rows": relative.grid_rows if relative else 0,
         "window": math.isqrt(windows.bias.shape[1]) if windows else 0,
         "shift": windows.shift if windows else 0,
-        **_present(bias=qkv.bias, norm=norm),
-        "add_input": add_input,
+        **_flags(given, "bias", "norm", "add_input", "refit", "qk_norm"),
     }
 
 
 def _convolve(layer: Layer, out_features: int, stencil: Stencil) -> dict[str, int]:
-    return {"outputs": out_features, **stencil._asdict(), **_present(bias=layer.bias)}
+    return {"outputs": out_features, **stencil._asdict(), "bias": layer.bias is not None}
 
 
-def _present(**values: object) -> dict[str, int]:
-    return {name: value is not None for name, value in values.items()}
+def _flags(given: Mapping[str, Any], *names: str) -> dict[str, int]:
+    return {name: isinstance(given.get(name), Tensor) or bool(given.get(name)) for name in names}
 
 
 _FIRST = {"attend": "q", "convolve": "maps"}
 # Each takes its operator's arguments after the first.
 _OPTIONS: dict[str, Callable[..., dict[str, int]]] = {
     "linear": _linear,
-    "norm": lambda norm: {},
+    "norm": lambda norm: {"mean_only": norm is None},
     "mlp": _mlp,
     "attention": _attention,
     "attend": lambda k, v, head_dim: {"keys": k.shape[1], "head_dim": head_dim},
     "depthwise": lambda filters, residual, gelu=False: {"gelu": gelu},
     "convolve": _convolve,
+    "add_bias": lambda bias: {},
     "gelu": lambda: {},
 }
 
@@ -126,4 +108,5 @@ class ByShape:
     attend = partialmethod(_run, "attend")
     depthwise = partialmethod(_run, "depthwise")
     convolve = partialmethod(_run, "convolve")
+    add_bias = partialmethod(_run, "add_bias")
     gelu = partialmethod(_run, "gelu")

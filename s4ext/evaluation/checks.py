@@ -21,8 +21,16 @@ _FUSED = {"bias": True, "norm": True, "add_input": True}
 _SHAPES = {
     "linear": CallShape.of("linear", _TOKENS, outputs=756, bias=True, gelu=True, residual=True),
     "norm": CallShape.of("norm", _TOKENS),
+    "mean": CallShape.of("norm", _TOKENS, mean_only=True),
+    "bias": CallShape.of("add_bias", _TOKENS),
     "mlp": CallShape.of("mlp", _TOKENS, hidden=756, **_FUSED),
+    "gated mlp": CallShape.of(
+        "mlp", _TOKENS, hidden=100, refit=True, gated=True, silu=True, **_FUSED
+    ),
     "attention": CallShape.of("attention", _TOKENS, heads=3, head_dim=64, **_FUSED),
+    "qk-norm attention": CallShape.of(
+        "attention", _TOKENS, heads=3, head_dim=36, refit=True, qk_norm=True, **_FUSED
+    ),
     "relative attention": CallShape.of(
         "attention", _TOKENS, heads=3, head_dim=64, grid_rows=_GRID, **_FUSED
     ),

@@ -12,7 +12,16 @@ import torch
 from torch import Tensor
 
 from s4ext.evaluation.call_shapes import CallShape
-from s4ext.ops.operands import OFFSET_ENTRIES, Layer, Norm, RelativePositions, Stencil, Windows
+from s4ext.ops.operands import (
+    ACTIVATIONS,
+    OFFSET_ENTRIES,
+    Layer,
+    Layers,
+    Norm,
+    RelativePositions,
+    Stencil,
+    Windows,
+)
 from s4ext.ops.operators import Operators
 from s4ext.ops.pytorch import PYTORCH
 from s4ext.ops.tolerance import allowed_error, largest_error
@@ -105,7 +114,7 @@ class _Operands:
         """The operator's arguments and keywords."""
         has, width = defaultdict(int, shape.options), shape.input[-1]
         x, outputs, bias = self._batch(*shape.input), has["outputs"], has["bias"]
-        flags = ("gelu", "out_fp32", "add_input", "queries")
+        flags = ("gelu", "out_fp32", "add_input", "queries", "gated")
         keywords: dict[str, Any] = {name: has[name] for name in flags if has[name]}
         tokens = math.prod(shape.input[:-1])
         if tokens == 1 and not plain:
@@ -113,8 +122,11 @@ class _Operands:
         if has["norm"]:
             keywords["norm"] = self._norm(width)
 
-        def sizes(largest: int, smaller: int) -> list[int]:
-            return [smaller, largest] if smaller and not plain else [largest]
+        def siblings(largest: int, smaller: int, unit: int) -> tuple[Layers, list[int]]:
+            sizes = [smaller, largest] if smaller and not plain else [largest]
+            if has["refit"]:
+                return [self._layer(width, size * unit, bias) for size in sizes], sizes
+            return self._layer(width, largest * unit, bias), sizes
 
         match shape.operator:
             case "linear":
@@ -124,21 +136,26 @@ class _Operands:
                     keywords["residual"] = self._batch(*shape.input[:-1], outputs).flatten(0, -2)
                 return (x, self._layer(outputs, width, bias), outputs), keywords
             case "norm":
-                return (x, self._norm(width)), keywords
+                return (x, None if has["mean_only"] else self._norm(width)), keywords
             case "mlp":
                 hidden = has["hidden"]
-                layers = self._layer(hidden, width, bias), self._layer(width, hidden, bias)
-                return (x, *layers, sizes(hidden, max(hidden - 64, hidden // 2))), keywords
+                keywords["activation"] = next((name for name in ACTIVATIONS if has[name]), "gelu")
+                fc1 = self._layer((1 + has["gated"]) * hidden, width, bias)
+                return (x, fc1, *siblings(hidden, max(hidden - 64, hidden // 2), 1)), keywords
             case "attention":
                 heads, head_dim = has["heads"], has["head_dim"]
-                inner = heads * head_dim
-                layers = self._layer(3 * inner, width, bias), self._layer(width, inner, bias)
+                layers = (
+                    self._layer(3 * heads * head_dim, width, bias),
+                    *siblings(heads, heads - 1, head_dim),
+                )
+                if has["qk_norm"]:
+                    keywords["qk_norm"] = self._norm(head_dim), self._norm(head_dim)
                 if has["grid_rows"]:
                     keys, values = (self._random(2, OFFSET_ENTRIES, head_dim) for _ in range(2))
                     keywords["relative"] = RelativePositions(keys, values, has["grid_rows"])
                 if places := has["window"] ** 2:
                     keywords["windows"] = Windows(self._random(heads, places, places), has["shift"])
-                return (x, *layers, sizes(heads, heads - 1), head_dim), keywords
+                return (x, *layers, head_dim), keywords
             case "attend":
                 k, v = self._batch(has["keys"], 2 * width).chunk(2, -1)
                 return (x, k, v, has["head_dim"]), keywords
@@ -148,5 +165,7 @@ class _Operands:
                 stencil = Stencil(*(has[name] for name in Stencil._fields))
                 layer = self._layer(outputs, stencil.size**2 * width, bias, margin=0)
                 return (x, layer, outputs, stencil), keywords
+            case "add_bias":
+                return (x, self._random(width + _MARGIN)), keywords
             case _:
                 return (x,), keywords

@@ -6,14 +6,14 @@ They write in place, so nothing here is differentiable.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from s4ext.ops.operands import Layer, Layers, Norm, RelativePositions, Windows, align_rows
-from s4ext.ops.pytorch import PyTorchOperators, activate, fused_attention, mix_heads, normalise
-from s4ext.ops.windows import Partition
+from s4ext.ops.operands import Layer, Layers, Norm, align_rows
+from s4ext.ops.pytorch import PyTorchOperators, fused_attention, normalise
 
 
 class BlasOperators(PyTorchOperators):
@@ -75,52 +75,12 @@ class BlasOperators(PyTorchOperators):
                 base, start = sums[-1], size
         return sums
 
-    def mlp(
-        self,
-        x: Tensor,
-        fc1: Layer,
-        fc2: Layers,
-        hidden: Sequence[int],
-        *,
-        norm: Norm | None = None,
-        activation: str = "gelu",
-        gated: bool = False,
-        add_input: bool = False,
-    ) -> list[Tensor]:
-        fused = activation == "gelu" and not gated
-        widest = self.linear(x, fc1, (1 + gated) * hidden[-1], norm=norm, gelu=fused)
-        if not fused:
-            widest = activate(widest, activation, gated)
-        return self._outputs(x, widest, hidden, fc2, add_input)
-
-    def attention(
-        self,
-        x: Tensor,
-        qkv: Layer,
-        proj: Layers,
-        num_heads: Sequence[int],
-        head_dim: int,
-        *,
-        norm: Norm | None = None,
-        qk_norm: tuple[Norm, Norm] | None = None,
-        relative: RelativePositions | None = None,
-        windows: Windows | None = None,
-        queries: int | None = None,
-        add_input: bool = False,
-    ) -> list[Tensor]:
-        heads, features = num_heads[-1], 3 * num_heads[-1] * head_dim
-        if windows is not None:
-            partition = Partition.of(x, windows)
-            packed = self.linear(partition.cut(normalise(x, norm)), qkv, features)
-            bias = partition.bias(windows.bias[:heads], len(packed))
-            mixed = partition.join(mix_heads(packed, heads, bias=bias, qk_norm=qk_norm))
-        elif queries == 1 and relative is None and qk_norm is None:
-            mixed = _mix_for_first_token(normalise(x, norm), qkv, heads, head_dim)
-        else:
-            packed = self.linear(x, qkv, features, norm=norm)
-            mixed = mix_heads(packed, heads, queries=queries, qk_norm=qk_norm, relative=relative)
-        sizes = [each * head_dim for each in num_heads]
-        return self._outputs(x[:, :queries] if queries else x, mixed, sizes, proj, add_input)
+    def attention_inner(
+        self, x: Tensor, qkv: Layer, heads: int, head_dim: int, **options: Any
+    ) -> Tensor:
+        if options.get("queries") == 1 and not (options.get("relative") or options.get("qk_norm")):
+            return _mix_for_first_token(normalise(x, options.get("norm")), qkv, heads, head_dim)
+        return super().attention_inner(x, qkv, heads, head_dim, **options)
 
     def _outputs(
         self, x: Tensor, inner: Tensor, sizes: Sequence[int], layers: Layers, add_input: bool

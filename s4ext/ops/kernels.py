@@ -10,16 +10,31 @@ from torch import Tensor
 
 from s4ext.errors import S4Error
 from s4ext.ops.library import OPERATORS
-from s4ext.ops.operands import Layer, Layers, Norm, RelativePositions, Stencil, Windows, align_rows
+from s4ext.ops.operands import (
+    ACTIVATIONS,
+    Layer,
+    Layers,
+    Norm,
+    RelativePositions,
+    Stencil,
+    Windows,
+    align_rows,
+)
 from s4ext.ops.pytorch import patches
 
 _NO_POSITIONS = (None, None, 0)
 _NO_WINDOWS = (None, 0)
+_NO_ACTIVATION = len(ACTIVATIONS)
 
 
 def _norm(norm: Norm | None) -> tuple[Tensor | None, Tensor | None, float]:
     """A traced call has no schema to turn an `eps` of 0 into a float."""
     return (norm.weight, norm.bias, float(norm.eps)) if norm else (None, None, 0.0)
+
+
+def _lists(layers: Layers) -> tuple[list[Tensor], list[Tensor]]:
+    own = [layers] if isinstance(layers, Layer) else layers
+    return [weight for weight, _ in own], [bias for _, bias in own if bias is not None]
 
 
 class Kernels:
@@ -74,7 +89,7 @@ class Kernels:
         self._call("linear", rows, *_norm(norm), *layer, gelu, residual, out_rows)
         return out
 
-    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+    def norm(self, x: Tensor, norm: Norm | None) -> Tensor:
         out = self.new_output(x, (x.shape[0], x.shape[-1]), x.dtype)
         self._call("norm", x, *_norm(norm), out)
         return out
@@ -91,11 +106,10 @@ class Kernels:
         gated: bool = False,
         add_input: bool = False,
     ) -> list[Tensor]:
-        if activation != "gelu" or gated or not isinstance(fc2, Layer):
-            raise S4Error("the native kernels do not take these options yet")
         outs = [self.new_output(x, x.shape, x.dtype) for _ in hidden]
         rows, out_rows = x.flatten(0, -2), [out.flatten(0, -2) for out in outs]
-        self._call("mlp", rows, *_norm(norm), *fc1, *fc2, hidden, add_input, out_rows)
+        first = (*_norm(norm), *fc1, ACTIVATIONS.index(activation), gated)
+        self._call("mlp", rows, *first, *_lists(fc2), hidden, add_input, out_rows)
         return outs
 
     def attention(
@@ -113,14 +127,14 @@ class Kernels:
         queries: int | None = None,
         add_input: bool = False,
     ) -> list[Tensor]:
-        if qk_norm or not isinstance(proj, Layer):
-            raise S4Error("the native kernels do not take these options yet")
         images, tokens, width = x.shape
         queries = tokens if queries is None else queries
         outs = [self.new_output(x, (images, queries, width), x.dtype) for _ in num_heads]
-        weights = (*_norm(norm), *qkv, *proj)
-        heads = (num_heads, head_dim, *(relative or _NO_POSITIONS), *(windows or _NO_WINDOWS))
-        self._call("attention", x, *weights, *heads, queries, add_input, outs)
+        weights = (*_norm(norm), *qkv, *_lists(proj))
+        q_norm, k_norm = qk_norm or (None, None)
+        heads = (num_heads, head_dim, *_norm(q_norm), *_norm(k_norm))
+        positions = (*(relative or _NO_POSITIONS), *(windows or _NO_WINDOWS))
+        self._call("attention", x, *weights, *heads, *positions, queries, add_input, outs)
         return outs
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, head_dim: int) -> Tensor:
@@ -140,10 +154,13 @@ class Kernels:
         return self.linear(patches(maps, stencil), layer, out_features)
 
     def add_bias(self, x: Tensor, bias: Tensor) -> Tensor:
-        rows = x.flatten(0, -2)[:, None]
-        return self.depthwise(rows, Layer(x.new_zeros(9, x.shape[-1]), bias), rows).view(x.shape)
+        return self._elementwise(x, bias, _NO_ACTIVATION)
 
     def gelu(self, x: Tensor) -> Tensor:
-        """With an empty filter, since PyTorch's own rounds by an element's place in the batch."""
-        rows, zeros = x.flatten(0, -2)[:, None], x.new_zeros(9, x.shape[-1])
-        return self.depthwise(rows, Layer(zeros, zeros[0]), rows, gelu=True).view(x.shape)
+        """PyTorch's own rounds by an element's place in the batch."""
+        return self._elementwise(x, None, ACTIVATIONS.index("gelu"))
+
+    def _elementwise(self, x: Tensor, bias: Tensor | None, activation: int) -> Tensor:
+        out = self.new_output(x, x.shape, x.dtype)
+        self._call("elementwise", x.flatten(0, -2), bias, activation, out.flatten(0, -2))
+        return out

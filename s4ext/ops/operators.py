@@ -29,8 +29,8 @@ class Operators(Protocol):
     ) -> Tensor:
         """gelu(layer(norm(x))) + residual, a matrix whose rows repeat over those of `x`."""
 
-    def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        """Each group's mean normalised row: [groups, rows, width] to [groups, width]."""
+    def norm(self, x: Tensor, norm: Norm | None) -> Tensor:
+        """The mean row, after any norm: [groups, rows, width] to [groups, width]."""
 
     def mlp(
         self,

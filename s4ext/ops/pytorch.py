@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -64,12 +65,6 @@ def normalise(x: Tensor, norm: Norm | None) -> Tensor:
     width = x.shape[-1]
     weight, bias = leading(norm.weight, width), leading(norm.bias, width)
     return F.layer_norm(x, (width,), weight, bias, norm.eps)
-
-
-def activate(x: Tensor, activation: str = "gelu", gated: bool = False) -> Tensor:
-    """An MLP's hidden layer, from the output of its first layer."""
-    function = _ACTIVATIONS[activation]
-    return function(x[..., 0::2]) * x[..., 1::2] if gated else function(x)
 
 
 def _offset_entries(tokens: int, grid_rows: int, device: torch.device) -> Tensor:
@@ -153,7 +148,7 @@ class PyTorchOperators:
             y = (repeats + residual[:, :out_features]).reshape(y.shape)
         return y.to(torch.promote_types(y.dtype, torch.float32)) if out_fp32 else y
 
-    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+    def norm(self, x: Tensor, norm: Norm | None) -> Tensor:
         return normalise(x, norm).mean(1)
 
     def mlp(
@@ -163,13 +158,27 @@ class PyTorchOperators:
         fc2: Layers,
         hidden: Sequence[int],
         *,
+        add_input: bool = False,
+        **options: Any,
+    ) -> list[Tensor]:
+        inner = self.mlp_inner(x, fc1, hidden[-1], **options)
+        return self._outputs(x, inner, hidden, fc2, add_input)
+
+    def mlp_inner(
+        self,
+        x: Tensor,
+        fc1: Layer,
+        hidden: int,
+        *,
         norm: Norm | None = None,
         activation: str = "gelu",
         gated: bool = False,
-        add_input: bool = False,
-    ) -> list[Tensor]:
-        widest = _project(normalise(x, norm), fc1, (1 + gated) * hidden[-1])
-        return self._outputs(x, activate(widest, activation, gated), hidden, fc2, add_input)
+    ) -> Tensor:
+        """What enters an MLP's output layer: [..., hidden]."""
+        if activation == "gelu" and not gated:
+            return self.linear(x, fc1, hidden, norm=norm, gelu=True)
+        y, function = self.linear(x, fc1, (1 + gated) * hidden, norm=norm), _ACTIVATIONS[activation]
+        return function(y[..., 0::2]) * y[..., 1::2] if gated else function(y)
 
     def attention(
         self,
@@ -179,26 +188,32 @@ class PyTorchOperators:
         num_heads: Sequence[int],
         head_dim: int,
         *,
-        norm: Norm | None = None,
-        qk_norm: tuple[Norm, Norm] | None = None,
-        relative: RelativePositions | None = None,
-        windows: Windows | None = None,
         queries: int | None = None,
         add_input: bool = False,
+        **options: Any,
     ) -> list[Tensor]:
-        tokens, heads = normalise(x, norm), num_heads[-1]
-        if windows is None:
-            packed = _project(tokens, qkv, 3 * heads * head_dim)
-            mixed = mix_heads(packed, heads, queries=queries, qk_norm=qk_norm, relative=relative)
-        else:
-            partition = Partition.of(x, windows)
-            packed = _project(partition.cut(tokens), qkv, 3 * heads * head_dim)
-            bias = partition.bias(leading(windows.bias, heads).to(packed.dtype), packed.shape[0])
-            mixed = partition.join(mix_heads(packed, heads, bias=bias, qk_norm=qk_norm))
-        if queries is not None:
-            x = x[:, :queries]
+        inner = self.attention_inner(x, qkv, num_heads[-1], head_dim, queries=queries, **options)
         sizes = [each * head_dim for each in num_heads]
-        return self._outputs(x, mixed, sizes, proj, add_input)
+        return self._outputs(x[:, :queries] if queries else x, inner, sizes, proj, add_input)
+
+    def attention_inner(
+        self,
+        x: Tensor,
+        qkv: Layer,
+        heads: int,
+        head_dim: int,
+        *,
+        norm: Norm | None = None,
+        windows: Windows | None = None,
+        **options: Any,
+    ) -> Tensor:
+        """What enters attention's output layer: [images, queries, heads * head_dim]."""
+        if windows is None:
+            return mix_heads(self.linear(x, qkv, 3 * heads * head_dim, norm=norm), heads, **options)
+        partition = Partition.of(x, windows)
+        packed = self.linear(partition.cut(normalise(x, norm)), qkv, 3 * heads * head_dim)
+        bias = partition.bias(leading(windows.bias, heads).to(packed.dtype), packed.shape[0])
+        return partition.join(mix_heads(packed, heads, bias=bias, **options))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, head_dim: int) -> Tensor:
         q, k, v = (each.unflatten(-1, (-1, head_dim)).transpose(1, 2) for each in (q, k, v))
@@ -245,3 +260,4 @@ class PyTorchOperators:
 
 
 PYTORCH = PyTorchOperators()
+mlp_inner, attention_inner = PYTORCH.mlp_inner, PYTORCH.attention_inner

@@ -135,6 +135,8 @@ def test_offsets_are_64_bit(target, far):
             kernels.linear(x[:, 1:], Layer(weight[:, 1:]), 24, norm=norm, residual=x),
             kernels.norm(images, norm),
             kernels.norm(x[:, None], norm),
+            kernels.norm(images, None),
+            kernels.add_bias(x, weight[-1]),
             *kernels.mlp(x, layer, Layer(weight[24:]), [24], norm=norm, add_input=True),
             *kernels.attention(images, layer, layer, [2], 8, norm=norm, add_input=True),
             *kernels.attention(images, layer, layer, [2], 8, queries=1, add_input=True),

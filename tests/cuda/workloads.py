@@ -8,6 +8,7 @@ from tests import emulator
 from tests.ops.cases import (
     AttendCase,
     AttentionCase,
+    BiasCase,
     Case,
     DepthwiseCase,
     LinearCase,
@@ -22,9 +23,10 @@ FUSED_MLP_WIDTHS = [54, 100, 192, 216, 320, 384, 448]
 
 
 class NormCase(Case):
-    def __init__(self, target, groups, rows, width, **case):
+    def __init__(self, target, groups, rows, width, *, normed=True, **case):
         super().__init__(target, **case)
-        self.x, self.affine = self.random(groups, rows, width, shift=1.0), self.random_norm(width)
+        self.x = self.random(groups, rows, width, shift=1.0)
+        self.affine = self.random_norm(width) if normed else None
 
     def run(self):
         return self.target.kernels.norm(self.input(self.x), self.norm(self.affine))
@@ -55,6 +57,10 @@ WORKLOADS = {
     "misaligned": _linear(9, 54, 75, fused=True, residual_rows=3, layout="misaligned"),
     "row norm": _norm(37, 1, 70),
     "mean norm": _norm(2, 70, 300),
+    "mean": _norm(2, 7, 30, normed=False),
+    "bias": _call(BiasCase, 5, 21, layout="misaligned"),
+    "gated and refitted": _mlp(9, 24, [5, 19], activation="silu", gated=True, refit=True),
+    "normed heads, refitted": _attention(1, 9, 24, [1, 2], 12, qk_norm=True, refit=True),
     **{f"mlp {width}": _mlp(20, width, [45, 140]) for width in FUSED_MLP_WIDTHS},
     "mlp of two blocks": _mlp(200, 64, [260]),
     "head 16": _attention(2, 17, 24, [1, 2], 16),

@@ -10,6 +10,7 @@ import s4ext
 from s4ext.evaluation import backend
 from s4ext.evaluation.plan import StepTable, first_shape
 from s4ext.evaluation.program import Program, Routines
+from s4ext.evaluation.tracing import OPERATIONS
 from s4ext.evaluation.walk import walk
 from s4ext.evaluation.weights import PreparedWeights
 from s4ext.ops.kernels import Kernels
@@ -116,7 +117,7 @@ def test_a_step_that_computes_on_pytorch_is_walked_in_python(change, monkeypatch
     assert walks
 
 
-ZERO = 9
+ZERO = OPERATIONS.index("zero")
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Random operator calls whose weights are slices of larger tensors of NaN."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -94,36 +95,58 @@ class LinearCase(Case):
         reference.assert_within_tolerance(self.run(**options), self.expected, self.target.dtype)
 
 
-class MlpCase(Case):
+class BranchCase(Case):
+    """With `refit`, each size has an output layer of its own."""
+
+    def __init__(self, target, *, refit=False, **case):
+        super().__init__(target, **case)
+        self.refit, self.refitted = refit, {}
+
+    def draw_refitted(self, sizes, unit):
+        for size in sizes if self.refit else ():
+            weight, bias = self.random_layer(self.x.shape[-1], size * unit)
+            self.refitted[size] = weight, bias if self.fused else None
+
+    def layers(self, sizes):
+        weights = self.sliced(sizes[-1])
+        own = [self.layer(*self.refitted[size]) for size in sizes if self.refit]
+        return self.layer(*weights[:2]), own or self.layer(*weights[2:])
+
+
+class MlpCase(BranchCase):
     """`fused` adds the norm, the biases and the residual."""
 
-    def __init__(self, target, rows, width, hidden, *, fused=True, **case):
+    def __init__(
+        self, target, rows, width, hidden, *, fused=True, activation="gelu", gated=False, **case
+    ):
         super().__init__(target, **case)
         self.x, self.hidden, self.fused = self.random(rows, width, shift=0.5), hidden, fused
-        self.w1, b1 = self.random_layer(hidden[-1], width)
+        self.options, self.rows_each = {"activation": activation, "gated": gated}, 1 + gated
+        self.w1, b1 = self.random_layer(self.rows_each * hidden[-1], width)
         self.w2, b2 = self.random_layer(width, hidden[-1])
         self.b1, self.b2 = (b1, b2) if fused else (None, None)
         self.pre_norm = self.random_norm(width) if fused else None
+        self.draw_refitted(hidden, 1)
 
     def sliced(self, hidden):
-        b1 = None if self.b1 is None else self.b1[:hidden]
-        return self.w1[:hidden], b1, self.w2[:, :hidden], self.b2
+        rows = self.rows_each * hidden
+        b1 = None if self.b1 is None else self.b1[:rows]
+        return self.w1[:rows], b1, *self.refitted.get(hidden, (self.w2[:, :hidden], self.b2))
 
     def run(self, hidden=None, rows=slice(None)):
         hidden = hidden or self.hidden
-        w1, b1, w2, b2 = self.sliced(hidden[-1])
         return self.target.kernels.mlp(
             self.input(self.x[rows]),
-            self.layer(w1, b1),
-            self.layer(w2, b2),
+            *self.layers(hidden),
             hidden,
             norm=self.norm(self.pre_norm),
             add_input=self.fused,
+            **self.options,
         )
 
     def expected(self, hidden, dtype):
         x, *weights = cast(dtype, self.x, *self.sliced(hidden))
-        y = reference.mlp(normalised(x, self.pre_norm), *weights)
+        y = reference.mlp(normalised(x, self.pre_norm), *weights, **self.options)
         return x + y if self.fused else y
 
     def check(self):
@@ -133,10 +156,12 @@ class MlpCase(Case):
             )
 
 
-class AttentionCase(Case):
+class AttentionCase(BranchCase):
     """`tokens` is a count, or a grid (rows, columns) for relative positions."""
 
-    def __init__(self, target, images, tokens, width, heads, head_dim, *, fused=True, **case):
+    def __init__(
+        self, target, images, tokens, width, heads, head_dim, *, fused=True, qk_norm=False, **case
+    ):
         super().__init__(target, **case)
         self.heads, self.head_dim, self.fused, self.tables = heads, head_dim, fused, None
         if isinstance(tokens, tuple):
@@ -147,11 +172,17 @@ class AttentionCase(Case):
         self.w_out, b_out = self.random_layer(width, heads[-1] * head_dim)
         self.b_qkv, self.b_out = (b_qkv, b_out) if fused else (None, None)
         self.pre_norm = self.random_norm(width) if fused else None
+        self.qk_norm = [self.random_norm(head_dim) for _ in range(2 * qk_norm)]
+        self.draw_refitted(heads, head_dim)
 
     def sliced(self, heads):
         inner = heads * self.head_dim
         b_qkv = None if self.b_qkv is None else self.b_qkv[: 3 * inner]
-        return self.w_qkv[: 3 * inner], b_qkv, self.w_out[:, :inner], self.b_out
+        return (
+            self.w_qkv[: 3 * inner],
+            b_qkv,
+            *self.refitted.get(heads, (self.w_out[:, :inner], self.b_out)),
+        )
 
     def relative(self):
         if self.tables is None:
@@ -164,14 +195,13 @@ class AttentionCase(Case):
 
     def run(self, heads=None, images=slice(None), queries=None):
         heads = heads or self.heads
-        w_qkv, b_qkv, w_out, b_out = self.sliced(heads[-1])
         return self.target.kernels.attention(
             self.input(self.x[images]),
-            self.layer(w_qkv, b_qkv),
-            self.layer(w_out, b_out),
+            *self.layers(heads),
             heads,
             self.head_dim,
             norm=self.norm(self.pre_norm),
+            qk_norm=tuple(map(self.norm, self.qk_norm)) or None,
             queries=queries,
             add_input=self.fused,
             **self.positions(),
@@ -180,7 +210,10 @@ class AttentionCase(Case):
     def expected(self, heads, dtype):
         x, *weights = cast(dtype, self.x, *self.sliced(heads))
         relative = self.tables and (*cast(dtype, *self.tables), self.grid_rows)
-        y = reference.attention(normalised(x, self.pre_norm), *weights, self.head_dim, relative)
+        qk_norm = [partial(normalised, norm=norm) for norm in self.qk_norm]
+        y = reference.attention(
+            normalised(x, self.pre_norm), *weights, self.head_dim, relative, qk_norm
+        )
         return x + y if self.fused else y
 
     def check(self):
@@ -223,6 +256,18 @@ class AttendCase(Case):
 
     def check(self):
         reference.assert_within_tolerance(self.run(), self.expected, self.target.dtype)
+
+
+class BiasCase(Case):
+    def __init__(self, target, rows, width, **case):
+        super().__init__(target, **case)
+        self.x, self.bias = self.random(rows, 3, width), self.random(width)
+
+    def run(self):
+        return self.target.kernels.add_bias(self.input(self.x)[:, :1], self.embed(self.bias))
+
+    def check(self):
+        reference.assert_same_bits(self.run().cpu(), self.x[:, :1] + self.bias)
 
 
 class DepthwiseCase(Case):

@@ -16,21 +16,33 @@ def ones(*shape):
 def valid_arguments(name):
     """`name` is an operator's, then perhaps a colon and the form in which it is called."""
     norm, layer = [ones(8), ones(8), 1e-5], lambda *shape: [ones(*shape), ones(shape[0])]
+    last, no_norm = lambda *shape: [[each] for each in layer(*shape)], [None, None, 0.0]
     tables = [ones(2, 30, 4), ones(2, 30, 4), 2]
     return {
         "linear_out": [ones(6, 8), *norm, *layer(5, 8), True, ones(3, 5), ones(6, 5)],
         "norm_out": [ones(2, 3, 8), *norm, ones(2, 8)],
-        "mlp_out": [ones(6, 8), *norm, *layer(9, 8), *layer(8, 9), [9], True, [ones(6, 8)]],
+        "mlp_out": [
+            ones(6, 8),
+            *norm,
+            *layer(9, 8),
+            1,
+            False,
+            *last(8, 9),
+            [9],
+            True,
+            [ones(6, 8)],
+        ],
         "attention_out": [
-            *[ones(2, 5, 8), *norm, *layer(24, 8), *layer(8, 8), [2], 4, *tables],
+            *[ones(2, 5, 8), *norm, *layer(24, 8), *last(8, 8), [2], 4, *norm, *norm, *tables],
             *[None, 0, 5, True, [ones(2, 5, 8)]],
         ],
         "attention_out:windows": [
-            *[ones(2, 9, 8), *norm, *layer(24, 8), *layer(8, 8), [2], 4, None, None, 0],
-            *[ones(2, 4, 4), 1, 9, True, [ones(2, 9, 8)]],
+            *[ones(2, 9, 8), *norm, *layer(24, 8), *last(8, 8), [2], 4, *no_norm, *no_norm],
+            *[None, None, 0, ones(2, 4, 4), 1, 9, True, [ones(2, 9, 8)]],
         ],
         "attend_out": [ones(2, 5, 8), ones(2, 3, 8), ones(2, 3, 8), 4, ones(2, 5, 8)],
         "depthwise_out": [ones(2, 4, 8), ones(9, 8), ones(8), ones(2, 4, 8), True, ones(2, 4, 8)],
+        "elementwise_out": [ones(6, 8), ones(8), 1, ones(6, 8)],
         "pack": [ones(5, 8)],
     }[name]
 
@@ -75,7 +87,9 @@ def sometimes_valid(value):
 
 
 NAMES = ["linear_out", "norm_out", "mlp_out", "attention_out", "attention_out:windows", "pack"]
-NAMES += ["attend_out", "depthwise_out"]
+NAMES += ["attend_out", "depthwise_out", "elementwise_out"]
+NO_OUTPUT_BIAS = {"mlp_out": [(9, 0)], "attention_out": [(7, 0)]}  # an empty list is valid there
+TWO_SIZES = {10: [4, 9], 12: [ones(6, 8), ones(6, 8)]}
 REFUSALS = (ValueError, RuntimeError, TypeError)
 
 
@@ -102,7 +116,8 @@ def accepts(name, arguments):
 @pytest.mark.parametrize("name", NAMES)
 def test_wrong_arguments_are_refused(name):
     assert accepts(name, valid_arguments(name))
-    assert [key for key, each in variations(name, never_valid) if accepts(name, each)] == []
+    accepted = [key for key, each in variations(name, never_valid) if accepts(name, each)]
+    assert accepted == NO_OUTPUT_BIAS.get(name.partition(":")[0], [])
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -113,16 +128,22 @@ def test_unusual_arguments_are_refused_or_harmless(name):
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("attention_out", {14: 1}, "a shift needs window_bias"),
-        ("attention_out", {13: ones(2, 4, 4)}, "no relative positions"),
-        ("attention_out:windows", {12: 3}, "grid_rows needs key_tables"),
-        ("attention_out:windows", {0: ones(2, 8, 8), 15: 8}, "tokens must be a square, not 8"),
-        ("attention_out:windows", {13: ones(2, 3, 3)}, "window must be a square, not 3"),
-        ("attention_out:windows", {13: ones(2, 16, 16)}, "window of 4 is larger than the map of 3"),
-        ("attention_out:windows", {13: ones(1, 4, 4)}, "each of 2 heads"),
-        ("attention_out:windows", {13: ones(2, 4, 9)}, "a square matrix"),
-        ("attention_out:windows", {14: 2}, "shift must be from 0 to 1, not 2"),
-        ("attention_out:windows", {15: 1}, "every token as a query"),
+        ("attention_out", {20: 1}, "a shift needs window_bias"),
+        ("attention_out", {19: ones(2, 4, 4)}, "no relative positions"),
+        ("attention_out:windows", {18: 3}, "grid_rows needs key_tables"),
+        ("attention_out:windows", {0: ones(2, 8, 8), 21: 8}, "tokens must be a square, not 8"),
+        ("attention_out:windows", {19: ones(2, 3, 3)}, "window must be a square, not 3"),
+        ("attention_out:windows", {19: ones(2, 16, 16)}, "window of 4 is larger than the map of 3"),
+        ("attention_out:windows", {19: ones(1, 4, 4)}, "each of 2 heads"),
+        ("attention_out:windows", {19: ones(2, 4, 9)}, "a square matrix"),
+        ("attention_out:windows", {20: 2}, "shift must be from 0 to 1, not 2"),
+        ("attention_out:windows", {21: 1}, "every token as a query"),
+        ("attention_out", {13: None, 14: None}, "a norm each, or neither"),
+        ("attention_out:windows", dict.fromkeys([10, 11, 13, 14], ones(4)), "no norms of q and k"),
+        ("mlp_out", {7: True}, "bias of w1 has 9 elements, but the slice has 18"),
+        ("mlp_out", {8: [ones(8, 9)] * 2}, "1 sizes need one w2 or one each, not 2"),
+        ("mlp_out", {8: [ones(8, 4), ones(8, 9)], **TWO_SIZES}, "every w2 must have a bias"),
+        ("mlp_out", {8: [ones(8, 3), ones(8, 9)], 9: [], **TWO_SIZES}, r"the slice is \[8, 4\]"),
         ("attend_out", {3: 3}, "head_dim 3 does not divide"),
         ("attend_out", {2: ones(2, 4, 8)}, r"v must have shape \[2, 3, 8\]"),
         ("attend_out", {1: ones(2, 0, 8), 2: ones(2, 0, 8)}, "number of keys"),

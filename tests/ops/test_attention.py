@@ -3,7 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.ops.cases import AttentionCase
+from tests.ops.cases import AttendCase, AttentionCase, WindowCase
 from tests.reference import assert_same_bits
 
 LAYOUTS = ["prepared", "plain", "misaligned"]
@@ -86,6 +86,32 @@ def test_an_image_does_not_depend_on_the_others(target, tokens):
     (whole,) = case.run()
     assert_same_bits(case.run(images=slice(31, 32))[0], whole[31:32])
     assert whole[30].isnan().all()
+
+
+@pytest.mark.parametrize(("tokens", "head_dim"), [(17, 7), (17, 64), ((3, 3), 20)])
+@pytest.mark.parametrize(("qk_norm", "refit"), [(True, False), (False, True)])
+def test_normed_heads_and_refitted_siblings(target, tokens, head_dim, qk_norm, refit):
+    options = {
+        "qk_norm": qk_norm,
+        "refit": refit,
+        "layout": "misaligned" if head_dim == 7 else "prepared",
+    }
+    case = AttentionCase(target, 2, tokens, 54, [1, 3], head_dim, **options)
+    case.check()
+    for heads, together in zip(case.heads, case.run(), strict=True):
+        assert_same_bits(case.run([heads], images=slice(1, 2), queries=1)[0], together[1:, :1])
+
+
+def test_refitted_siblings_in_windows(target):
+    WindowCase(target, 2, 5, 3, 1, 24, [1, 2], 12, refit=True).check()
+
+
+def test_all_images_may_share_one_query(target):
+    """As in attention pooling."""
+    case = AttendCase(target, 3, 1, 17, 2, 16)
+    case.q = case.q[:1].repeat(3, 1, 1)
+    q, k, v = target.put(case.q[:1]).expand(3, -1, -1), case.input(case.k), case.input(case.v)
+    assert_same_bits(target.kernels.attend(q, k, v, 16), case.run())
 
 
 @settings(max_examples=10)

@@ -4,7 +4,8 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from s4ext.ops.operands import Layer
+from s4ext.ops.operands import ACTIVATIONS, Layer
+from tests import reference
 from tests.ops.cases import MlpCase
 from tests.reference import assert_same_bits
 
@@ -29,6 +30,36 @@ def test_each_sibling_has_the_bits_of_a_call_of_its_own(target, width):
     case = MlpCase(target, 9, width, [1, 7, 8, 63, 64, 65, 67, 100, 129, 131, 132, 189])
     for hidden, together in zip(case.hidden, case.run(), strict=True):
         assert_same_bits(case.run([hidden])[0], together)
+
+
+@pytest.mark.parametrize("layout", ["prepared", "misaligned"])
+@pytest.mark.parametrize(
+    ("activation", "gated", "refit"),
+    [
+        ("gelu", False, True),
+        ("gelu", True, False),
+        ("gelu_tanh", False, False),
+        ("quick_gelu", False, True),
+        ("silu", True, True),
+    ],
+)
+def test_other_activations_and_refitted_siblings(target, layout, activation, gated, refit):
+    options = {"activation": activation, "gated": gated, "refit": refit, "layout": layout}
+    case = MlpCase(target, 13, 54, [1, 16, 47, 72], **options)
+    case.check()
+    for hidden, together in zip(case.hidden, case.run(), strict=True):
+        assert_same_bits(case.run([hidden], rows=slice(7, 8))[0], together[7:8])
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS[1:])
+def test_activations_are_exact_to_the_rounding_of_their_type(target, activation):
+    largest = torch.finfo(target.dtype).max
+    x = target.put(torch.cat([torch.linspace(-30, 30, 301), torch.tensor([-largest, largest])]))
+    one = Layer(target.put(torch.ones(1, 1)))
+    (out,) = target.kernels.mlp(x[:, None], one, one, [1], activation=activation)
+    rounding = max(0.55 * torch.finfo(target.dtype).eps, 1e-5)
+    exact = reference.ACTIVATIONS[activation](x.double())
+    torch.testing.assert_close(out[:, 0].double(), exact, rtol=rounding, atol=1e-7)
 
 
 def test_a_broken_channel_stays_out_of_narrower_siblings(target):

@@ -19,6 +19,15 @@ def test_norm_and_mean_meet_the_tolerance(target, layout, groups, rows, width):
     )
 
 
+@pytest.mark.parametrize(("groups", "rows", "width"), [(9, 1, 54), (3, 49, 216), (2, 7, 2100)])
+def test_with_no_norm_it_is_the_plain_mean(target, groups, rows, width):
+    case = Case(target, "misaligned")
+    x = case.random(groups, rows + 1, width, shift=1.0)
+    out = target.kernels.norm(case.input(x)[:, 1:], None)
+    assert_within_tolerance(out, lambda dtype: x[:, 1:].to(dtype).mean(1), target.dtype)
+    assert_same_bits(target.kernels.norm(target.put(x[1:2, 1:]), None), out[1:2])
+
+
 def test_a_large_mean_does_not_swamp_the_variance(target):
     case = Case(target)
     x, norm = case.random(8, 1, 216, shift=100.0), case.random_norm(216)
