@@ -1,11 +1,16 @@
-"""The one YAML reader, for configs, `--set` values and AutoFormer's files."""
+"""YAML as configs, `--set` values and AutoFormer's files hold it, within limits."""
 
 from __future__ import annotations
 
+import io
+import json
+import warnings
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
-import yaml
+from ruamel.yaml import YAML, MappingNode, Node, SafeConstructor, SafeRepresenter, ScalarNode
+from ruamel.yaml.composer import MaxDepthExceededError
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from s4ext.errors import S4Error
 
@@ -15,6 +20,8 @@ MAX_VALUES = 2000
 MAX_NESTING = 20
 
 _TAG = "tag:yaml.org,2002:"
+_EXCESS = "this passes the limit of {}, with any aliases written out"
+_TOO_DEEP = _EXCESS.format(f"{MAX_NESTING} levels of nesting")
 _FIXES = {
     "'\\t'": "use spaces, not tabs",
     "'`'": "remove the Markdown fence around the settings",
@@ -22,76 +29,27 @@ _FIXES = {
 }
 
 
-class _Loader(yaml.SafeLoader):
-    """Leaves scalars as text for their reader to type. YAML 1.1 would read 010 as 8."""
-
-    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
-        first: [each for each in resolvers if each[0] in (f"{_TAG}null", f"{_TAG}merge")]
-        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
-    }
-
-    def __init__(self, contents: bytes | str) -> None:
-        super().__init__(contents)
-        # Text copied from a web page has no-break spaces, which YAML would take for letters.
-        self.buffer: str = self.buffer.replace("\N{NO-BREAK SPACE}", " ")
-        self._values = self._characters = self._nesting = 0
-
-    def fetch_flow_collection_start(self, token: Any) -> None:
-        """The scanner reads far ahead of `compose_node`, and slows with each open bracket."""
-        if self.flow_level > MAX_NESTING:
-            self._count("", self.flow_level, self.get_mark())
-        super().fetch_flow_collection_start(token)
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        event = self.peek_event()
-        if isinstance(event, yaml.AliasEvent):
-            node = super().compose_node(parent, index)
-            self._count_again(node, self._nesting, event.start_mark)
-            return node
-        self._count(getattr(event, "value", ""), self._nesting, event.start_mark)
-        self._nesting += 1
-        node = super().compose_node(parent, index)
-        self._nesting -= 1
-        return node
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(anchor)
-        lines: dict[str, int] = {}
-        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
-            if key.value in lines:
-                problem = f"{key.value} is already set on line {lines[key.value]}: keep one of them"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-            lines[key.value] = key.start_mark.line + 1
-        return node
-
-    def _count_again(self, node: Any, nesting: int, alias: Any) -> None:
-        if node.end_mark is None:
-            problem = "this alias is inside the value that it stands for"
-            raise yaml.MarkedYAMLError(problem=problem, problem_mark=alias)
-        is_scalar = isinstance(node, yaml.ScalarNode)
-        self._count(node.value if is_scalar else "", nesting, alias)
-        for entry in () if is_scalar else node.value:
-            for inner in entry if isinstance(node, yaml.MappingNode) else [entry]:
-                self._count_again(inner, nesting + 1, alias)
-
-    def _count(self, text: str, nesting: int, mark: Any) -> None:
-        self._values += 1
-        self._characters += len(text)
-        if nesting > MAX_NESTING:
-            excess = f"{MAX_NESTING} levels of nesting"
-        elif self._values > MAX_VALUES:
-            excess = f"{MAX_VALUES:,} names and values"
-        elif self._characters > MAX_BYTES:
-            excess = f"{MAX_BYTES // 1024} KiB of text"
-        else:
-            return
-        problem = f"this passes the limit of {excess}, with any aliases written out"
-        raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
+class _AsText(SafeConstructor):
+    """Leaves scalars for their reader to type: a folder may be called 007, or 2024-01-01."""
 
 
-# People write `!!float 1e-3` because other readers take 1e-3 for text.
+class _OneSettingALine(SafeRepresenter):
+    def represent_list(self, values: Any) -> Any:
+        return self.represent_sequence(f"{_TAG}seq", values, flow_style=True)
+
+
+_OneSettingALine.add_representer(list, _OneSettingALine.represent_list)
 for _kind in ("bool", "int", "float", "timestamp"):
-    _Loader.add_constructor(_TAG + _kind, _Loader.yaml_constructors[f"{_TAG}str"])
+    _AsText.add_constructor(_TAG + _kind, SafeConstructor.construct_yaml_str)
+
+
+def as_yaml(settings: dict[str, Any]) -> str:
+    yaml, text = YAML(typ="safe", pure=True), io.StringIO()
+    yaml.Representer, yaml.default_flow_style = _OneSettingALine, False
+    # In YAML 1.1's spelling, as 1.0e-05, which PyYAML too takes for a number.
+    yaml.version, yaml.sort_base_mapping_type_on_output = (1, 1), False  # type: ignore[assignment]
+    yaml.dump(settings, text)
+    return text.getvalue().partition("---\n")[2]
 
 
 def read_yaml(path: Path) -> Any:
@@ -107,18 +65,51 @@ def parse_yaml(contents: bytes | str, origin: str) -> Any:
     """Dicts, lists, text and None. Messages call the source `origin`."""
     if len(contents) > MAX_BYTES:
         raise S4Error(f"{origin} is over {MAX_BYTES // 1024} KiB, too large to be a config")
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Constructor, yaml.max_depth = _AsText, MAX_NESTING + 1
     try:
-        return yaml.load(contents, _Loader)
-    except yaml.MarkedYAMLError as error:
-        place = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        if isinstance(contents, bytes):
+            contents = contents.decode(json.detect_encoding(contents))
+        with warnings.catch_warnings(action="ignore"):
+            # Text copied from a web page has no-break spaces, which YAML would take for letters.
+            root = yaml.compose(contents.replace("\N{NO-BREAK SPACE}", " "))
+            if root:
+                _check(root, root.start_mark, [0])
+            return root and yaml.constructor.construct_document(root)
+    except MarkedYAMLError as error:
         cause = ", ".join(filter(None, [error.context, error.problem]))
+        cause = _TOO_DEEP if isinstance(error, MaxDepthExceededError) else cause
+        place = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         fixes = [fix for sign, fix in _FIXES.items() if sign in cause]
-        raise S4Error(": ".join([f"{origin}{place}", cause, *fixes[:1]])) from None
-    except yaml.reader.ReaderError as error:
+        raise S4Error(": ".join([origin + place, cause, *fixes[:1]])) from None
+    except UnicodeDecodeError as error:
         raise S4Error(
-            f"{origin} is not plain text at position {error.position} ({error.reason}): "
-            "save it as UTF-8"
+            f"{origin} is not plain text at byte {error.start}: save it as UTF-8"
         ) from None
-    except (ValueError, OverflowError) as error:
-        # PyYAML lets these through from an escape that names no character.
+    except (YAMLError, ValueError, OverflowError, TypeError, AssertionError) as error:
         raise S4Error(f"{origin} is not valid YAML: {error}") from None
+
+
+def _check(node: Node, mark: Any, sizes: list[int], *above: Node) -> None:
+    """Visits a node as often as aliases repeat it. `mark` is the last place on the way to it."""
+    sizes.append(sizes[-1] + len(node.value) * isinstance(node, ScalarNode))
+    for is_faulty, problem in (
+        (node in above, "this alias is inside the value that it stands for"),
+        (len(above) > MAX_NESTING, _TOO_DEEP),
+        (len(sizes) > MAX_VALUES + 1, _EXCESS.format(f"{MAX_VALUES:,} names and values")),
+        (sizes[-1] > MAX_BYTES, _EXCESS.format(f"{MAX_BYTES // 1024} KiB of text")),
+    ):
+        if is_faulty:
+            raise MarkedYAMLError(problem=problem, problem_mark=mark)
+    lines: dict[str, int] = {}
+    for entry in () if isinstance(node, ScalarNode) else node.value:
+        key, *value = entry if isinstance(node, MappingNode) else [entry]
+        own = max(mark, key.start_mark, key=lambda each: each.line)
+        # ruamel.yaml looks for repeated keys too, but not in a mapping with a merge.
+        if value and isinstance(key, ScalarNode):
+            if key.value in lines:
+                problem = f"{key.value} is already set on line {lines[key.value]}: keep one of them"
+                raise MarkedYAMLError(problem=problem, problem_mark=own)
+            lines[key.value] = own.line + 1
+        for inner in (key, *value):
+            _check(inner, own, sizes, *above, node)

@@ -43,9 +43,9 @@ def evaluate(
 
     from s4ext.config.schema import ScoringConfig
     from s4ext.config.subnet_file import read_subnets
-    from s4ext.config.validation import validated
     from s4ext.pipeline.saved import open_supernet
     from s4ext.pipeline.scoring_stages import evaluate_subnets
+    from s4ext.validation import validated
 
     saved, flags = open_supernet(supernet, space), {"data": data, "seed": seed, "device": device}
     defaults: dict[str, Any] = saved.settings | {"budget": {}}

@@ -61,6 +61,6 @@ def refuse_unused(overrides: list[str] | None, unused: Sequence[str], why: str) 
 
 def load_config(source: str, overrides: list[str] | None, **flags: object) -> "Config":
     from s4ext.config.schema import Config
-    from s4ext.config.validation import validated
+    from s4ext.validation import validated
 
     return validated(Config, load_settings(source, overrides, flags, {}))

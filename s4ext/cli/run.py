@@ -51,9 +51,9 @@ def run(
     With no CONFIG it runs a Fashion-MNIST demo. The same command on the same DIR resumes.
     """
     from s4ext.config.schema import Config
-    from s4ext.config.validation import validated
     from s4ext.pipeline.former_defaults import former_defaults, on_top_of
     from s4ext.pipeline.job import run_job
+    from s4ext.validation import validated
 
     folder = out.expanduser() if out else Path("runs", Path(config).stem)
     flags = {"data": data, "seed": seed, "device": device}

@@ -30,9 +30,9 @@ def search(
 ) -> None:
     """Find a saved supernet's best subnet within a budget."""
     from s4ext.config.schema import ScoringConfig
-    from s4ext.config.validation import validated
     from s4ext.pipeline.saved import open_supernet
     from s4ext.pipeline.scoring_stages import search_supernet
+    from s4ext.validation import validated
 
     saved = open_supernet(supernet, space)
     flags = {"data": data, "seed": seed, "device": device}

@@ -32,9 +32,9 @@ def train(
 ) -> None:
     """Train the supernet of a config's space, or one subnet, and save it."""
     from s4ext.config.schema import Config, TrainingConfig
-    from s4ext.config.validation import validated
     from s4ext.pipeline.saved import open_supernet
     from s4ext.pipeline.train_stage import train_anew, train_further
+    from s4ext.validation import validated
 
     _refuse_unused(overrides, is_subnet=subnet is not None, has_start=start is not None)
     flags, out = {"data": data, "seed": seed, "device": device}, out.expanduser()

@@ -1,4 +1,4 @@
-"""A config as YAML: read from a file or a preset, with `--set` overrides, and written back."""
+"""A config as YAML: read from a file or a preset, with `--set` overrides."""
 
 from __future__ import annotations
 
@@ -6,24 +6,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from s4ext.config.presets import presets
 from s4ext.errors import S4Error, did_you_mean
 from s4ext.yaml_text import MAX_NESTING, parse_yaml, read_yaml
-
-
-class _Dumper(yaml.SafeDumper):
-    """One setting a line, lists included."""
-
-
-_Dumper.add_representer(
-    list, lambda dumper, values: dumper.represent_sequence("tag:yaml.org,2002:seq", values, True)
-)
-
-
-def as_yaml(settings: dict[str, Any]) -> str:
-    return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
 def read_settings(source: str) -> dict[str, Any]:

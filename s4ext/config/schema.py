@@ -11,13 +11,11 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    TypeAdapter,
     create_model,
     field_validator,
     model_validator,
 )
 
-from s4ext.config.validation import validated
 from s4ext.errors import S4Error, check_format
 from s4ext.evaluation.scorer import METRICS
 from s4ext.families import FAMILIES, Family
@@ -25,7 +23,8 @@ from s4ext.search import direction, evolution, exploration, s3
 from s4ext.search.gradient import MAX_SAMPLES
 from s4ext.search.scoring import check_option
 from s4ext.space import Budget, SearchSpace, parse_size
-from s4ext.training.recipe import MAX_EPOCHS, Recipe, recipe_settings
+from s4ext.training.recipe import MAX_EPOCHS, Recipe
+from s4ext.validation import validated
 
 FORMAT = 1
 
@@ -174,21 +173,9 @@ class TrainingConfig(CommonConfig):
         ):
             return settings
         retrain = {"finetune": True} | retrain
-        if _typed(bool, "retrain.finetune", retrain["finetune"]):
+        if validated(Retraining, {"finetune": retrain["finetune"]}).finetune:
             retrain = {"lr": _FINE_TUNING_LR} | retrain
         return settings | {"train": {"lr": _FINE_TUNING_LR} | train, "retrain": retrain}
-
-    @field_validator("train", "retrain", mode="before")
-    @classmethod
-    def _expand_recipe(cls, section: Any) -> Any:
-        if not isinstance(section, dict | None):
-            return section
-        overrides = dict(section or {})
-        # A recipe's learning rate and warm-up may follow these, so they are needed as numbers.
-        for name in ("batch_size", "epochs"):
-            if isinstance(overrides.get(name), str | float):
-                overrides[name] = _typed(int, name, overrides[name])
-        return recipe_settings(overrides.pop("recipe", "default"), overrides)
 
 
 class Config(ScoringConfig, TrainingConfig):
@@ -239,11 +226,3 @@ class Config(ScoringConfig, TrainingConfig):
         if self.pretrained:
             return f"That {option} is {self.pretrained}'s own"
         return f"That {option} is the default, which family.{option} changes"
-
-
-def _typed(kind: type, name: str, value: Any) -> Any:
-    try:
-        return TypeAdapter(kind).validate_python(value)
-    except ValueError:
-        expected = "true or false" if kind is bool else "a whole number"
-        raise S4Error(f"{name} must be {expected}, not {value!r}") from None

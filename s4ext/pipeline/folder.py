@@ -12,7 +12,6 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 import s4ext
-from s4ext.config.reading import as_yaml
 from s4ext.data import Data
 from s4ext.data.statistics import data_digest
 from s4ext.errors import S4Error
@@ -21,6 +20,7 @@ from s4ext.pipeline.journal import Record, read_header, write_header
 from s4ext.pipeline.migration import store_seen
 from s4ext.ranks import Ranks
 from s4ext.writing import UNFINISHED, remove_unfinished
+from s4ext.yaml_text import as_yaml
 
 _STRAYS = {files.LOCK, ".DS_Store", "Thumbs.db", "lost+found"}
 # The data may move, and one GPU may stand in for another. Their content and type are compared.

@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from s4ext.config.reading import as_yaml
 from s4ext.config.schema import Config, EvaluateConfig, ExploreConfig, TrainingConfig
 from s4ext.config.subnet_file import read_one_subnet
 from s4ext.data import Data
@@ -25,6 +24,7 @@ from s4ext.pretrained.heads import with_classes
 from s4ext.seeding import derive_seed, seeded
 from s4ext.space import SearchSpace
 from s4ext.supernet import Model, Supernet
+from s4ext.yaml_text import as_yaml
 
 FORMAT = 1
 

@@ -6,7 +6,7 @@ import pytest
 import s4ext
 from s4ext.cli.options import load_config
 from s4ext.config.schema import Config
-from s4ext.config.validation import setting_names
+from s4ext.validation import setting_names
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = (ROOT / "examples/cifar10.yaml").read_text()
@@ -102,14 +102,15 @@ def test_a_recipe_fills_in_what_the_section_leaves_out(load):
         ("params: 150k", "GFLOPs: 4", "did you mean budget.macs?"),
         ("family:", 'data: "C:\\Users"\nfamily:', "backslashes in single quotes"),
         (EXAMPLE, f"```yaml\n{EXAMPLE}```", "remove the Markdown fence"),
-        ("epochs: 6", f"recipe: deit, batch_size: {10**400}", "batch_size must be a whole number"),
+        ("epochs: 6", f"recipe: deit, batch_size: {10**400}", "train.batch_size must be less than"),
         ("samples", "colour", "explore takes method, iterations"),
         ("retrain:", "train:", "line 9: train is already set on line 7"),
         ("epochs: 6", "epochs: 6, epochs: 7", "epochs is already set"),
+        ("epochs: 6", "<<: {lr: 1}, epochs: 6, epochs: 7", "epochs is already set"),
         ("150k", "150,000", "a comma inside braces splits a number"),
         ("150k", "lots", "budget.params: a size must be a number such as"),
         ("epochs: 6", "epochs:6", "a space after the colon"),
-        ("epochs: 6", "epochs: 6.5", "train: epochs must be a whole number, not '6.5'"),
+        ("epochs: 6", "epochs: 6.5", "train.epochs must be a valid integer, not '6.5'"),
         ("epochs: 6", "lr: ", "train.lr has no value"),
         ("{epochs: 6}", "6", "train must hold 'name: value' pairs"),
         ("{epochs: 6}", "\n\tepochs: 6", "use spaces, not tabs"),

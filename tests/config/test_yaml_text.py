@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from s4ext import S4Error, SearchSpace, Subnet
 from s4ext.config.reading import overridden, read_settings
-from s4ext.yaml_text import parse_yaml
+from s4ext.yaml_text import as_yaml, parse_yaml
 from tests.pretrained.checkpoints import YAML
 
 
@@ -86,3 +86,11 @@ def test_a_repeated_key_in_an_autoformer_file_is_refused(tmp_path):
     (tmp_path / "a.yaml").write_text(f"{YAML}\nSEARCH_SPACE: {{}}")
     with pytest.raises(S4Error, match="SEARCH_SPACE is already set on line"):
         SearchSpace.from_autoformer(tmp_path / "a.yaml")
+
+
+def test_what_is_written_reads_back_here_and_in_pyyaml():
+    texts = ["007", "no", "2024-01-01", "1:30", "null", "café: " + "long words " * 20]
+    settings = {"texts": texts, "b": {"lr": 1e-5, "lists": [[1, 2], [3]], "none": None}, "a": {}}
+    written = as_yaml(settings)
+    assert yaml.safe_load(written) == settings and list(yaml.safe_load(written)) == list(settings)
+    assert parse_yaml(written, "it")["texts"] == texts and "\n  lists: [[1, 2], [3]]\n" in written

@@ -196,8 +196,8 @@ def test_a_loss_that_is_not_finite_stops_with_its_cause():
     ("settings", "message"),
     [
         ({"epoch": 3}, "did you mean epochs"),
-        ({"epochs": 0}, "epochs must be a whole number from 1 .* not 0"),
-        ({"sampling": "both"}, "single or sandwich, not 'both'"),
+        ({"epochs": 0}, "epochs must be greater than or equal to 1, not 0"),
+        ({"sampling": "both"}, "'single' or 'sandwich', not 'both'"),
         ({"recipe": "swin"}, "default or deit, not 'swin'"),
         ({"data": (coloured(2)[0], torch.tensor([0, 3]))}, "label 3 is out of range"),
         ({"data": (torch.zeros(2, 3, 9, 9), torch.tensor([0, 1]))}, r"not \[2, 3, 9, 9\]"),

@@ -1,4 +1,4 @@
-"""Validates settings with pydantic, and words its findings for whoever wrote the config."""
+"""Validates settings with pydantic, and words its findings for whoever wrote them."""
 
 from __future__ import annotations
 
@@ -6,13 +6,12 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar, get_type_hints
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from s4ext.errors import S4Error, did_you_mean
 from s4ext.space.values import shown
-from s4ext.training.recipe import Recipe
 
-ModelT = TypeVar("ModelT", bound=BaseModel)
+T = TypeVar("T")
 
 _MOST_PROBLEMS = 5
 _OTHER_NAMES = {
@@ -26,14 +25,14 @@ _OTHER_NAMES = {
 _NOT_A_SECTION = ("model_type", "dataclass_type", "dict_type")
 
 
-def validated(model: type[ModelT], settings: Mapping[str, Any]) -> ModelT:
+def validated(model: type[T], settings: Mapping[str, Any], owner: str = "a config") -> T:
     try:
-        return model.model_validate(settings)
+        return TypeAdapter(model).validate_python(settings)
     except ValidationError as error:
         known = list(setting_names(model))
         # A misspelt key also leaves the right one missing, and is the better thing to read first.
         problems = sorted(error.errors(), key=lambda problem: problem["type"] == "missing")
-        lines = [_worded(problem, known) for problem in problems[:_MOST_PROBLEMS]]
+        lines = [_worded(problem, known, owner) for problem in problems[:_MOST_PROBLEMS]]
         raise S4Error("\n".join(lines)) from None
 
 
@@ -45,18 +44,17 @@ def setting_names(section: Any, prefix: str = "") -> Iterator[str]:
     elif dataclasses.is_dataclass(section):
         hints = get_type_hints(section)
         types = {field.name: hints[field.name] for field in dataclasses.fields(section)}
-        if isinstance(section, type) and issubclass(section, Recipe):
-            types["recipe"] = str
+        types |= dict.fromkeys(getattr(section, "ALSO_TAKES", ()))
     for name, inner in types.items():
         yield prefix + name
         yield from setting_names(inner, f"{prefix}{name}.")
 
 
-def _worded(problem: Mapping[str, Any], known: list[str]) -> str:
+def _worded(problem: Mapping[str, Any], known: list[str], owner: str) -> str:
     path = [part for part in problem["loc"] if isinstance(part, str)]
     key, kind, given = ".".join(path), problem["type"], shown(problem["input"])
     if kind in ("extra_forbidden", "unexpected_keyword_argument"):
-        return f"{key} is not a setting: {_suggestion('.'.join(path[:-1]), path[-1], known)}"
+        return f"{key} is not a setting: {_suggestion('.'.join(path[:-1]), path[-1], known, owner)}"
     if kind == "missing":
         inside = _children(key, known)
         return f"{key} is missing" + (f": it takes {', '.join(inside)}" if inside else "")
@@ -74,7 +72,7 @@ def _children(section: str, known: list[str]) -> list[str]:
     return [name for parent, _, name in (key.rpartition(".") for key in known) if parent == section]
 
 
-def _suggestion(section: str, name: str, known: list[str]) -> str:
+def _suggestion(section: str, name: str, known: list[str], owner: str) -> str:
     if name.isdigit():
         return "a comma inside braces splits a number, so write 150000 or 0.5"
     if ":" in name or "=" in name:
@@ -85,5 +83,5 @@ def _suggestion(section: str, name: str, known: list[str]) -> str:
     elsewhere = [key for key in known if key.rpartition(".")[2] == meant]
     if elsewhere and meant not in siblings:
         return f"did you mean {' or '.join(elsewhere)}?"
-    listing = f"{section or 'a config'} takes {', '.join(siblings)}"
+    listing = f"{section or owner} takes {', '.join(siblings)}"
     return did_you_mean(meant, siblings, listing, prefix=section and f"{section}.")
