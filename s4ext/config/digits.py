@@ -51,7 +51,7 @@ class Scale:
     def text(self, score: float, images: int) -> str:
         if self.unit == "%":
             return percent(score, images)
-        return f"{self.factor * score:.{decimals(images) + 2}f}"
+        return f"{self.factor * score:.{decimals(images) + (2 if self.unit else 3)}f}"
 
     def gain_text(self, gain: float, error: float) -> str:
         """Down to the first digit of its standard error."""
@@ -69,4 +69,5 @@ SCALES = {
     "accuracy": Scale("accuracy", 100, "%", "accuracy points gained"),
     "balanced_accuracy": Scale("balanced accuracy", 100, "%", "balanced points gained"),
     "loss": Scale("loss", -1, "nats", "nats of loss saved"),
+    "divergence": Scale("divergence", -1, "", "divergence saved"),
 }

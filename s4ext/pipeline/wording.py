@@ -8,26 +8,23 @@ from typing import Any
 from s4ext.config.digits import SCALES, percent
 from s4ext.pipeline.files import MODEL
 
-MEASURES = {"params": "parameters", "macs": "multiply-adds"}
-STAGE_NAMES = {
+_COSTS = {"params": "parameters", "macs": "multiply-adds"}
+_STAGES = {
     "load_data": "Load the data",
     "train_supernets": "Train supernets",
     "explore": "Measure gradients",
-    "search": "Search",
-    "retrain": "Retrain",
-    "test": "Test",
 }
 ACCURACIES = {
     "test_accuracy": ("Test accuracy", "final model"),
     "inherited_test_accuracy": ("Inherited, test", "supernet's weights"),
     "inherited_accuracy": ("Inherited, validation", "best of many, so it flatters"),
 }
+NO_MODEL = (
+    "S3 moves without regard to the budget, and it ended in a space where no subnet fits, so there "
+    "is no final model. With explore.method s3-backtrack it steps back from such a space, and s4 "
+    "stays within the budget."
+)
 
-_LIMITS = {
-    "min_params": "at least {:,} parameters",
-    "params": "at most {:,} parameters",
-    "macs": "at most {:,} multiply-adds",
-}
 _STOPS = {
     "no_legal_neighbor": "no neighbouring space is allowed",
     "zero_gradient": "the score does not change along any dimension",
@@ -37,9 +34,26 @@ _STOPS = {
 }
 
 
+def cost_name(cost: str) -> str:
+    return _COSTS.get(cost, cost)
+
+
+def stage_name(stage: str) -> str:
+    return _STAGES.get(stage) or stage.replace("_", " ").capitalize()
+
+
+def number_text(number: float) -> str:
+    return f"{number:,}" if isinstance(number, int) else f"{number:,g}"
+
+
 def budget_text(budget: Mapping[str, Any]) -> str:
-    limits = [text.format(budget[name]) for name, text in _LIMITS.items() if name in budget]
-    return ", ".join(limits) or "no limit"
+    limits = [
+        f"{'at least' if name.startswith('min_') else 'at most'} {number_text(limit)} "
+        + cost_name(name.removeprefix("min_"))
+        for name, limit in budget.items()
+        if limit and name != "rule"
+    ]
+    return ", ".join(sorted(limits, key=lambda text: "at most" in text)) or "no limit"
 
 
 def values_text(values: float | Sequence[float]) -> str:
@@ -47,9 +61,34 @@ def values_text(values: float | Sequence[float]) -> str:
     return " ".join(f"{value:g}" for value in listed)
 
 
+def by_block(choices: Sequence[Any]) -> bool:
+    """Whether a dimension has a list of choices for each block."""
+    return isinstance(choices[0], Sequence)
+
+
+def choices_text(choices: Sequence[Any]) -> str:
+    if not by_block(choices):
+        return values_text(choices)
+    return f"{min(map(min, choices)):g} to {max(map(max, choices)):g} by block"
+
+
+def split_axis(axis: str) -> tuple[str, int | None]:
+    """An axis's dimension, and its block unless all blocks share it."""
+    name, _, block = axis.partition(".")
+    return name, int(block) if block else None
+
+
 def move_text(direction: Mapping[str, int]) -> str:
-    moves = [f"{name} {'up' if step > 0 else 'down'}" for name, step in direction.items() if step]
-    return ", ".join(moves)
+    moves: dict[str, list[str]] = {}
+    for axis, step in direction.items():
+        if step:
+            name, block = split_axis(axis)
+            blocks = moves.setdefault(f"{name} {'up' if step > 0 else 'down'}", [])
+            blocks += [] if block is None else [str(block)]
+    return ", ".join(
+        f"{move} in block{'s' * (len(blocks) > 1)} {' '.join(blocks)}" if blocks else move
+        for move, blocks in moves.items()
+    )
 
 
 def decision_text(iteration: Mapping[str, Any]) -> str:
@@ -57,6 +96,12 @@ def decision_text(iteration: Mapping[str, Any]) -> str:
     if iteration["direction"] is None:
         return f"stop: {_STOPS.get(iteration['stop_reason'], iteration['stop_reason'])}"
     return move_text(iteration["direction"])
+
+
+def reason_lines(iteration: Mapping[str, Any]) -> list[str]:
+    """Why the space moved or stopped. Results of s4ext 0.1 say only what it did."""
+    reason = iteration.get("reason")
+    return [reason] if reason else [decision_text(iteration), *ruled_out_lines(iteration)]
 
 
 def ruled_out_lines(iteration: Mapping[str, Any]) -> list[str]:
@@ -71,7 +116,7 @@ def scored_on_text(result: Mapping[str, Any]) -> str:
 
 def baseline_text(figures: Mapping[str, Any], class_names: Sequence[str]) -> str:
     counts = figures["images_by_class"]
-    name, images = _visible(class_names[counts.index(max(counts))]), sum(counts)
+    name, images = visible(class_names[counts.index(max(counts))]), sum(counts)
     return (
         f"Always guessing the commonest class, {name}, scores "
         f"{percent(figures['baseline'], images)}, or "
@@ -83,12 +128,12 @@ def class_rows(
     figures: Mapping[str, Any], class_names: Sequence[str]
 ) -> list[tuple[str, int, float]]:
     """The name, images and accuracy of each class that has images, the least accurate first."""
-    names = map(_visible, class_names)
+    names = map(visible, class_names)
     rows = zip(names, figures["images_by_class"], figures["accuracy_by_class"], strict=True)
     return sorted((row for row in rows if row[1]), key=lambda row: (row[2], -row[1]))
 
 
-def _visible(name: str) -> str:
+def visible(name: str) -> str:
     """A terminal would obey a control character, and a page would hide it."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], name)
 
@@ -107,8 +152,16 @@ def weights_text(best: Mapping[str, Any], metric: str) -> str:
     )
 
 
-def network_name(weights: str) -> str:
-    """From the network's file in a run's folder."""
+def delivered_text(name: str) -> str:
+    """Which of a shrink's models the user gets."""
+    if name == "searched":
+        return "The delivered model is the searched one: no baseline beat it on validation images."
+    return f"The delivered model is a baseline, the {name}: it won on validation images."
+
+
+def network_name(training: Mapping[str, Any]) -> str:
+    """Of one entry of a result's "training"."""
+    weights = training["weights"]
     return "the final model" if weights == MODEL else f"supernet {weights.split('/')[1]}"
 
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import io
 import re
-from collections.abc import Sequence
-from functools import singledispatch
 from typing import Any
 
 from markupsafe import Markup
@@ -15,8 +13,7 @@ from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
-from s4ext.pipeline.wording import MEASURES
-from s4ext.report import plots
+from s4ext.report.plots import Plot, Series
 
 COLORS = {
     "ink": "#1c2430",
@@ -26,8 +23,11 @@ COLORS = {
     "faint": "#a9b2bf",
     "accent": "#c2185b",
     "budget": "#a85400",
+    "green": "#1a8a72",
+    "violet": "#8a55c0",
+    "gold": "#c98a00",
+    "sky": "#2aa5cf",
 }
-_SERIES = ("#2563a8", "#1a8a72", "#8a55c0", "#c98a00", "#566172", "#2aa5cf")
 
 # In points, which the page shows as at least a pixel each.
 _WIDTH = 300
@@ -43,7 +43,7 @@ _STYLE = {
     "axes.spines.right": False,
     "axes.axisbelow": True,
     "axes.formatter.useoffset": False,
-    "axes.titlesize": 12,
+    "axes.ymargin": 0.1,
     "lines.markeredgewidth": 0,
     "grid.color": COLORS["rule"],
     "xtick.color": COLORS["faint"],
@@ -51,6 +51,14 @@ _STYLE = {
     "ytick.labelcolor": COLORS["muted"],
     "ytick.major.size": 0,
 }
+_MARKS: dict[str, dict[str, Any]] = {
+    "dot": {"marker": "o", "linestyle": "", "markersize": 3.5, "alpha": 0.8},
+    "ring": {"marker": "o", "linestyle": "", "markersize": 11, "mfc": "none", "mew": 1.4},
+    "diamond": {"marker": "D", "linestyle": "", "markersize": 7, "mec": "white", "mew": 1},
+    "line": {"marker": "o", "markersize": 3, "linewidth": 1.4},
+    "steps": {"marker": "o", "markersize": 4, "linewidth": 1.3, "drawstyle": "steps-post"},
+}
+_SIZES = EngFormatter(sep="")
 _NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
 _BACKING = {"facecolor": "white", "edgecolor": "none", "alpha": 0.85, "pad": 1}
 _OPENING = Markup(
@@ -60,7 +68,7 @@ _OPENING = Markup(
 )
 
 
-def svg(plot: plots.Plot) -> Markup:
+def svg(plot: Plot) -> Markup:
     """The same text for the same plot, whatever the caller's own matplotlib settings are."""
     # The salt keeps the plots of one page from sharing ids.
     with style.context(["default", _STYLE, {"svg.hashsalt": plot.name}]):
@@ -73,162 +81,46 @@ def svg(plot: plots.Plot) -> Markup:
     return opening + Markup(body.rstrip())
 
 
-def series_color(index: int) -> str:
-    return _SERIES[index % len(_SERIES)]
-
-
-@singledispatch
-def _draw(plot: plots.Plot) -> Figure:
-    raise TypeError(f"cannot draw a {type(plot).__name__}")
-
-
-@_draw.register
-def _path(plot: plots.PathPlot) -> Figure:
-    rows, row_height = -(-len(plot.choices) // 2), 128
-    figure = _figure(rows * row_height + 16)
-    for index, (name, spaces) in enumerate(plot.choices.items()):
-        row, column = divmod(index, 2)
-        axes = _axes(figure, 36 + 150 * column, 38 + (rows - 1 - row) * row_height, 106, 84)
-        numbers = range(1, len(spaces) + 1)
-        lowest, highest = [own[0] for own in spaces], [own[-1] for own in spaces]
-        axes.fill_between(numbers, lowest, highest, color=COLORS["data"], alpha=0.12, linewidth=0)
-        choices = [(n, value) for n, own in zip(numbers, spaces, strict=True) for value in own]
-        _dots(axes, choices, COLORS["data"], 4.5)
-        if plot.searched:
-            _rings(axes, [(plot.searched, value) for value in plot.found.get(name, [])])
-        axes.set_title(name, loc="left", y=1, pad=4)
-        axes.set_xlim(0.6, len(spaces) + 0.4)
-        axes.margins(y=0.12)
-        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
-        ticks = _spread(sorted({value for _, value in choices}), most=5)
-        axes.set_yticks(ticks, [f"{value:g}" for value in ticks])
-        if index + 2 >= len(plot.choices):
-            axes.set_xlabel("Space", labelpad=1)
+def _draw(plot: Plot) -> Figure:
+    # Placed by hand, in points: a layout engine would draw every plot twice.
+    left = min(10 + 7 * max(map(len, plot.y.names)), _WIDTH / 2) if plot.y.names else 60
+    height = plot.height + 60
+    figure = Figure(figsize=(_WIDTH / 72, height / 72), dpi=72)
+    axes = figure.add_axes((left / _WIDTH, 40 / height, 0.95 - left / _WIDTH, plot.height / height))
+    for series in plot.series:
+        if series.points:
+            _series(axes, series, sideways=bool(plot.y.names))
+    axes.set(xlabel=plot.x.label, ylabel=plot.y.label, xlim=plot.x.span, ylim=plot.y.span)
+    for drawn, axis, most in [(axes.xaxis, plot.x, 5), (axes.yaxis, plot.y, plot.height // 26)]:
+        steps = [1, 2, 2.5, 5, 10] if axis.kind == "cost" else [1, 2, 5, 10]
+        is_whole = axis.kind != "real"
+        drawn.set_major_locator(MaxNLocator(most + 1, steps=steps, integer=is_whole, min_n_ticks=1))
+        if axis.kind == "cost":
+            drawn.set_major_formatter(_SIZES)
+    if names := plot.y.names:
+        axes.set_yticks(range(len(names)), names, color=COLORS["ink"])
+        axes.set_ylim(len(names) - 0.5, -0.5)
+    axes.grid(axis="x" if names else "y")
+    for limit, words, at_top in zip(
+        plot.x.limits, ("at least", "budget"), (False, True), strict=True
+    ):
+        if limit:
+            _limit(axes, limit, f"{words} {_SIZES(float(f'{limit:.4g}'))}", at_top)
     return figure
 
 
-@_draw.register
-def _gradient(plot: plots.GradientPlot) -> Figure:
-    height = 26 * len(plot.gains)
-    figure = _figure(height + 44)
-    axes = _axes(figure, 78, 40, 210, height)
-    rows = range(len(plot.gains))
-    axes.barh(
-        rows,
-        list(plot.gains.values()),
-        height=0.62,
-        xerr=list(plot.errors.values()),
-        color=[COLORS["budget" if name in plot.overruled else "data"] for name in plot.gains],
-        alpha=0.55,
-        error_kw={"ecolor": COLORS["ink"], "elinewidth": 1.2, "capsize": 3, "capthick": 1.2},
-    )
-    axes.axvline(0, color=COLORS["muted"], linewidth=0.8)
-    axes.set_yticks(rows, list(plot.gains), color=COLORS["ink"])
-    axes.set(xlim=plot.span, ylim=(len(rows) - 0.5, -0.5), xlabel=plot.label)
-    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-    axes.spines["left"].set_visible(False)
-    axes.grid(axis="x")
-    return figure
+def _series(axes: Axes, series: Series, sideways: bool) -> None:
+    (x, y), color = zip(*series.points, strict=True), COLORS[series.color]
+    errors = {"ecolor": COLORS["ink"], "elinewidth": 1}
+    if series.mark != "bar":
+        axes.plot(x, y, color=color, **_MARKS[series.mark])
+    elif sideways:
+        axes.barh(y, x, 0.62, xerr=series.errors, color=color, alpha=0.7, error_kw=errors)
+    else:
+        axes.bar(x, y, yerr=series.errors, color=color, alpha=0.7, error_kw=errors)
 
 
-@_draw.register
-def _survey(plot: plots.SurveyPlot) -> Figure:
-    figure, axes = _against_size(plot.axis, plot.label)
-    _dots(axes, plot.outside, COLORS["faint"], 3.5, alpha=0.7)
-    _dots(axes, plot.within, COLORS["data"], 3.5, alpha=0.6)
-    mean = plot.mean[1]
-    axes.axhline(mean, color=COLORS["accent"], linewidth=1)
-    axes.plot(*plot.mean, "D", color=COLORS["accent"], markersize=8, mec="white", mew=1)
-    axes.set_ylim(plot.span)
-    return figure
-
-
-@_draw.register
-def _front(plot: plots.FrontPlot) -> Figure:
-    figure, axes = _against_size(plot.axis, plot.label)
-    _dots(axes, plot.candidates, COLORS["faint"], 3.5)
-    axes.plot(
-        *zip(*plot.front, strict=True),
-        "o-",
-        drawstyle="steps-post",
-        color=COLORS["data"],
-        markersize=4,
-        linewidth=1.3,
-    )
-    _rings(axes, [plot.winner])
-    axes.margins(y=0.16)
-    is_right = plot.winner[0] > sum(plot.axis.span) / 2
-    axes.annotate(
-        "model found",
-        plot.winner,
-        (-8 if is_right else 8, 8),
-        textcoords="offset points",
-        horizontalalignment="right" if is_right else "left",
-        color=COLORS["accent"],
-        bbox=_BACKING,
-    )
-    return figure
-
-
-@_draw.register
-def _loss(plot: plots.LossPlot) -> Figure:
-    figure = _figure(200)
-    axes = _axes(figure, 60, 40, 226, 152)
-    for index, training in enumerate(plot.trainings):
-        done = len(training.losses)
-        axes.plot(
-            range(1, done + 1),
-            training.losses,
-            color=series_color(index),
-            linestyle="-" if training.done else "--",
-            marker="o" if done <= 30 else "",
-            markersize=3.5,
-            linewidth=1.4,
-        )
-    epochs = max(training.epochs for training in plot.trainings)
-    axes.set(xlim=(1 - 0.04 * epochs, 1.04 * epochs), xlabel="Epoch", ylabel="Training loss")
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
-    axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
-    axes.grid(axis="y")
-    return figure
-
-
-def _spread(values: list[float], most: int) -> list[float]:
-    """Those of the ascending values that leave room for each other's labels."""
-    kept = values[:1]
-    for value in values[1:]:
-        if (value - kept[-1]) * (most - 1) >= values[-1] - values[0]:
-            kept.append(value)
-    return kept
-
-
-def _figure(height: float) -> Figure:
-    return Figure(figsize=(_WIDTH / 72, height / 72), dpi=72)
-
-
-def _axes(figure: Figure, left: float, bottom: float, width: float, height: float) -> Axes:
-    """Placed by hand, in points: a layout engine would draw every plot twice."""
-    across, up = figure.bbox.size
-    return figure.add_axes((left / across, bottom / up, width / across, height / up))
-
-
-def _against_size(axis: plots.SizeAxis, label: str) -> tuple[Figure, Axes]:
-    figure = _figure(240)
-    axes = _axes(figure, 60, 40, 224, 180)
-    axes.set(xlim=axis.span, xlabel=MEASURES[axis.measure].capitalize(), ylabel=label)
-    sizes = EngFormatter(sep="")
-    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 2.5, 5, 10]))
-    axes.xaxis.set_major_formatter(sizes)
-    axes.yaxis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10]))
-    axes.grid(axis="y")
-    if axis.upper:
-        _limit(axes, axis.upper, f"budget {sizes(axis.upper)}", at_top=True)
-    if axis.lower:
-        _limit(axes, axis.lower, f"at least {sizes(axis.lower)}", at_top=False)
-    return figure, axes
-
-
-def _limit(axes: Axes, size: int, label: str, at_top: bool) -> None:
+def _limit(axes: Axes, size: float, label: str, at_top: bool) -> None:
     """A line with its label. One that is off the axis gets the label alone, with an arrow."""
     low, high = axes.get_xlim()
     place = (size - low) / (high - low)
@@ -246,12 +138,3 @@ def _limit(axes: Axes, size: int, label: str, at_top: bool) -> None:
         color=COLORS["budget"],
         bbox=_BACKING,
     )
-
-
-def _dots(axes: Axes, points: Sequence[plots.Point], color: str, size: float, **more: Any) -> None:
-    x, y = [point[0] for point in points], [point[1] for point in points]
-    axes.plot(x, y, "o", color=color, markersize=size, **more)
-
-
-def _rings(axes: Axes, points: Sequence[plots.Point]) -> None:
-    _dots(axes, points, COLORS["accent"], 10, markerfacecolor="none", markeredgewidth=1.6)

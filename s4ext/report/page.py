@@ -2,41 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import json
+import shlex
 from functools import cache
-from typing import Any
+from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from s4ext.config import digits
 from s4ext.pipeline import wording
-from s4ext.report import architecture, drawing, moves, plots, progress
-from s4ext.report.state import RunState
-
-_FAMILIES = {
-    "vit": "ViT",
-    "swin": "Swin Transformer",
-    "shunted": "Shunted Transformer",
-    "ladder": "ladder-side decoder",
-}
+from s4ext.pipeline.files import MODEL
+from s4ext.report import drawing, plots, tables
+from s4ext.report.record import Run
 
 
-def render(run: RunState) -> str:
-    spaces, best, family = moves.path(run), run.best, run.config["family"]["name"]
-    return _template().render(
-        run=run,
-        family=_FAMILIES.get(family, family),
-        steps=None if run.finished else progress.steps(run),
-        blocks=best and architecture.blocks(run, best),
-        loading=best and architecture.loading_lines(run, best),
-        spaces=spaces,
-        ending=moves.ending(run, spaces),
-        path_plot=plots.path_plot(run, spaces) if len(spaces) > 1 else None,
-        gradient_plots=plots.gradient_plots(run),
-        survey_plots=plots.survey_plots(run),
-        front_plots=plots.front_plots(run),
-        loss_plots=plots.loss_plots(run),
-    )
+def render(run: Run) -> str:
+    has_model = (run.folder / MODEL).exists()
+    return _template().render(run=run, has_model=has_model, usage=_usage(run, has_model))
+
+
+def _usage(run: Run, has_model: bool) -> tuple[str, str] | None:
+    """The Python that loads the model and the command that exports it.
+
+    While there is no final model, they take the subnet with its inherited weights.
+    """
+    if has_model:
+        loading, source = f"model = s4ext.load_model({str(run.folder)!r})", [str(run.folder)]
+    elif run.best and run.search and run.search.get("weights"):
+        supernet, subnet = str(run.folder / Path(run.search["weights"]).parent), run.best["subnet"]
+        loading = (
+            f"supernet = s4ext.Supernet.load({supernet!r})\n"
+            f"subnet = s4ext.Subnet({', '.join(f'{k}={v}' for k, v in subnet.items())})\n"
+            "model = supernet.extract(subnet).eval()"
+        )
+        source = [supernet, "--subnet", json.dumps(subnet)]
+    else:
+        return None
+    return f"import s4ext\n\n{loading}", shlex.join(["s4ext", "export", *source])
 
 
 @cache
@@ -49,33 +51,16 @@ def _template() -> Template:
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
-    environment.globals |= {
-        "wording": wording,
-        "digits": digits,
-        "moves": moves,
-        "counted": wording.counted,
-        "colors": drawing.COLORS,
-        "series_color": drawing.series_color,
-        "most_points": plots.MOST_POINTS,
-    }
+    modules = {"wording": wording, "digits": digits, "plots": plots, "tables": tables}
+    environment.globals |= modules | {"counted": wording.counted, "colors": drawing.COLORS}
     environment.filters |= {
         "svg": drawing.svg,
-        "count": "{:,}".format,
+        "number": wording.number_text,
         "percent": lambda share, places: f"{share:.{places}%}",
-        "signed": lambda text: text.replace("-", "\N{MINUS SIGN}"),
-        "share": _share,
         "duration": _duration,
-        "setting": _setting,
-        "values": wording.values_text,
+        "json": lambda value: json.dumps(value, ensure_ascii=False),
     }
     return environment.get_template("report.html")
-
-
-def _share(share: float) -> str:
-    """In whole percent, but "none" and "all" only where they are exact."""
-    if share in (0, 1):
-        return "all" if share else "none"
-    return "<1%" if share < 0.01 else ">99%" if share > 0.99 else f"{share:.0%}"
 
 
 def _duration(seconds: float) -> str:
@@ -86,13 +71,3 @@ def _duration(seconds: float) -> str:
         return f"{minutes} min {rest} s"
     hours, rest = divmod(round(seconds / 60), 60)
     return f"{hours:,} h {rest} min"
-
-
-def _setting(value: Any) -> str:
-    """Much as a config spells it."""
-    if isinstance(value, Mapping):
-        pairs = (f"{key}: {_setting(own)}" for key, own in value.items() if own is not None)
-        return "{" + ", ".join(pairs) + "}"
-    if isinstance(value, list):
-        return f"[{', '.join(map(_setting, value))}]"
-    return str(value).lower() if isinstance(value, bool) else str(value)

@@ -2,249 +2,266 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import compress
 from statistics import fmean
+from typing import Literal
 
-from s4ext.pipeline import files
+from s4ext.pipeline.files import MODEL
 from s4ext.pipeline.journal import Record
-from s4ext.pipeline.wording import MEASURES, counted, network_name, values_text
-from s4ext.report.moves import Space
-from s4ext.report.state import RunState, Training
+from s4ext.pipeline.wording import (
+    by_block,
+    choices_text,
+    cost_name,
+    counted,
+    network_name,
+    number_text,
+    split_axis,
+)
+from s4ext.report import tables
+from s4ext.report.record import Run
 from s4ext.search.pareto import pareto_front
 
 Point = tuple[float, float]
-Span = tuple[float, float]
 
 # More would only make the file large. Means and fronts cover every subnet.
 MOST_POINTS = 2000
 # A limit this many times past the subnets' sizes would squeeze them into a line.
 _FARTHEST_LIMIT = 3
+_LINES = ("data", "green", "violet", "gold", "muted", "sky")
+_COMPARED = {"original": "ink", "first blocks": "gold", "even cut": "green"}
+
+
+@dataclass(frozen=True)
+class Series:
+    mark: Literal["dot", "ring", "diamond", "line", "steps", "bar"]
+    color: str
+    label: str
+    points: Sequence[Point]
+    errors: Sequence[float] | None = None
+
+
+@dataclass(frozen=True)
+class Axis:
+    label: str
+    kind: Literal["real", "whole", "cost"] = "real"
+    span: tuple[float, float] | None = None
+    names: Sequence[str] = ()
+    """Of the places 0, 1 and so on, if they are not numbers."""
+    limits: tuple[float | None, float | None] = (None, None)
+    """The budget's least and most, which may lie outside the span."""
 
 
 @dataclass(frozen=True)
 class Plot:
     name: str
     description: str
+    x: Axis
+    y: Axis
+    series: Sequence[Series]
+    height: int = 180
+    """Of the area inside the axes, in points."""
 
 
-@dataclass(frozen=True)
-class PathPlot(Plot):
-    choices: dict[str, list[list[float]]]
-    """For each dimension, each space's choices."""
-    searched: int | None
-    found: dict[str, list[float]]
-    """The values that the winner uses."""
+def paths(run: Run) -> Iterator[Plot]:
+    """Each dimension that has moved: across the spaces, or across the blocks if they differ."""
+    spaces, found = run.spaces, run.best["subnet"] if run.best else {}
+    for name, first in spaces[0].choices.items():
+        choices, used = [space.choices[name] for space in spaces], found.get(name, [])
+        if all(own == first for own in choices):
+            continue
+        if by_block(first):
+            x, rings = "Block", list(enumerate(used))
+            series = [
+                Series(
+                    "dot", color, label, [(b + shift, v) for b, vs in enumerate(own) for v in vs]
+                )
+                for color, label, own, shift in [
+                    ("faint", "first space", first, -0.2),
+                    ("data", "last space", choices[-1], 0),
+                ]
+            ]
+        else:
+            x, values = "Space", sorted(set(used)) if isinstance(used, list) else [used]
+            rings = [(n, v) for n, space in enumerate(spaces, 1) if space.searched for v in values]
+            dots = [(n, value) for n, own in enumerate(choices, 1) for value in own]
+            series = [Series("dot", "data", "a choice", dots)]
+        yield Plot(
+            f"path-{name}",
+            f"{name} began at {choices_text(first)} and is at {choices_text(choices[-1])}.",
+            Axis(x, "whole"),
+            Axis(name, "whole" if all(v % 1 == 0 for _, v in series[0].points) else "real"),
+            [*series, Series("ring", "accent", "the model found", rings)],
+            height=110,
+        )
 
 
-@dataclass(frozen=True)
-class GradientPlot(Plot):
-    gains: dict[str, float]
-    errors: dict[str, float]
-    overruled: set[str]
-    """The dimensions that the budget kept from moving as the gradient would have them."""
-    span: Span
-    label: str
+def gradients(run: Run, number: int) -> Iterator[Plot]:
+    """One plot of the shared axes, and one across the blocks for each other dimension."""
+    iteration, factor = run.iterations[number - 1], abs(run.scale.factor)
+    groups = defaultdict[str, list[str]](list)
+    for axis in iteration["gradient"]:
+        name, block = split_axis(axis)
+        groups["" if block is None else name].append(axis)
+    taken, wanted = iteration["direction"] or {}, iteration["preferred"] or {}
+    for name, axes in groups.items():
+        ends = [
+            factor * (each["gradient"][axis] + sign * each["standard_error"][axis])
+            for each in run.iterations
+            for axis in each["gradient"].keys() & axes
+            for sign in (-1, 1)
+        ]
+        series = []
+        for color, label, as_wanted in [("data", "", True), ("budget", "not as wanted", False)]:
+            own = [a for a in axes if (wanted.get(a, 0) == taken.get(a, 0)) == as_wanted]
+            places = [split_axis(a)[1] or 0 if name else axes.index(a) for a in own]
+            gains = [factor * iteration["gradient"][axis] for axis in own]
+            points = zip(*((places, gains) if name else (gains, places)), strict=True)
+            errors = [factor * iteration["standard_error"][axis] for axis in own]
+            series.append(Series("bar", color, label, list(points), errors))
+        label, span = f"{run.scale.gain.capitalize()} a step", _padded([0, *ends])
+        listed = ", ".join(f"{axis} {tables.gain_text(run, iteration, axis)}" for axis in axes)
+        text = f"{label} in space {number}: {listed}."
+        if name:
+            x, y = Axis(f"{name} by block", "whole"), Axis("Gain a step", span=span)
+            yield Plot(f"gradient-{number}-{name}", text, x, y, series, 110)
+        else:
+            x, y = Axis(label, span=span), Axis("", names=axes)
+            yield Plot(f"gradient-{number}", text, x, y, series, 26 * len(axes))
 
 
-@dataclass(frozen=True)
-class SizeAxis:
-    measure: str
-    span: Span
-    lower: int | None
-    upper: int | None
-    """The budget's limits, which may lie outside the span."""
+def surveys(run: Run) -> Iterator[Plot]:
+    """One for each iteration, on the same axes."""
+    taken = [iteration["survey"] for iteration in run.iterations if iteration["survey"]]
+    scale, cost = run.scale, "params" if "params" in run.limited else (*run.limited, "params")[0]
+    for number, survey in enumerate(taken, 1):
+        points = [
+            (x, scale.factor * y) for x, y in zip(survey[cost], survey["scores"], strict=True)
+        ]
+        shown = list(zip(points, _fits(run, survey), strict=True))[:MOST_POINTS]
+        span = _padded(scale.factor * score for each in taken for score in each["scores"])
+        mean = fmean(survey[cost]), scale.factor * survey["mean"]
+        yield Plot(
+            f"survey-{number}",
+            f"Space {number}: {counted(len(points), 'subnet')}, with a mean {scale.name} of "
+            f"{scale.text(survey['mean'], survey['images'])}.",
+            _cost_axis(run, cost, (size for each in taken for size in each[cost])),
+            Axis(_label(run, "Inherited {}"), span=span),
+            [
+                Series("dot", "faint", "over budget", [point for point, fit in shown if not fit]),
+                Series("dot", "data", "within it", [point for point, fit in shown if fit]),
+                Series("diamond", "accent", "mean", [mean]),
+            ],
+        )
 
 
-@dataclass(frozen=True)
-class SurveyPlot(Plot):
-    axis: SizeAxis
-    span: Span
-    within: list[Point]
-    outside: list[Point]
-    mean: Point
-    fitting: list[float]
-    """The scores, as results hold them, of all that are within the budget."""
-    label: str
+def fronts(run: Run) -> Iterator[Plot]:
+    """The search's candidates by parameters, and by each other cost that the budget limits."""
+    assert run.search
+    history, winner, scale = run.search["history"], run.search["pareto"][-1], run.scale
+    for cost in dict.fromkeys(["params", *run.limited]):
+        by_size = sorted(history, key=lambda each: (each[cost], -each["score"]))
+        points, front, found = (
+            [(each[cost], scale.factor * each["score"]) for each in own]
+            for own in (history, pareto_front(by_size, lambda each: each["score"]), [winner])
+        )
+        yield Plot(
+            f"front-{cost}",
+            f"Inherited {scale.name} against {cost_name(cost)} for "
+            f"{counted(len(points), 'candidate')}, with {len(front)} on the Pareto front. The best "
+            f"scores {scale.text(winner['score'], run.images['val'])} at "
+            f"{number_text(winner[cost])} {cost_name(cost)}.",
+            _cost_axis(run, cost, (x for x, _ in points)),
+            Axis(_label(run, "Inherited {}")),
+            [
+                Series("dot", "faint", "a candidate", points[:: -(-len(points) // MOST_POINTS)]),
+                Series("steps", "data", "the front", front),
+                Series("ring", "accent", "the best", found),
+            ],
+        )
 
 
-@dataclass(frozen=True)
-class FrontPlot(Plot):
-    axis: SizeAxis
-    candidates: list[Point]
-    front: list[Point]
-    winner: Point
-    label: str
+def trainings(run: Run) -> Iterator[Plot]:
+    """The supernets' losses, then the final model's on its own: its schedule is another."""
+    supernets = [each for each in run.training if each["weights"] != MODEL]
+    final = [each for each in run.training if each["weights"] == MODEL]
+    for name, networks, curve, label, factor in [
+        ("loss-supernets", supernets, "loss", "Training loss", 1),
+        ("loss-model", final, "loss", "Training loss", 1),
+        ("validation", final, "validation", "Validation accuracy, %", 100),
+    ]:
+        series = [
+            Series("line", _LINES[index % len(_LINES)], network_name(each), points)
+            for index, each in enumerate(networks)
+            for values in [enumerate(each.get(curve) or [], 1)]
+            if (points := [(epoch, factor * y) for epoch, y in values if y is not None])
+        ]
+        if series:
+            ends = "; ".join(f"{each.label} ends at {each.points[-1][1]:.4g}" for each in series)
+            epochs = max(each.get("epochs") or len(each["loss"]) for each in networks)
+            x = Axis("Epoch", "whole", _padded([1, epochs]))
+            yield Plot(name, f"{label}: {ends}.", x, Axis(label), series, 150)
 
 
-@dataclass(frozen=True)
-class LossPlot(Plot):
-    trainings: list[Training]
+def sizes(run: Run) -> Iterator[Plot]:
+    """A shrink's models and its curve, all on the validation images."""
+    assert run.original and run.delivered
+    has_labels = run.original["validation"].get("accuracy") is not None
+    figure, factor = ("accuracy", 100) if has_labels else ("divergence", 1)
+    label = "Validation accuracy, %" if has_labels else "Validation divergence"
+    for cost in filter(run.original.__contains__, run.limited or ["params"]):
+        curve = sorted((each[cost], factor * each[figure]) for each in run.curve)
+        at = {e["name"]: (e[cost], factor * e["validation"][figure]) for e in run.comparison}
+        listed = "; ".join(f"{name} {y:.3g} at {number_text(x)}" for name, (x, y) in at.items())
+        yield Plot(
+            f"size-{cost}",
+            f"{label} against {cost_name(cost)}: {listed}.",
+            _cost_axis(run, cost, (x for x, _ in [*curve, *at.values()])),
+            Axis(label),
+            [
+                Series("line", "faint", "other sizes", curve),
+                *(Series("diamond", _COMPARED.get(n, "data"), n, [own]) for n, own in at.items()),
+                Series("ring", "accent", "delivered", [at[run.delivered["name"]]]),
+            ],
+        )
 
 
-def path_plot(run: RunState, spaces: list[Space]) -> PathPlot:
-    choices = {name: [space.choices[name] for space in spaces] for name in run.reached}
-    used = run.best.subnet if run.best else {}
-    changes = (
-        f"{name} began at {values_text(own[0])} and is at {values_text(own[-1])}"
-        for name, own in choices.items()
-    )
-    return PathPlot(
-        "path",
-        f"Each dimension's choices in {counted(len(spaces), 'space')}: {'; '.join(changes)}.",
-        choices,
-        next((space.number for space in spaces if space.searched), None),
-        {name: sorted(set(v)) if isinstance(v, list) else [v] for name, v in used.items()},
-    )
+def kept(run: Run) -> Iterator[Plot]:
+    for name, pairs in tables.kept_values(run).items():
+        own, whole = zip(*pairs, strict=True)
+        series = [
+            Series("bar", "faint", "the original", list(enumerate(whole))),
+            Series("bar", "data", "kept", list(enumerate(own))),
+        ]
+        text = f"{name}: {sum(own):,g} of {sum(whole):,g} are kept."
+        yield Plot(f"kept-{name}", text, Axis("Block", "whole"), Axis(name, "whole"), series, 130)
 
 
-def gradient_plots(run: RunState) -> list[GradientPlot]:
-    """One for each iteration, on one scale."""
-    scale, factor = run.scale, abs(run.scale.factor)
-    ends = [
-        factor * (gain + sign * iteration["standard_error"][name])
-        for iteration in run.iterations
-        for name, gain in iteration["gradient"].items()
-        for sign in (-1, 1)
+def _label(run: Run, words: str) -> str:
+    return ", ".join(filter(None, [words.format(run.scale.name), run.scale.unit]))
+
+
+def _fits(run: Run, survey: Record) -> list[bool]:
+    """Results of s4ext 0.1 did not record it."""
+    return survey.get("fits") or [
+        all(
+            (run.budget.get(f"min_{cost}") or 0) <= size <= (run.budget.get(cost) or size)
+            for cost in run.limited
+            for size in [survey[cost][index]]
+        )
+        for index in range(len(survey["scores"]))
     ]
-    plots = []
-    for number, iteration in enumerate(run.iterations, 1):
-        gains, errors = iteration["gradient"], iteration["standard_error"]
-        listed = ", ".join(
-            f"{name} {scale.gain_text(gains[name], error)} ± {scale.error_text(error)}"
-            for name, error in errors.items()
-        )
-        plots.append(
-            GradientPlot(
-                f"gradient-{number}",
-                f"{scale.gain.capitalize()} a step in space {number}: {listed}.",
-                {name: factor * gain for name, gain in gains.items()},
-                {name: factor * error for name, error in errors.items()},
-                _overruled(iteration),
-                _padded([0, *ends]),
-                f"{scale.gain.capitalize()} a step",
-            )
-        )
-    return plots
 
 
-def survey_plots(run: RunState) -> list[SurveyPlot]:
-    """One for each iteration, on the same axes. Empty if the run takes no survey."""
-    surveys = [iteration["survey"] for iteration in run.iterations if iteration["survey"]]
-    if not surveys:
-        return []
-    budget, scale, factor = run.budget, run.scale, run.scale.factor
-    measure = "macs" if budget.keys() == {"macs"} else "params"
-    axis = _size_axis(measure, (size for each in surveys for size in each[measure]), budget)
-    span = _padded(factor * score for each in surveys for score in each["scores"])
-    plots = []
-    for number, survey in enumerate(surveys, 1):
-        points = [(x, factor * y) for x, y in zip(survey[measure], survey["scores"], strict=True)]
-        fits = [_fits(budget, *size) for size in zip(survey["params"], survey["macs"], strict=True)]
-        worst, best, mean = (
-            scale.text(score, survey["images"])
-            for score in (min(survey["scores"]), max(survey["scores"]), survey["mean"])
-        )
-        shown = list(zip(points, fits, strict=True))[:MOST_POINTS]
-        plots.append(
-            SurveyPlot(
-                f"survey-{number}",
-                f"Inherited {scale.name} against {MEASURES[measure]} for "
-                f"{counted(len(points), 'random subnet')} of space {number}: from {worst} to "
-                f"{best}, with a mean of {mean}, on "
-                f"{counted(survey['images'], 'validation image')}.",
-                axis,
-                span,
-                [point for point, fit in shown if fit],
-                [point for point, fit in shown if not fit],
-                (fmean(survey[measure]), factor * survey["mean"]),
-                list(compress(survey["scores"], fits)),
-                f"{scale.name.capitalize()} on the slice, {scale.unit}",
-            )
-        )
-    return plots
+def _cost_axis(run: Run, cost: str, sizes: Iterable[float]) -> Axis:
+    listed, limits = list(sizes), (run.budget.get(f"min_{cost}"), run.budget.get(cost))
+    least, most = min(listed) / _FARTHEST_LIMIT, max(listed) * _FARTHEST_LIMIT
+    near = [limit for limit in limits if limit and least <= limit <= most]
+    return Axis(cost_name(cost).capitalize(), "cost", _padded(listed + near), limits=limits)
 
 
-def front_plots(run: RunState) -> list[FrontPlot]:
-    """The front by parameters, and by multiply-adds too if the budget limits them."""
-    if not (run.search and run.best):
-        return []
-    history, score, scale = run.search["history"], run.search["pareto"][-1]["score"], run.scale
-    shown = scale.text(score, run.header["images"]["val"])
-    plots = []
-    for measure in ("params", "macs") if "macs" in run.budget else ("params",):
-        scores = [(each[measure], each["score"]) for each in history]
-        points, front = (
-            [(x, scale.factor * y) for x, y in own] for own in (scores, _front(scores))
-        )
-        size = getattr(run.best, measure)
-        plots.append(
-            FrontPlot(
-                f"front-{measure}",
-                f"Inherited {scale.name} against {MEASURES[measure]} for "
-                f"{counted(len(points), 'candidate')}, with {len(front)} on the Pareto front. The "
-                f"model found scores {shown} at {size:,} {MEASURES[measure]}.",
-                _size_axis(measure, (x for x, _ in points), run.budget),
-                points[:: -(-len(points) // MOST_POINTS)],
-                front,
-                (size, scale.factor * score),
-                f"Inherited {scale.name}, {scale.unit}",
-            )
-        )
-    return plots
-
-
-def loss_plots(run: RunState) -> list[LossPlot]:
-    """The supernets, and the final model on its own: its schedule is another."""
-    groups = {
-        "supernets": [each for each in run.trainings if each.weights != files.MODEL],
-        "model": [each for each in run.trainings if each.weights == files.MODEL],
-    }
-    return [
-        LossPlot(f"loss-{name}", f"Training loss by epoch: {_loss_ranges(trainings)}.", trainings)
-        for name, trainings in groups.items()
-        if trainings
-    ]
-
-
-def _loss_ranges(trainings: list[Training]) -> str:
-    return "; ".join(
-        f"{network_name(each.weights)} from {each.losses[0]:.3f} to {each.losses[-1]:.3f}"
-        for each in trainings
-    )
-
-
-def _overruled(iteration: Record) -> set[str]:
-    preferred, taken = iteration["preferred"], iteration["direction"] or {}
-    if preferred not in iteration["blocked"]:
-        return set()
-    return {name for name, step in preferred.items() if step != taken.get(name, 0)}
-
-
-def _fits(budget: dict[str, int], params: int, macs: int) -> bool:
-    within_params = budget.get("min_params", 0) <= params <= budget.get("params", params)
-    return within_params and macs <= budget.get("macs", macs)
-
-
-def _front(points: Sequence[Point]) -> list[Point]:
-    by_size = sorted(points, key=lambda point: (point[0], -point[1]))
-    return pareto_front(by_size, lambda point: point[1])
-
-
-def _size_axis(measure: str, sizes: Iterable[float], budget: dict[str, int]) -> SizeAxis:
-    listed = list(sizes)
-    least, most = min(listed), max(listed)
-    lower, upper = budget.get(f"min_{measure}"), budget.get(measure)
-    near = [
-        limit
-        for limit in (lower, upper)
-        if limit and least / _FARTHEST_LIMIT <= limit <= most * _FARTHEST_LIMIT
-    ]
-    return SizeAxis(measure, _padded([least, most, *near]), lower, upper)
-
-
-def _padded(values: Iterable[float]) -> Span:
+def _padded(values: Iterable[float]) -> tuple[float, float]:
     listed = list(values)
     low, high = min(listed), max(listed)
     margin = 0.08 * (high - low) or 0.05 * abs(high) or 1

@@ -40,7 +40,7 @@ def test_s3_ends_cleanly_where_nothing_fits(job, tmp_path, size_pays, capsys):
     assert (result["best"], result["search"], result["fits"]) == (None, None, False)
     assert result["backend"] == "native-cpu" and trained(tmp_path) == ["1", "2"]
     shown = summary(result, tmp_path, capsys)
-    assert "no subnet fits" in shown and "no final model" in shown and "Searched" not in shown
+    assert "no subnet fits" in shown and "no final model" in shown and "searched" not in shown
     before = tiny.contents(tmp_path)
     assert tiny.run(job, tmp_path, *TIGHT, "explore.method=s3") == result
     assert tiny.contents(tmp_path) == before
@@ -68,4 +68,4 @@ def test_s3_runs_on_real_scores(job, tmp_path):
 def test_fixed_searches_the_start_space(job, tmp_path, capsys):
     result = tiny.run(job, tmp_path, "explore.method=fixed")
     assert result["iterations"] == [] and trained(tmp_path) == ["1", "model.safetensors"]
-    assert re.search(r"Searched +8 16 24 +1 2 3", summary(result, tmp_path, capsys))
+    assert re.search(r"searched +8 16 24 +1 2 3", summary(result, tmp_path, capsys))

@@ -11,6 +11,7 @@ import numpy as np
 from s4ext.report import write_report
 from s4ext.report.drawing import COLORS
 
+_TICK = "(\N{MINUS SIGN}?[0-9.]+)([kMG]?)"
 _UNITS = {"k": 1e3, "M": 1e6, "G": 1e9}
 
 
@@ -56,6 +57,13 @@ def loaded_model(page):
     return names["model"]
 
 
+def rewrite_result(folder, change):
+    result = json.loads((folder / "result.json").read_text())
+    change(result)
+    (folder / "result.json").write_text(json.dumps(result))
+    return result
+
+
 def records(folder):
     return [json.loads(line) for line in (folder / "journal.jsonl").read_text().splitlines()]
 
@@ -81,8 +89,8 @@ class Scatter:
         across, up = [], []
         for group in svg.iter("g"):
             labels = [label.text for label in group.iter("text")]
-            if len(labels) == 1 and (tick := re.fullmatch(r"([\d.]+)([kMG]?)", labels[0])):
-                value = float(tick[1]) * _UNITS.get(tick[2], 1)
+            if len(labels) == 1 and (tick := re.fullmatch(_TICK, labels[0])):
+                value = float(tick[1].replace("\N{MINUS SIGN}", "-")) * _UNITS.get(tick[2], 1)
                 if (mark := group.find(".//use")) is not None:
                     across.append((float(mark.get("x")), value))
                 elif (line := group.find(".//path[@clip-path]")) is not None:
@@ -97,6 +105,15 @@ class Scatter:
             if COLORS[color] in use.get("style")
         ]
         return np.array([(self._x(x), self._y(y)) for x, y in places]).reshape(-1, 2)
+
+    def bars(self, color):
+        """The middle and the height of each upright bar."""
+        paths = self._svg.iterfind(".//path[@clip-path]")
+        corners = [
+            re.findall(r"[-\d.]+", p.get("d")) for p in paths if COLORS[color] in p.get("style")
+        ]
+        boxes = np.array(corners, dtype=float)
+        return np.transpose([self._x(boxes[:, :4:2].mean(axis=1)), self._y(boxes[:, 5])])
 
     def limits(self):
         lines = [

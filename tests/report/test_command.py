@@ -11,7 +11,7 @@ from filelock import FileLock
 from s4ext.report import write_report
 from tests.cli.test_imports import python
 from tests.pipeline import tiny
-from tests.report.pages import cut, loaded_model, part, records, report, text
+from tests.report.pages import cut, loaded_model, part, records, report, rewrite_result, text
 
 MARKUP = "<script>alert(1)<script> &amp; \"'$\\frac{$ {{ 1 }}"
 
@@ -74,7 +74,8 @@ def test_the_bytes_depend_on_the_folder_alone(copied, tmp_path, monkeypatch):
 def test_odd_paths_and_names_stay_text(finished, tmp_path, name):
     folder = shutil.copytree(finished[0], tmp_path / name)
     header = records(folder)[0]
-    header["class_names"] = [MARKUP, "</ol></html>", os.fsdecode(b"caf\xe9")]
+    names = [MARKUP, "</ol></html>", os.fsdecode(b"caf\xe9")]
+    rewrite_result(folder, lambda result: result.update(class_names=names))
     header["config"]["data"] = MARKUP
     (folder / "journal.jsonl").write_text(json.dumps(header) + "\n")
     page = report(folder)

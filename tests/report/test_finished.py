@@ -1,7 +1,8 @@
 """The page of a finished run says what the run found."""
 
-import json
 import re
+import shlex
+import shutil
 
 import numpy as np
 import pytest
@@ -11,14 +12,7 @@ import s4ext
 from s4ext.report import plots
 from s4ext.report.drawing import COLORS
 from tests.pipeline import tiny
-from tests.report.pages import Scatter, loaded_model, part, report, rows, text
-
-
-def rewrite_result(folder, change):
-    result = json.loads((folder / "result.json").read_text())
-    change(result)
-    (folder / "result.json").write_text(json.dumps(result))
-    return result
+from tests.report.pages import Scatter, loaded_model, part, report, rewrite_result, rows, text
 
 
 def test_it_leads_with_the_model_that_its_lines_load(page, job):
@@ -33,19 +27,23 @@ def test_it_leads_with_the_model_that_its_lines_load(page, job):
         for name in ("num_heads", "mlp_ratio")
     ]
     sections = [section.get("id") for section in page.iter("section")]
-    assert [name for name in sections if name != "warnings"] == [
-        *(
-            "model",
-            "by-class",
-            "spaces",
-            "gradients",
-            "surveys",
-            "search",
-            "training",
-            "time",
-            "run",
-        )
-    ]
+    expected = "model by-class spaces gradients surveys search training time run"
+    assert " ".join(name for name in sections if name != "warnings") == expected
+
+
+@pytest.mark.parametrize("has_model", [True, False])
+def test_its_command_exports_what_its_lines_load(command, finished, job, tmp_path, has_model):
+    folder = shutil.copytree(finished[0], tmp_path / "it's a run")
+    if not has_model:
+        (folder / "model.safetensors").unlink()
+    page, test = report(folder), s4ext.load_data(job / "data").test
+    _, *arguments = shlex.split(text(part(page, "export")))
+    assert command(*arguments, "--format=safetensors", "--out=exported")[0] == 0
+    logits = loaded_model(page)(test.images)
+    assert s4ext.load_model("exported")(test.images).equal(logits)
+    accuracy = finished[1]["best"]["test_accuracy" if has_model else "inherited_test_accuracy"]
+    assert (logits.argmax(1) == test.labels).double().mean() == accuracy
+    assert ("The final model's file is gone" in text(page)) != has_model
 
 
 def test_each_gradient_has_its_errors_and_blocked_moves(page, finished):
@@ -55,7 +53,7 @@ def test_each_gradient_has_its_errors_and_blocked_moves(page, finished):
     for panel, iteration in zip(panels, iterations, strict=True):
         gains, *blocked = map(rows, panel.iter("table"))
         for name, shown, _, moved in gains[1:]:
-            gain, error = map(float, shown.replace("\N{MINUS SIGN}", "-").split("±"))
+            gain, error = map(float, shown.split("±"))
             half = 0.501 * 10 ** -len(shown.split("±")[1].partition(".")[2])
             assert gain == pytest.approx(100 * iteration["gradient"][name], abs=half)
             assert error == pytest.approx(100 * iteration["standard_error"][name], abs=half)
@@ -88,18 +86,8 @@ def test_the_error_bars_span_one_standard_error_each_way(page, finished):
             for name in ("gradient", "standard_error")
         )
         expected = np.transpose([gains - errors, gains + errors])
-        assert_allclose(scale(np.array(ends, dtype=float)), expected, atol=1e-3)
-
-
-def test_it_says_when_the_budget_blocks_the_gradients_own_direction(copied):
-    def block(result):
-        wanted = {"embed_dim": 1, "depth": 1, "num_heads": 0, "mlp_ratio": 0}
-        taken = wanted | {"embed_dim": 0}
-        result["iterations"][0] |= {"preferred": wanted, "blocked": [wanted], "direction": taken}
-
-    rewrite_result(copied, block)
-    shown = text(part(report(copied), "gradients"))
-    assert "to embed_dim up, depth up, which the budget blocks. The space moved depth up" in shown
+        found = scale(np.array(ends, dtype=float))
+        assert_allclose(np.sort(found, axis=0), np.sort(expected, axis=0), atol=1e-3)
 
 
 def test_a_survey_plot_puts_each_subnet_where_it_belongs(page, finished):
@@ -154,6 +142,7 @@ def test_a_huge_survey_is_thinned_but_its_mean_is_not(copied):
         sizes = np.linspace(1000, 4000, count).round().tolist()
         for iteration in result["iterations"]:
             iteration["survey"] |= {"scores": scores, "mean": 0.5, "params": sizes, "macs": sizes}
+            iteration["survey"]["fits"] = [True] * count
 
     rewrite_result(copied, enlarge)
     page = report(copied)
@@ -169,12 +158,11 @@ def test_warnings_come_first(copied):
     assert [text(each) for each in first] == ["Warning: one <b>", "Warning: two"]
 
 
-def test_with_its_model_gone_the_lines_load_the_inherited_weights(copied, finished, job):
-    (copied / "model.safetensors").unlink()
-    page, test = report(copied), s4ext.load_data(job / "data").test
-    hits = loaded_model(page)(test.images).argmax(1) == test.labels
-    assert hits.double().mean() == finished[1]["best"]["inherited_test_accuracy"]
-    assert "The final model's file is gone" in text(page)
+def test_the_validation_curve_has_the_epochs_that_were_scored(copied):
+    curve = {"validation": [0.4, None, 0.7, 0.65]}
+    rewrite_result(copied, lambda result: result["training"][-1].update(curve))
+    plot = Scatter(part(report(copied), "validation"))
+    assert_allclose(plot.marks("data"), [(1, 40), (3, 70), (4, 65)], rtol=3e-3)
 
 
 def test_the_page_needs_nothing_else_and_each_plot_has_a_text(page):

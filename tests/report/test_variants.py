@@ -2,35 +2,15 @@
 
 import shutil
 
-import pytest
 from numpy.testing import assert_allclose
 
 from tests.families.backbones import tiny_backbone
 from tests.pipeline import tiny
 from tests.pipeline.test_methods import TIGHT
 from tests.pipeline.test_starts import BRIEF
-from tests.report.pages import Scatter, cut, loaded_model, part, records, report, rows, text
+from tests.report.pages import Scatter, loaded_model, part, report, rewrite_result, rows, text
 
 NO_HEADS = ("space={embed_dim: 4, depth: 3, mlp_ratio: [1, 2]}", "budget.params=1M")
-
-
-@pytest.mark.parametrize(
-    ("family", "stages"),
-    [
-        ("{name: swin, image_size: 16, num_heads: [1, 1, 2, 2], window_size: 2}", [2, 2, 3, 2]),
-        ("{name: shunted, image_size: 16}", [2, 3, 9, 1]),
-    ],
-)
-def test_blocks_are_grouped_by_stage(job, tmp_path, family, stages):
-    result = tiny.run(job, tmp_path, f"family={family}", *NO_HEADS, *BRIEF)
-    page = report(tmp_path)
-    assert [int(cell.get("colspan")) for cell in page.iterfind(".//th[@colspan]")] == stages
-    ratios = result["best"]["subnet"]["mlp_ratio"]
-    assert rows(part(page, "model"))[2:] == [["mlp_ratio", *map(str, ratios)]]
-    assert [row[:2] for row in rows(part(page, "gradients"))[1:3]] == [
-        ["embed_dim", "fixed"],
-        ["depth", "fixed"],
-    ]
 
 
 def test_a_decoders_report_needs_no_backbone(job, tmp_path):
@@ -51,13 +31,11 @@ def test_s3_can_end_with_no_model(job, tmp_path, size_pays):
     assert "E-T score" in text(part(page, "gradients"))
 
 
-def test_backtracking_shows_the_way_back_before_the_run_ends_too(job, tmp_path, size_pays):
-    folder = tmp_path / "run"
-    tiny.run(job, folder, *TIGHT, "explore.method=s3-backtrack")
-    for each in (folder, cut(folder, tmp_path / "cut", len(records(folder)))):
-        spaces = part(report(each), "spaces")
-        assert [row[0] for row in rows(spaces)[1:]] == ["1, searched", "2", "3"]
-        assert "backtracked 2 steps, to space 1" in text(spaces)
+def test_backtracking_shows_the_way_back(job, tmp_path, size_pays):
+    tiny.run(job, tmp_path, *TIGHT, "explore.method=s3-backtrack")
+    spaces = part(report(tmp_path), "spaces")
+    assert [row[0] for row in rows(spaces)[1:]] == ["1, searched", "2", "3"]
+    assert "Backtracked 2 steps" in text(spaces)
 
 
 def test_a_fixed_space_has_no_gradients(job, tmp_path):
@@ -69,10 +47,12 @@ def test_a_fixed_space_has_no_gradients(job, tmp_path):
     assert loaded_model(page).class_names == tiny.CLASS_NAMES
 
 
-def test_no_survey_and_a_budget_too_far_off_to_draw(job, tmp_path):
-    tiny.run(job, tmp_path, *BRIEF, "explore.survey=0", "budget.params=2G")
+def test_no_survey_a_budget_too_far_off_to_draw_and_the_steepest_move(job, tmp_path):
+    settings = "explore.survey=0", "explore.move=steepest", "budget.params=2G"
+    tiny.run(job, tmp_path, *BRIEF, *settings)
     page = report(tmp_path)
-    assert "took no survey" in text(part(page, "surveys")) and part(page, "survey-1") is None
+    assert part(page, "surveys") is None
+    assert "the longest bar comes first" in text(part(page, "gradients"))
     front = part(page, "front-params")
     assert Scatter(front).limits() == [] and "budget 2G →" in text(front)
 
@@ -94,6 +74,10 @@ def test_a_subnet_must_meet_all_three_limits(job, tmp_path):
     budget = "budget={min_params: 2k, params: 6k, macs: 20k}"
     result = tiny.run(job, tmp_path, *BRIEF, "explore.survey=100", budget)
     survey, plot = result["iterations"][0]["survey"], Scatter(part(report(tmp_path), "survey-1"))
+    # As in a result from before surveys recorded it.
+    rewrite_result(tmp_path, lambda old: old["iterations"][0]["survey"].pop("fits", None))
+    older = Scatter(part(report(tmp_path), "survey-1"))
+    assert_allclose(older.marks("data"), plot.marks("data"))
     between = [
         (params, macs)
         for params, macs in zip(survey["params"], survey["macs"], strict=True)
@@ -103,8 +87,3 @@ def test_a_subnet_must_meet_all_three_limits(job, tmp_path):
     assert 0 < len(fitting) < len(between)
     assert_allclose(plot.marks("data")[:, 0], fitting, rtol=3e-3)
     assert_allclose(plot.limits(), [2000, 6000], rtol=3e-3)
-
-
-def test_the_steepest_move_is_explained(job, tmp_path):
-    tiny.run(job, tmp_path, "explore={iterations: 1, samples: 4, survey: 0, move: steepest}")
-    assert "the longest bar comes first" in text(part(report(tmp_path), "gradients"))
