@@ -35,7 +35,8 @@ _COMPARED = {"original": "ink", "first blocks": "gold", "even cut": "green"}
 
 @dataclass(frozen=True)
 class Series:
-    mark: Literal["dot", "ring", "diamond", "line", "steps", "bar"]
+    mark: str
+    """One of "dot", "ring", "diamond", "line", "steps" and "bar"."""
     color: str
     label: str
     points: Sequence[Point]
@@ -66,13 +67,13 @@ class Plot:
 
 def paths(run: Run) -> Iterator[Plot]:
     """Each dimension that has moved: across the spaces, or across the blocks if they differ."""
-    spaces, found = run.spaces, run.best["subnet"] if run.best else {}
+    spaces, found = run.spaces, run.search["pareto"][-1]["subnet"] if run.search else {}
     for name, first in spaces[0].choices.items():
         choices, used = [space.choices[name] for space in spaces], found.get(name, [])
         if all(own == first for own in choices):
             continue
         if by_block(first):
-            x, rings = "Block", list(enumerate(used))
+            x, mark, rings = "Block", "line", list(enumerate(used))
             series = [
                 Series(
                     "dot", color, label, [(b + shift, v) for b, vs in enumerate(own) for v in vs]
@@ -83,7 +84,8 @@ def paths(run: Run) -> Iterator[Plot]:
                 ]
             ]
         else:
-            x, values = "Space", sorted(set(used)) if isinstance(used, list) else [used]
+            x, mark = "Space", "ring"
+            values = sorted(set(used)) if isinstance(used, list) else [used]
             rings = [(n, v) for n, space in enumerate(spaces, 1) if space.searched for v in values]
             dots = [(n, value) for n, own in enumerate(choices, 1) for value in own]
             series = [Series("dot", "data", "a choice", dots)]
@@ -92,7 +94,7 @@ def paths(run: Run) -> Iterator[Plot]:
             f"{name} began at {choices_text(first)} and is at {choices_text(choices[-1])}.",
             Axis(x, "whole"),
             Axis(name, "whole" if all(v % 1 == 0 for _, v in series[0].points) else "real"),
-            [*series, Series("ring", "accent", "the model found", rings)],
+            [*series, Series(mark, "accent", "the search's best", rings)],
             height=110,
         )
 
@@ -113,7 +115,10 @@ def gradients(run: Run, number: int) -> Iterator[Plot]:
             for sign in (-1, 1)
         ]
         series = []
-        for color, label, as_wanted in [("data", "", True), ("budget", "not as wanted", False)]:
+        for color, label, as_wanted in [
+            ("data", "", True),
+            ("budget", "did not move as wanted", False),
+        ]:
             own = [a for a in axes if (wanted.get(a, 0) == taken.get(a, 0)) == as_wanted]
             places = [split_axis(a)[1] or 0 if name else axes.index(a) for a in own]
             gains = [factor * iteration["gradient"][axis] for axis in own]
@@ -147,10 +152,12 @@ def surveys(run: Run) -> Iterator[Plot]:
             f"Space {number}: {counted(len(points), 'subnet')}, with a mean {scale.name} of "
             f"{scale.text(survey['mean'], survey['images'])}.",
             _cost_axis(run, cost, (size for each in taken for size in each[cost])),
-            Axis(_label(run, "Inherited {}"), span=span),
+            Axis(_inherited(run), span=span),
             [
-                Series("dot", "faint", "over budget", [point for point, fit in shown if not fit]),
-                Series("dot", "data", "within it", [point for point, fit in shown if fit]),
+                Series(
+                    "dot", "faint", "outside the budget", [point for point, fit in shown if not fit]
+                ),
+                Series("dot", "data", "within the budget", [point for point, fit in shown if fit]),
                 Series("diamond", "accent", "mean", [mean]),
             ],
         )
@@ -173,7 +180,7 @@ def fronts(run: Run) -> Iterator[Plot]:
             f"scores {scale.text(winner['score'], run.images['val'])} at "
             f"{number_text(winner[cost])} {cost_name(cost)}.",
             _cost_axis(run, cost, (x for x, _ in points)),
-            Axis(_label(run, "Inherited {}")),
+            Axis(_inherited(run)),
             [
                 Series("dot", "faint", "a candidate", points[:: -(-len(points) // MOST_POINTS)]),
                 Series("steps", "data", "the front", front),
@@ -238,8 +245,8 @@ def kept(run: Run) -> Iterator[Plot]:
         yield Plot(f"kept-{name}", text, Axis("Block", "whole"), Axis(name, "whole"), series, 130)
 
 
-def _label(run: Run, words: str) -> str:
-    return ", ".join(filter(None, [words.format(run.scale.name), run.scale.unit]))
+def _inherited(run: Run) -> str:
+    return ", ".join(filter(None, [f"Inherited {run.scale.name}", run.scale.unit]))
 
 
 def _fits(run: Run, survey: Record) -> list[bool]:

@@ -175,7 +175,7 @@ def comparison(run: Run) -> Table:
         row = {"Model": each["name"] + (", delivered" if each["delivered"] else "")}
         for cost in filter(whole.__contains__, run.limited or ["params"]):
             share = each[cost] / whole[cost]
-            row[cost_name(cost).capitalize()] = f"{number_text(each[cost])} ({share:.0%})"
+            row[cost_name(cost).capitalize()] = f"{_short(each[cost])} ({share:.0%})"
         rows.append(row | _figures(each["test"], run.images["test"]))
     delivered = next(i for i, each in enumerate(run.comparison) if each["delivered"])
     return _of_rows(f"On {run.images['test']:,} test images", rows, delivered)
@@ -238,6 +238,11 @@ def _of_rows(title: str, rows: list[dict[str, str]], chosen: int | None = None) 
     columns = list({name: None for row in sorted(rows, key=len, reverse=True) for name in row})
     cells = [[row.get(name, "") for name in columns] for row in rows]
     return Table(title, columns, cells, columns[1:], chosen)
+
+
+def _short(size: float) -> str:
+    unit, letter = (1e9, "G") if size >= 1e9 else (1e6, "M")
+    return f"{size / unit:.4g}{letter}" if size >= unit else number_text(size)
 
 
 def _share(share: float | None) -> str:

@@ -12,10 +12,10 @@ from tests.report.pages import Scatter, part, report, rewrite_result, rows, text
 RESULT = shrunk.result()
 COMPARISON = [
     ["Model", "Parameters", "Latency", "Accuracy", "Agreement", "Divergence"],
-    ["original", "300,000,000 (100%)", "1,764 (100%)", "84.0% ±1.1", "100.0%", "0.000"],
-    ["first blocks", "140,000,000 (47%)", "823 (47%)", "39.0% ±1.1", "30.0%", "2.310"],
-    ["even cut", "148,000,000 (49%)", "870 (49%)", "53.0% ±1.1", "53.3%", "1.540"],
-    ["searched, delivered", "149,500,000 (50%)", "879 (50%)", "77.0% ±1.1", "88.3%", "0.385"],
+    ["original", "300M (100%)", "1,764 (100%)", "84.0% ±1.1", "100.0%", "0.000"],
+    ["first blocks", "140M (47%)", "823 (47%)", "39.0% ±1.1", "30.0%", "2.310"],
+    ["even cut", "148M (49%)", "870 (49%)", "53.0% ±1.1", "53.3%", "1.540"],
+    ["searched, delivered", "149.5M (50%)", "879 (50%)", "77.0% ±1.1", "88.3%", "0.385"],
 ]
 FINISH = [
     ["Step", "Accuracy", "Divergence", "Kept"],
