@@ -2,11 +2,11 @@
 #include "bindings/space_module.h"
 
 #include <algorithm>
-#include <array>
+#include <cmath>
 #include <memory>
 
+#include "space/cheapest.h"
 #include "space/fitting.h"
-#include "space/legality.h"
 #include "space/size_table.h"
 
 namespace s4ext::bindings {
@@ -14,76 +14,118 @@ namespace {
 
 using namespace space;
 
-using LimitValues = std::array<int64_t, 3>;
+// The least and the most of each cost.
+using LimitValues = std::vector<std::pair<int64_t, int64_t>>;
 
 // Listing subnets recurses once for each gene.
-constexpr int64_t kMaxGenes = 4098;
+constexpr int64_t kMaxGenes = 8192;
+constexpr int64_t kMaxPicks = 100'000;
+constexpr double kMaxLoss = 1e100;
 constexpr int64_t kMaxRowBytes = int64_t{1} << 32;
 
 // Objects arrive by their holders, which pybind11 checks: a bare `__new__` leaves one unbuilt.
 template <class T>
-const T& held(const std::shared_ptr<T>& holder) {
+T& held(const std::shared_ptr<T>& holder) {
   require(holder != nullptr, "expected an object, not None");
   return *holder;
 }
 
-Size read_size(const int64_t* values) {
-  Size size;
-  std::copy_n(values, kMeasures, size.begin());
+Size read_size(const int64_t* values, int64_t costs) {
+  Size size{};
+  std::copy_n(values, costs, size.begin());
   for (const int64_t value : size) require(value >= 0, "a size is negative");
   return size;
 }
 
-void check_total(const Shape& shape) {
-  for (int measure = 0; measure < kMeasures; ++measure) {
-    int64_t room = kMaxSize;
-    const auto take = [&](int64_t size) {
-      if (size > room) throw std::overflow_error("a subnet's size passes 2^61");
-      room -= size;
-    };
-    take(shape.fixed[measure]);
-    for (const Slot& slot : shape.slots) {
-      take(std::ranges::max(slot.options, {}, [=](const Size& s) { return s[measure]; })[measure]);
+std::shared_ptr<Shape> make_shape(const Array<int64_t>& fixed,
+                                  const std::vector<Array<int64_t>>& slots) {
+  require(fixed.ndim() == 1 && fixed.size() <= kMaxCosts, "fixed must hold at most 4 costs");
+  require(std::ssize(slots) <= kMaxGenes, "a shape has at most ", kMaxGenes, " slots");
+  const int64_t costs = fixed.size();
+  auto shape = std::make_shared<Shape>(Shape{read_size(fixed.data(), costs), {}});
+  Size room;
+  room.fill(kMaxSize);
+  const auto take = [&](const Size& size) {
+    if (!at_most(size, room)) throw std::overflow_error("a subnet's size passes 2^61");
+    room = minus(room, size);
+  };
+  take(shape->fixed);
+  for (const Array<int64_t>& options : slots) {
+    require(options.ndim() == 2 && options.shape(1) == costs, "a slot must be [options, costs]");
+    require(options.shape(0) >= 1 && options.shape(0) <= kMaxChoices,
+            "a slot has 1 to 255 options");
+    Slot& slot = shape->slots.emplace_back();
+    for (int64_t option = 0; option < options.shape(0); ++option) {
+      slot.push_back(read_size(options.data() + option * costs, costs));
     }
+    take(range_of(slot).high);
   }
+  return shape;
 }
 
-std::shared_ptr<SizeTable> make_table(const std::vector<int>& choices, const Array<bool>& used,
-                                      const Array<int64_t>& fixed, const Array<int64_t>& options) {
+std::shared_ptr<SizeTable> make_table(const std::vector<int>& choices, int network_genes,
+                                      const std::vector<std::shared_ptr<Shape>>& shapes,
+                                      const std::vector<std::vector<int>>& slot_genes) {
   const int64_t genes = std::ssize(choices);
-  require(genes > kFirstBlockGene && genes <= kMaxGenes, "a subnet has 3 to 4098 genes");
+  require(genes >= 1 && genes <= kMaxGenes, "a subnet has 1 to ", kMaxGenes, " genes");
   for (const int n : choices) require(n >= 1 && n <= kMaxChoices, "a gene has 1 to 255 choices");
-  const int widths = choices[kWidthGene], depths = choices[kDepthGene];
-  const int most = *std::max_element(choices.begin() + kFirstBlockGene, choices.end());
-  require(has_shape(used, {depths, genes}), "used must be [depths, genes]");
-  require(has_shape(fixed, {widths, depths, kMeasures}), "fixed must be [widths, depths, 3]");
-  require(has_shape(options, {widths, depths, genes, most, kMeasures}),
-          "options must be [widths, depths, genes, most choices of a block, 3]");
-
-  auto table = std::make_shared<SizeTable>(SizeTable{choices, {}});
-  for (int width = 0; width < widths; ++width) {
-    for (int depth = 0; depth < depths; ++depth) {
-      Shape shape{Gene(width), Gene(depth), read_size(fixed.data(width, depth)), {}};
-      for (int gene = kFirstBlockGene; gene < genes; ++gene) {
-        if (!used.at(depth, gene)) continue;
-        Slot& slot = shape.slots.emplace_back(Slot{gene, {}});
-        for (int option = 0; option < choices[gene]; ++option) {
-          slot.options.push_back(read_size(options.data(width, depth, gene, option)));
-        }
-      }
-      require(!shape.slots.empty(), "every depth needs a block");
-      check_total(shape);
-      table->shapes.push_back(std::move(shape));
+  require(network_genes >= 0 && network_genes <= genes, "the network's genes must be among all");
+  double combinations = 1;
+  for (int gene = 0; gene < network_genes; ++gene) combinations *= choices[gene];
+  require(combinations == shapes.size() && slot_genes.size() == shapes.size(),
+          "each combination of the network's genes needs a shape, and the genes of its slots");
+  for (size_t index = 0; index < shapes.size(); ++index) {
+    const std::vector<Slot>& slots = held(shapes[index]).slots;
+    require(slot_genes[index].size() == slots.size(), "each slot needs a gene");
+    for (size_t i = 0; i < slots.size(); ++i) {
+      const int gene = slot_genes[index][i];
+      require(gene >= network_genes && gene < genes && choices[gene] == std::ssize(slots[i]),
+              "a slot needs a gene with as many choices as it has options");
     }
   }
-  return table;
+  return std::make_shared<SizeTable>(SizeTable{choices, network_genes, shapes, slot_genes});
 }
 
 Limits read_limits(const LimitValues& values) {
-  for (const int64_t value : values) {
-    require(value >= 0 && value <= kMaxSize, "a limit is between 0 and 2^61");
+  require(values.size() <= kMaxCosts, "there are at most 4 limits");
+  Limits limits;
+  limits.high.fill(kMaxSize);
+  for (size_t k = 0; k < values.size(); ++k) {
+    const auto [low, high] = values[k];
+    require(0 <= low && low <= high && high <= kMaxSize, "limits must ascend, from 0 to 2^61");
+    limits.low[k] = low;
+    limits.high[k] = high;
   }
-  return {values[0], values[1], values[2]};
+  return limits;
+}
+
+double share(const std::shared_ptr<Shape>& holder, const LimitValues& values) {
+  const Shape& shape = held(holder);
+  const Limits limits = read_limits(values);
+  py::gil_scoped_release unlocked;
+  int64_t room = kMaxTotals;
+  return as_share(Chances(shape, limits, room).after(0, Size{}));
+}
+
+std::vector<std::pair<double, std::vector<int>>> picks(const std::shared_ptr<Shape>& holder,
+                                                       const Losses& losses,
+                                                       const LimitValues& values, int64_t count) {
+  const Shape& shape = held(holder);
+  const Limits limits = read_limits(values);
+  require(count >= 1 && count <= kMaxPicks, "the count is from 1 to ", kMaxPicks);
+  require(losses.size() == shape.slots.size(), "each slot needs losses");
+  for (size_t i = 0; i < losses.size(); ++i) {
+    require(losses[i].size() == shape.slots[i].size(), "each option needs a loss");
+    for (const double loss : losses[i]) {
+      require(std::abs(loss) <= kMaxLoss || loss == INFINITY, "a loss is finite or infinity");
+    }
+  }
+  py::gil_scoped_release unlocked;
+  std::vector<std::pair<double, std::vector<int>>> result;
+  for (Pick& pick : cheapest(shape, losses, limits, count)) {
+    result.emplace_back(pick.loss, std::move(pick.options));
+  }
+  return result;
 }
 
 void check_rows(int64_t rows, int64_t genes) {
@@ -91,9 +133,9 @@ void check_rows(int64_t rows, int64_t genes) {
 }
 
 Array<int64_t> count(const std::shared_ptr<SizeTable>& holder, const Array<Gene>& subnets,
-                     int measure) {
+                     int cost) {
   const SizeTable& table = held(holder);
-  require(measure >= 0 && measure < kMeasures, "the measure is 0, 1 or 2");
+  require(cost >= 0 && cost < kMaxCosts, "the cost is from 0 to 3");
   const int64_t genes = table.genes();
   require(subnets.ndim() == 2 && subnets.shape(1) == genes, "subnets must be [subnets, genes]");
   const int64_t rows = subnets.shape(0);
@@ -114,7 +156,7 @@ Array<int64_t> count(const std::shared_ptr<SizeTable>& holder, const Array<Gene>
       Gene invalid = 0;
       for (size_t i = 0; i < chunk.size(); ++i) invalid |= chunk[i] >= bounds[i];
       require(!invalid, "a gene is past its last choice");
-      table.count(chunk.data(), Measure(measure), {sizes + first, static_cast<size_t>(length)});
+      table.count(chunk.data(), cost, {sizes + first, static_cast<size_t>(length)});
     }
   }
   return result;
@@ -129,7 +171,7 @@ std::shared_ptr<FittingSubnets> within(const std::shared_ptr<SizeTable>& holder,
 }
 
 Array<Gene> sample(const std::shared_ptr<FittingSubnets>& holder, int64_t rows, uint64_t seed) {
-  const FittingSubnets& fitting = held(holder);
+  FittingSubnets& fitting = held(holder);
   require(!fitting.empty(), "no subnet fits");
   check_rows(rows, fitting.genes());
   Array<Gene> subnets({rows, fitting.genes()});
@@ -152,36 +194,33 @@ Array<Gene> first(const std::shared_ptr<FittingSubnets>& holder, int64_t limit) 
   return Array<Gene>({std::ssize(rows) / fitting.genes(), fitting.genes()}, rows.data());
 }
 
-std::vector<int64_t> legal(const std::vector<std::shared_ptr<SizeTable>>& tables, int rule,
-                           const LimitValues& values) {
-  require(rule >= 0 && rule <= static_cast<int>(Rule::kLargest), "the rule is 0, 1 or 2");
-  const Limits limits = read_limits(values);
-  std::vector<const SizeTable*> spaces;
-  for (const auto& table : tables) spaces.push_back(&held(table));
-  py::gil_scoped_release unlocked;
-  return legal_spaces(spaces, Rule(rule), limits);
-}
-
 }  // namespace
 }  // namespace s4ext::bindings
 
 PYBIND11_MODULE(_space, m) {
   using namespace s4ext::bindings;
   using namespace py::literals;
-  m.doc() = "Counts, exact shares and exact draws of subnets.";
+  m.doc() = "Counts, exact shares, exact draws and the cheapest of a space's subnets.";
   m.attr("MAX_SIZE") = kMaxSize;
-  m.attr("MAX_EDGES") = kMaxEdges;
+  m.attr("MAX_COSTS") = kMaxCosts;
+  m.attr("MAX_CHOICES") = kMaxChoices;
+  m.attr("MAX_GENES") = kMaxGenes;
+  m.attr("MAX_PICKS") = kMaxPicks;
+  m.attr("MAX_LOSS") = kMaxLoss;
   m.attr("MAX_ROW_BYTES") = kMaxRowBytes;
-  py::register_local_exception<TooManyEdges>(m, "TooManyEdges", PyExc_ValueError);
+  py::register_local_exception<TooManyTotals>(m, "TooManyTotals", PyExc_ValueError);
 
+  py::class_<Shape, std::shared_ptr<Shape>>(m, "Shape", py::is_final())
+      .def("share", &share, "limits"_a)
+      .def("cheapest", &picks, "losses"_a, "limits"_a, "count"_a);
   py::class_<SizeTable, std::shared_ptr<SizeTable>>(m, "SizeTable", py::is_final())
-      .def("count", &count, "subnets"_a, "measure"_a)
+      .def("count", &count, "subnets"_a, "cost"_a)
       .def("within", &within, "limits"_a);
   py::class_<FittingSubnets, std::shared_ptr<FittingSubnets>>(m, "FittingSubnets", py::is_final())
-      .def("share", [](const std::shared_ptr<FittingSubnets>& self) { return held(self).share(); })
+      .def("empty", [](const std::shared_ptr<FittingSubnets>& self) { return held(self).empty(); })
       .def("sample", &sample, "count"_a, "seed"_a)
       .def("first", &first, "limit"_a);
-  m.def("size_table", &make_table, "choices"_a, "used"_a, "fixed"_a, "options"_a);
-  m.def("legal_spaces", &legal, "tables"_a, "rule"_a, "limits"_a);
+  m.def("shape", &make_shape, "fixed"_a, "slots"_a);
+  m.def("size_table", &make_table, "choices"_a, "network_genes"_a, "shapes"_a, "slot_genes"_a);
   bind_plan(m);
 }

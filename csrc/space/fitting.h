@@ -1,72 +1,62 @@
-// The subnets of a space that meet a budget: their exact share, exact draws, and their list.
+// The subnets of a space that meet a budget: exact draws, and their list.
 //
-// Each shape becomes a layered graph with one layer for each slot. A node stands for all ways to
-// reach the same running totals, and knows the probability that uniform choices from there on end
-// within the limits. Following edges in proportion to that probability draws from the uniform
-// distribution conditioned on fitting, and never meets a dead end.
+// Filling each slot in proportion to the chance of fitting afterwards draws from the uniform
+// distribution conditioned on fitting, and never meets a dead end. The proportions that draws have
+// needed are kept as a graph, whose nodes stand for all ways to reach the same running totals.
 #pragma once
 
 #include <cstdint>
-#include <stdexcept>
+#include <mutex>
+#include <unordered_map>
 #include <vector>
 
-#include "space/probability.h"
-#include "space/size_table.h"
+#include "space/chances.h"
 
 namespace s4ext::space {
-
-// All inclusive, and between 0 and kMaxSize.
-struct Limits {
-  int64_t min_params = 0;
-  int64_t max_params = kMaxSize;
-  int64_t max_macs = kMaxSize;
-};
-
-// Over all shapes. An edge takes 12 bytes.
-constexpr int64_t kMaxEdges = int64_t{1} << 24;
-
-struct TooManyEdges : std::length_error {
-  TooManyEdges() : std::length_error("the budget's table is too large") {}
-};
 
 class FittingSubnets {
  public:
   FittingSubnets(const SizeTable& table, const Limits& limits);
 
   int64_t genes() const { return genes_; }
-  bool empty() const { return graphs_.empty(); }
-
-  // The probability that a uniform draw fits. It is 0 only if nothing does.
-  double share() const;
+  bool empty() const { return shapes_.empty(); }
 
   // Fills `count` rows of genes. The set must not be empty.
-  void sample(uint64_t seed, int64_t count, Gene* subnets) const;
+  void sample(uint64_t seed, int64_t count, Gene* subnets);
 
   // The rows of the first `limit` subnets, or of all if there are fewer.
   std::vector<Gene> list(int64_t limit) const;
 
  private:
-  // Edges are indexed [node][option].
+  struct HashSize {
+    size_t operator()(const Size& size) const noexcept;
+  };
+
   struct Layer {
     int gene;
     int options;
-    std::vector<int32_t> child;     // a node of the next layer, or kDeadEnd
+    // A node is the index of its first edge, and has an edge for each option.
+    std::vector<int32_t> child;     // a node of the next layer, or kUnknown
     std::vector<double> threshold;  // a uniform number at or above it passes over the option
+    std::vector<Size> totals;       // one for each node
+    std::unordered_map<Size, int32_t, HashSize> nodes;
   };
 
   struct Graph {
-    Gene width;
-    Gene depth;
-    std::vector<Layer> layers;
+    std::vector<Gene> network;
+    std::vector<int> slot_genes;
+    Chances chances;
+    std::vector<Layer> layers;  // only these change, under `drawing_`
   };
 
-  static std::vector<Layer> connect(const Shape& shape, const Limits& limits, int64_t& edges);
-  static Probability weigh(std::vector<Layer>& layers);
+  int32_t node_at(Graph& graph, size_t filled, const Size& total);
+  void restart();
 
   int64_t genes_;
-  Probability share_;
-  std::vector<Graph> graphs_;  // of the shapes in which something fits
-  std::vector<double> graph_thresholds_;
+  std::vector<Graph> shapes_;  // those in which something fits
+  std::vector<double> shape_thresholds_;
+  int64_t edges_ = 0;
+  std::mutex drawing_;
 };
 
 }  // namespace s4ext::space

@@ -1,16 +1,21 @@
 """Subnets, search spaces and budgets. Nothing here needs torch or names a family."""
 
 from s4ext.space.budget import Budget, parse_size
-from s4ext.space.layout import Decision, Layout, SizedStep, Value
+from s4ext.space.choices import Direction
+from s4ext.space.costs import count
+from s4ext.space.dimension import Dimension
+from s4ext.space.layout import Decision, Layout, SizedStep
 from s4ext.space.search_space import SearchSpace
-from s4ext.space.sizes import count
-from s4ext.space.steps import steps_of
+from s4ext.space.steps import steps_of, values_of
 from s4ext.space.subnet import Subnet
 from s4ext.space.subnets import Subnets
+from s4ext.space.values import Value
 
 __all__ = [
     "Budget",
     "Decision",
+    "Dimension",
+    "Direction",
     "Layout",
     "SearchSpace",
     "SizedStep",
@@ -20,4 +25,5 @@ __all__ = [
     "count",
     "parse_size",
     "steps_of",
+    "values_of",
 ]

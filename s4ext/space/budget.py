@@ -1,16 +1,24 @@
-"""Limits on a subnet's size."""
+"""Limits on a subnet's costs."""
 
 from __future__ import annotations
 
 import math
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 from numbers import Integral, Real
 from typing import Any
 
-from s4ext._space import MAX_SIZE
+import numpy as np
+from numpy.typing import NDArray
+
+from s4ext._space import MAX_COSTS, MAX_SIZE
 from s4ext.errors import BudgetError
+from s4ext.space.costs import count
+from s4ext.space.layout import Layout
+from s4ext.space.subnet import Subnet
 from s4ext.space.values import shown
 
 RULES = ("smallest", "center", "largest")
@@ -47,16 +55,30 @@ def _exact_size(name: str, size: Any) -> Fraction:
 
 @dataclass(frozen=True, init=False, repr=False)
 class Budget:
-    """Inclusive limits on parameters and on multiply-adds for one image. None sets no limit.
+    """Inclusive limits on a subnet's costs. None sets no limit.
 
-    `rule` names the subnet of a space that must meet the upper limits for the space to be legal:
-    "smallest", "center" or "largest".
+    Args:
+        params: The most parameters: a number, or text such as "30M".
+        macs: The most multiply-adds for one image.
+        min_params: The fewest parameters.
+        rule: The subnet of a space that must meet the upper limits for the space to be legal:
+            "smallest", "center" or "largest".
+        **limits: `NAME=` or `min_NAME=`, for any cost among the family's `costs`.
+
+    Raises:
+        BudgetError: If a limit is no positive number, a minimum is above its maximum, or more than
+            four costs are limited. A cost that a family lacks is refused when the two meet.
+
+    Example:
+        >>> Budget(params="30M", macs="4.6G")
+        Budget(params=30_000_000, macs=4_600_000_000)
     """
 
     params: int | None
     macs: int | None
     min_params: int | None
     rule: str
+    _others: tuple[tuple[str, int], ...]
 
     def __init__(
         self,
@@ -64,19 +86,44 @@ class Budget:
         macs: float | str | None = None,
         min_params: float | str | None = None,
         rule: str = "center",
+        **limits: float | str | None,
     ) -> None:
         if not isinstance(rule, str) or rule not in RULES:
             raise BudgetError(f"rule must be one of {', '.join(RULES)}, not {shown(rule)}")
-        low = None if min_params is None else math.ceil(_exact_size("min_params", min_params))
-        high = None if params is None else math.floor(_exact_size("params", params))
-        work = None if macs is None else math.floor(_exact_size("macs", macs))
-        if low is not None and high is not None and low > high:
-            raise BudgetError(f"min_params={low:,} is above params={high:,}")
-        vars(self).update(params=high, macs=work, min_params=low, rule=rule)
+        named = {"params": params, "macs": macs, "min_params": min_params}
+        sizes = {
+            key: (math.ceil if key.startswith("min_") else math.floor)(_exact_size(key, size))
+            for key, size in (named | limits).items()
+            if size is not None
+        }
+        vars(self).update({key: sizes.pop(key, None) for key in named}, rule=rule)
+        vars(self).update(_others=tuple(sorted(sizes.items())))
+        for name, (least, most) in self.limits.items():
+            if least > most:
+                raise BudgetError(f"min_{name}={least:,} is above {name}={most:,}")
+        if len(self.limits) > MAX_COSTS:
+            raise BudgetError(f"a budget limits at most {MAX_COSTS} costs, not {list(self.limits)}")
+
+    @cached_property
+    def limits(self) -> Mapping[str, tuple[int, int]]:
+        """The least and the most of each cost that is limited. An open end is 0 or 2**61."""
+        sizes = {key: size for key, size in self.to_dict().items() if key != "rule"}
+        names = (key.removeprefix("min_") for key in sizes)
+        return {name: (sizes.get(f"min_{name}", 0), sizes.get(name, MAX_SIZE)) for name in names}
+
+    def allows(self, family: Layout[Any], subnets: Subnet | Sequence[Subnet]) -> NDArray[np.bool_]:
+        """Whether each of the family's `subnets` meets every limit. One subnet gives one bool."""
+        fits = np.ones(() if isinstance(subnets, Subnet) else len(subnets), dtype=np.bool_)
+        for name, (least, most) in self.limits.items():
+            sizes = count(family, subnets, name)
+            fits &= (least <= sizes) & (sizes <= most)
+        return fits[()]
 
     def to_dict(self) -> dict[str, Any]:
         """The arguments that differ from their defaults: `Budget(**budget.to_dict())` is equal."""
-        return {name: value for name, value in vars(self).items() if value not in (None, "center")}
+        sizes = {"params": self.params, "macs": self.macs, "min_params": self.min_params}
+        given = sizes | dict(self._others) | {"rule": self.rule}
+        return {name: value for name, value in given.items() if value not in (None, "center")}
 
     def __repr__(self) -> str:
         fields = (
@@ -90,8 +137,3 @@ def checked_budget(budget: Budget | None) -> Budget:
     if budget is not None and not isinstance(budget, Budget):
         raise BudgetError(f"expected a Budget, such as Budget(params=30e6), not {shown(budget)}")
     return budget or Budget()
-
-
-def limits_of(budget: Budget) -> tuple[int, int, int]:
-    """The enumerator's form: least parameters, most parameters, most multiply-adds."""
-    return budget.min_params or 0, budget.params or MAX_SIZE, budget.macs or MAX_SIZE

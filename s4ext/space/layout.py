@@ -1,19 +1,20 @@
-"""What a search space needs to know about a model family: its steps and their sizes."""
+"""What a search space needs to know about a model family: its dimensions, steps and costs."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
-from typing import Generic, TypeVar
+from functools import lru_cache
+from typing import Any, ClassVar, Generic, TypeVar
 
-Value = int | Fraction
-"""One choice of a dimension. Ratios are fractions, so that steps of 0.1 do not drift."""
+from s4ext.errors import S4Error
+from s4ext.space.dimension import STANDARD, Dimension
+from s4ext.space.values import Value, shown
 
 
 class SizedStep(ABC):
-    """An immutable, hashable piece of a subnet whose size adds to that of the others."""
+    """An immutable, hashable piece of a subnet whose costs add to those of the others."""
 
     @property
     @abstractmethod
@@ -21,13 +22,13 @@ class SizedStep(ABC):
 
     @property
     @abstractmethod
-    def paper_params(self) -> int:
-        """This step's share of the paper's size formula."""
-
-    @property
-    @abstractmethod
     def macs(self) -> int:
         """Multiply-adds for one image."""
+
+    def cost(self, name: str) -> int:
+        """This step's share of a cost: by default, its attribute of that name."""
+        size: int = getattr(self, name)
+        return size
 
 
 StepT = TypeVar("StepT", bound=SizedStep, covariant=True)
@@ -35,29 +36,60 @@ StepT = TypeVar("StepT", bound=SizedStep, covariant=True)
 
 @dataclass(frozen=True)
 class Decision(Generic[StepT]):
-    """A place in a layout where one block's value of one dimension selects the step."""
+    """A place in a layout where the value of a block or stage dimension selects the step.
+
+    Args:
+        dimension: The dimension's name.
+        block: The number of the block, or of the stage. It is the same in every layout that has it.
+            Decisions with the same dimension and number take the same value.
+        step: Makes the step from the value, which is an int or, for a ratio, perhaps a `Fraction`.
+    """
 
     dimension: str
     block: int
-    """Names the block. It keeps this number at every depth that includes it."""
     step: Callable[[Value], StepT]
 
 
 class Layout(ABC, Generic[StepT]):
     """The shape of a family's subnets. Counting, sampling and running all read it."""
 
+    costs: ClassVar[tuple[str, ...]] = ("params", "macs")
+    """What budgets can limit."""
+
     @property
     @abstractmethod
-    def dimensions(self) -> tuple[str, ...]:
-        """`embed_dim`, `depth`, then the dimensions that are chosen per block."""
+    def dimensions(self) -> tuple[str | Dimension, ...]:
+        """What subnets choose. A standard dimension can be given by its name."""
+
+    @property
+    def declared(self) -> Mapping[str, Dimension]:
+        """`dimensions`, by name."""
+        return _declared(tuple(self.dimensions))
 
     @abstractmethod
-    def layout(self, embed_dim: int, depth: int) -> Sequence[StepT | Decision[StepT]]:
-        """The steps in running order. Every block has one decision for each per-block dimension.
+    def layout(self, *args: Any, **network: Any) -> Sequence[StepT | Decision[StepT]]:
+        """The steps in running order, given a keyword for each dimension of the whole network.
 
-        A deeper layout holds all blocks of a shallower one, in the same order.
+        Larger values keep all the blocks and stages of smaller ones.
         """
 
-    @abstractmethod
     def check_choices(self, choices: Mapping[str, Sequence[Value]]) -> None:
-        """Raise `S4Error` unless every combination of these positive values can be built."""
+        """Raise `S4Error` unless every combination of these values can be built."""
+
+    def cost(self, step: Any, name: str) -> int:
+        """A step's share of one of `costs`: a whole number, at least 0."""
+        size: int = step.cost(name)
+        return size
+
+
+@lru_cache(maxsize=256)
+def _declared(given: tuple[str | Dimension, ...]) -> dict[str, Dimension]:
+    declared = {}
+    for each in given:
+        dimension = each if isinstance(each, Dimension) else STANDARD.get(each)
+        if dimension is None:
+            raise S4Error(f"declare {shown(each)} as a Dimension: it is none of {list(STANDARD)}")
+        if dimension.name in declared:
+            raise S4Error(f"a family declares {dimension.name} twice")
+        declared[dimension.name] = dimension
+    return declared

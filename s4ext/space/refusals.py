@@ -4,88 +4,69 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from itertools import islice
-from typing import TYPE_CHECKING
 
-from s4ext.errors import S4Error
-from s4ext.space.budget import RULES, Budget, limits_of
-from s4ext.space.sizes import count
-from s4ext.space.subnet import Subnet
-from s4ext.space.values import exact
-
-if TYPE_CHECKING:
-    from s4ext.space.search_space import Direction, SearchSpace
+from s4ext.space.budget import RULES, Budget
+from s4ext.space.choices import Choices, Direction, SpaceT, as_lists, stepped
+from s4ext.space.costs import count
+from s4ext.space.moves import shifted
 
 # Enough for a space many times too large, and few enough for a prompt refusal.
 _MAX_SHIFTS_TRIED = 1500
 
+_WORDS = {"params": "parameters", "macs": "multiply-adds"}
 
-def nothing_fits(space: SearchSpace, budget: Budget) -> str:
-    smallest, largest = (_sizes(space, s, budget) for s in (space.smallest, space.largest))
+
+def nothing_fits(space: Choices, budget: Budget) -> str:
     return (
-        f"no subnet of this space meets {budget}: the smallest has {smallest}, "
-        f"and the largest has {largest}"
+        f"no subnet of this space meets {budget}: the smallest has "
+        f"{_sizes(space, 'smallest', budget)}, and the largest has {_sizes(space, 'largest', budget)}"
     )
 
 
-def not_legal(space: SearchSpace, budget: Budget) -> str:
-    too_large = is_over(space, budget)
+def not_legal(space: Choices, budget: Budget) -> str:
+    too_large = space._misses(budget, budget.rule)[0]
     cause = f"its {budget.rule} subnet is too large" if too_large else "no subnet meets the limits"
-    sizes = "; ".join(f"{rule} {_sizes(space, getattr(space, rule), budget)}" for rule in RULES)
+    sizes = "; ".join(f"{rule} {_sizes(space, rule, budget)}" for rule in RULES)
     nearest = nearest_legal(space, budget)
     if nearest is None:
         fix = "No shift nearby is legal: change the budget or the choices"
     else:
-        moved = (f"{k}={list(v)}" for k, v in nearest.choices.items() if v != space.choices[k])
+        moved = (f"{k}={as_lists(v)}" for k, v in nearest.choices.items() if v != space.choices[k])
         fix = f"The nearest legal shift has {', '.join(moved)}"
     return f"this space is not legal under {budget}: {cause}. Its sizes: {sizes}. {fix}"
 
 
-def _sizes(space: SearchSpace, subnet: Subnet, budget: Budget) -> str:
-    text = f"{count(space.family, subnet, 'params'):,} parameters"
-    if budget.macs is not None:
-        text += f" and {count(space.family, subnet, 'macs'):,} multiply-adds"
-    return text
+def _sizes(space: Choices, rule: str, budget: Budget) -> str:
+    names = dict.fromkeys([space.family.costs[0], *budget.limits])
+    sizes = {name: count(space.family, getattr(space, rule), name) for name in names}
+    return " and ".join(f"{size:,} {_WORDS.get(name, name)}" for name, size in sizes.items())
 
 
-def is_over(space: SearchSpace, budget: Budget) -> bool:
-    _, params, macs = limits_of(budget)
-    subnet = getattr(space, budget.rule)
-    return bool(
-        count(space.family, subnet, "params") > params or count(space.family, subnet, "macs") > macs
-    )
-
-
-def _is_under(space: SearchSpace, budget: Budget) -> bool:
-    return bool(count(space.family, space.largest, "params") < limits_of(budget)[0])
-
-
-def nearest_legal(space: SearchSpace, budget: Budget) -> SearchSpace | None:
-    """The legal space that takes the fewest steps to reach."""
-    signs = (-1,) if is_over(space, budget) else (1,) if _is_under(space, budget) else (-1, 1)
+def nearest_legal(space: SpaceT, budget: Budget) -> SpaceT | None:
+    """The legal space that takes the fewest steps to reach. A dimension's blocks move together."""
+    is_over, is_under = space._misses(budget, budget.rule)[0], space._misses(budget, "largest")[1]
+    signs = (-1,) if is_over else (1,) if is_under else (-1, 1)
     for direction in islice(_shifts(space, signs), _MAX_SHIFTS_TRIED):
-        try:
-            moved = space.shifted(direction)
-        except S4Error:
-            continue
-        # Two single subnets rule out most shifts, without building a table.
-        if not (is_over(moved, budget) or _is_under(moved, budget)) and moved.is_legal(budget):
+        moved = shifted(space, direction)
+        # A single subnet rules out most shifts, without building a table.
+        if moved and not moved._misses(budget, "largest")[1] and moved.is_legal(budget):
             return moved
     return None
 
 
-def _shifts(space: SearchSpace, signs: tuple[int, ...]) -> Iterator[Direction]:
-    """Shifts that keep the choices positive, by growing number of steps."""
-    lowest = [exact(own[0]) for own in space.choices.values()]
-    steps = [exact(step) for step in space.steps.values()]
-    ring = [(0,) * len(steps)]
+def _shifts(space: Choices, signs: tuple[int, ...]) -> Iterator[Direction]:
+    """By growing number of steps. An axis stops at the end of its dimension's range."""
+    axes = [(k.partition(".")[0], own, space.steps[k]) for k, own in space.axes.items()]
+    declared = space.family.declared
+
+    def further(shift: Direction, dimension: str, sign: int) -> Iterator[int]:
+        for move, (name, own, step) in zip(shift, axes, strict=True):
+            goes_on = name == dimension and step and move * sign >= 0
+            last = stepped(own[0 if sign < 0 else -1], move + sign, step)
+            yield move + sign if goes_on and declared[name].allows(last) else move
+
+    ring = [(0,) * len(axes)]
     while ring:
-        ring = list(
-            dict.fromkeys(
-                (*shift[:k], move + sign, *shift[k + 1 :])
-                for shift in ring
-                for k, move in enumerate(shift)
-                for sign in signs
-                if steps[k] and move * sign >= 0 and lowest[k] + (move + sign) * steps[k] > 0
-            )
-        )
+        steps = ((s, tuple(further(s, k, sign))) for s in ring for k in declared for sign in signs)
+        ring = list(dict.fromkeys(new for old, new in steps if new != old))
         yield from ring

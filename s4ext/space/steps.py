@@ -2,86 +2,108 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, Generic
 
 from s4ext.errors import S4Error
+from s4ext.space.dimension import BLOCK_COUNT
 from s4ext.space.layout import Decision, Layout, StepT
-from s4ext.space.subnet import BLOCK_DIMENSIONS, Subnet
+from s4ext.space.subnet import REPEATED, Subnet
 from s4ext.space.values import MAX_BLOCKS, Number, exact, shown
 
 
 class Outline(Generic[StepT]):
-    """A family's layout at one width and depth. It remembers the steps that it has made."""
+    """A family's layout for one value of each network dimension. It remembers the steps it made."""
 
-    def __init__(self, family: Layout[StepT], embed_dim: int, depth: int) -> None:
-        self.items = tuple(family.layout(embed_dim, depth))
-        self.decisions = {i: d for i, d in enumerate(self.items) if isinstance(d, Decision)}
-        self.blocks = tuple(dict.fromkeys(d.block for d in self.decisions.values()))
-        made = sorted((d.dimension, d.block) for d in self.decisions.values())
-        due = sorted((name, block) for name in family.dimensions[2:] for block in self.blocks)
-        if made != due or not depth <= len(self.blocks) <= MAX_BLOCKS:
-            raise S4Error(
-                f"the layout of {family!r} at depth {depth} must have {depth} to {MAX_BLOCKS} "
-                f"blocks, each with one decision for each of {family.dimensions[2:]}"
-            )
-        self._positions = {block: position for position, block in enumerate(self.blocks)}
+    def __init__(self, family: Layout[StepT], network: tuple[Number, ...]) -> None:
+        self.family = family
+        declared = family.declared
+        names = [name for name in declared if declared[name].scope == "network"]
+        self.items = tuple(family.layout(**dict(zip(names, map(exact, network), strict=True))))
+        self.places: dict[str, dict[int, list[int]]] = {k: {} for k in declared if k not in names}
+        """For each other dimension, its blocks or stages in running order, with their decisions."""
+        blocks = {}
+        for index, item in enumerate(self.items):
+            if not isinstance(item, Decision):
+                continue
+            if item.dimension not in self.places:
+                raise S4Error(
+                    f"the layout of {family!r} has a decision for {shown(item.dimension)}, which "
+                    "is none of its dimensions of blocks or stages"
+                )
+            self.places[item.dimension].setdefault(item.block, []).append(index)
+            if declared[item.dimension].scope == "block":
+                blocks[item.block] = None
+        self.blocks = tuple(blocks)
+        for name, places in self.places.items():
+            if not 1 <= len(places) <= MAX_BLOCKS:
+                raise S4Error(
+                    f"the layout of {family!r} must decide {name} for 1 to {MAX_BLOCKS} "
+                    f"{declared[name].scope}s, not {len(places)}"
+                )
         self._steps: dict[tuple[int, Number], StepT] = {}
 
-    def step(self, place: int, value: Number) -> StepT:
-        """What the decision at `items[place]` becomes."""
-        step = self._steps.get((place, value))
-        if step is None:
-            step = self._steps[place, value] = self.decisions[place].step(exact(value))
-        return step
-
-    def filled(self, values: dict[str, tuple[Number, ...]]) -> tuple[StepT, ...]:
+    def filled(self, values: Mapping[str, Any]) -> tuple[StepT, ...]:
         steps: list[Any] = list(self.items)
-        for place, decision in self.decisions.items():
-            value = values[decision.dimension][self._positions[decision.block]]
-            steps[place] = self.step(place, value)
+        for name, places in self.places.items():
+            for indices, value in zip(places.values(), values[name], strict=True):
+                for index in indices:
+                    if (step := self._steps.get((index, value))) is None:
+                        step = self._steps[index, value] = steps[index].step(exact(value))
+                    steps[index] = step
         return tuple(steps)
 
 
 @lru_cache(maxsize=1024)
-def outline_of(family: Layout[Any], embed_dim: int, depth: int) -> Outline[Any]:
-    return Outline(family, embed_dim, depth)
+def outline_of(family: Layout[Any], *network: Number) -> Outline[Any]:
+    return Outline(family, network)
 
 
 def steps_of(layout: Layout[StepT], subnet: Subnet) -> tuple[StepT, ...]:
     """The steps that `subnet` runs, in order. Raises `S4Error` if the family cannot build it."""
-    if not isinstance(subnet, Subnet):
-        raise S4Error(f"expected a Subnet, not {shown(subnet)}")
-    values = {k: v for k in BLOCK_DIMENSIONS if (v := getattr(subnet, k)) is not None}
-    distinct = tuple((name, frozenset(v)) for name, v in values.items())
-    outline = _checked_outline(layout, subnet.embed_dim, subnet.depth, distinct)
-    blocks = len(outline.blocks)
-    for name, choices in distinct:
-        length = len(values[name])
-        if length == blocks:
-            continue
-        if length != subnet.depth or len(choices) > 1:
-            raise S4Error(
-                f"{name}={shown(values[name])} has {length} values, but this family has "
-                f"{blocks} blocks at depth {subnet.depth}"
-            )
-        values[name] = values[name][:1] * blocks
+    outline, values = resolved(layout, subnet)
     return outline.filled(values)
 
 
-@lru_cache(maxsize=4096)
-def _checked_outline(
-    family: Layout[Any],
-    embed_dim: int,
-    depth: int,
-    distinct: tuple[tuple[str, frozenset[Number]], ...],
-) -> Outline[Any]:
-    choices: dict[str, list[Number]] = {"embed_dim": [embed_dim], "depth": [depth]}
-    choices.update((name, sorted(values)) for name, values in distinct)
-    if choices.keys() != set(family.dimensions):
+def values_of(layout: Layout[Any], subnet: Subnet) -> dict[str, Any]:
+    """In the family's order: a number, or a tuple with a value for each block or stage.
+
+    Raises `S4Error` if the family cannot build the subnet.
+    """
+    return resolved(layout, subnet)[1]
+
+
+def resolved(layout: Layout[StepT], subnet: Subnet) -> tuple[Outline[StepT], dict[str, Any]]:
+    if not isinstance(subnet, Subnet):
+        raise S4Error(f"expected a Subnet, not {shown(subnet)}")
+    declared, given = layout.declared, vars(subnet)
+    if given.keys() != declared.keys():
         raise S4Error(
-            f"a subnet of {family!r} has {', '.join(family.dimensions)}, "
-            f"but this one has {', '.join(choices)}"
+            f"a subnet of {layout!r} has {', '.join(declared)}, but this one has {', '.join(given)}"
         )
-    family.check_choices({name: [exact(v) for v in values] for name, values in choices.items()})
-    return outline_of(family, embed_dim, depth)
+    values = {name: given[name] for name in declared}
+    distinct = tuple(frozenset(v if isinstance(v, tuple) else [v]) for v in values.values())
+    outline = _checked_outline(layout, distinct)
+    for (name, value), choices in zip(values.items(), distinct, strict=True):
+        due = len(outline.places.get(name, ()))
+        if isinstance(value, tuple):
+            if len(value) == due:
+                continue
+            # One value that `Subnet` repeated, without knowing the family, is still one value.
+            lengths = given.get(BLOCK_COUNT), len(outline.blocks)
+            if name not in REPEATED or len(choices) > 1 or len(value) not in lengths:
+                wanted = f"{due} {declared[name].scope}s here" if due else "one for the network"
+                raise S4Error(
+                    f"{name}={shown(value)} has {len(value)} values, but this family has {wanted}"
+                )
+            value = value[0]
+        values[name] = (value,) * due if due else value
+    return outline, values
+
+
+@lru_cache(maxsize=4096)
+def _checked_outline(family: Layout[Any], distinct: tuple[frozenset[Number], ...]) -> Outline[Any]:
+    pairs = list(zip(family.declared.values(), distinct, strict=True))
+    family.check_choices({d.name: [exact(d.checked(v)) for v in sorted(own)] for d, own in pairs})
+    return outline_of(family, *(min(own) for d, own in pairs if d.scope == "network"))

@@ -2,83 +2,71 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from fractions import Fraction
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from os import PathLike
 from typing import Any
 
 from s4ext.errors import S4Error
-from s4ext.space.values import (
-    MAX_BLOCKS,
-    MAX_VALUE,
-    Number,
-    checked_choice,
-    checked_choices,
-    is_collection,
-    shown,
-)
+from s4ext.space.dimension import BLOCK_COUNT, STANDARD, Dimension
+from s4ext.space.values import MAX_BLOCKS, is_collection, shown
 
-BLOCK_DIMENSIONS = ("num_heads", "mlp_ratio")
+REPEATED = frozenset(name for name, dimension in STANDARD.items() if dimension.scope == "block")
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
 class Subnet:
-    """A width, a depth, and each block's heads and MLP ratio, in running order.
+    """One architecture: a value for each dimension of a family, read as `subnet.NAME`.
 
-    One value stands for every block, and equals the same value given for each. A family with fixed
-    stages has more blocks than `depth`; one value covers those too. `num_heads` is None in a
-    family that does not choose it.
+    A dimension of blocks or stages takes a list, in running order, or one value for all of them. The
+    two forms are equal. A standard dimension that the subnet lacks reads as None.
+
+    Args:
+        *standard: The values of `embed_dim`, `depth`, `num_heads` and `mlp_ratio`, in that order.
+        **values: The values of any dimensions.
+
+    Raises:
+        S4Error: If a value is not a number in range. Whether names and lengths suit a family is
+            checked when the two meet.
+
+    Example:
+        >>> Subnet(embed_dim=48, depth=2, num_heads=[1, 3], mlp_ratio=2).mlp_ratio
+        (2, 2)
     """
 
-    embed_dim: int
-    depth: int
-    num_heads: tuple[int, ...] | None
-    mlp_ratio: tuple[float, ...]
+    def __init__(self, /, *standard: Any, **values: Any) -> None:
+        given = dict(zip(STANDARD, standard, strict=False))
+        if len(given) < len(standard) or given.keys() & values.keys():
+            raise S4Error(f"a subnet has one value for each dimension, not {standard} and {values}")
+        given |= values
+        own: dict[str, Any] = {}
+        for name in STANDARD | given:
+            if given.get(name) is not None:
+                numbers = _any_familys(name).checked_each(given[name], MAX_BLOCKS)
+                own[name] = numbers if is_collection(given[name]) else numbers[0]
+        if isinstance(depth := own.get(BLOCK_COUNT), int):
+            lists = {name for name in REPEATED if isinstance(own.get(name), tuple)}
+            blocks = max([depth, *(len(own[name]) for name in lists)])
+            own |= {name: (own[name],) * blocks for name in own.keys() & REPEATED - lists}
+        vars(self).update(own)
 
-    def __init__(
-        self,
-        embed_dim: int,
-        depth: int,
-        num_heads: int | Iterable[int] | None = None,
-        mlp_ratio: float | Fraction | Iterable[float | Fraction] | None = None,
-    ) -> None:
-        if mlp_ratio is None:
-            raise S4Error("a subnet needs mlp_ratio: one value, or one for each block")
-        width = checked_choice("embed_dim", embed_dim)
-        depth = int(checked_choice("depth", depth))
-        given = {"num_heads": num_heads, "mlp_ratio": mlp_ratio}
-        values = {k: checked_choices(k, v, MAX_BLOCKS) for k, v in given.items() if v is not None}
-        lengths = {name: len(values[name]) for name in values if is_collection(given[name])}
-        blocks = max([depth, *lengths.values()])
-        for name, length in lengths.items():
-            if length != blocks:
-                raise S4Error(
-                    f"{name}={shown(values[name])} has {length} values for {blocks} blocks "
-                    f"(depth={depth}): give one value, or one for each block"
-                )
-        per_block = {name: v if name in lengths else v * blocks for name, v in values.items()}
-        vars(self).update({"embed_dim": width, "depth": depth, "num_heads": None, **per_block})
+    def __getattr__(self, name: str) -> Any:
+        if name in STANDARD:
+            return None
+        raise AttributeError(f"this subnet has {', '.join(vars(self))}, and no {name}")
 
     def to_dict(self) -> dict[str, Any]:
-        """The JSON form, with a list for each per-block dimension."""
-        heads = {} if self.num_heads is None else {"num_heads": list(self.num_heads)}
-        whole = {"embed_dim": self.embed_dim, "depth": self.depth}
-        return {**whole, **heads, "mlp_ratio": list(self.mlp_ratio)}
+        """The JSON form: a number or a list for each dimension."""
+        return {k: list(v) if isinstance(v, tuple) else v for k, v in vars(self).items()}
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Subnet:
         """From the form of `to_dict`, or from one of AutoFormer's."""
         if isinstance(values, Mapping) and values.keys() & {"layer_num", "RETRAIN", "DEPTH"}:
             return cls.from_autoformer(values)
-        if not isinstance(values, Mapping) or not (
-            {"embed_dim", "depth"} <= values.keys() <= MAX_VALUE.keys()
-        ):
-            keys = list(values) if isinstance(values, Mapping) else values
-            raise S4Error(
-                "a subnet is a mapping of embed_dim, depth, mlp_ratio and perhaps num_heads, "
-                f"not {shown(keys)}"
-            )
+        if not (isinstance(values, Mapping) and values and all(type(k) is str for k in values)):
+            raise S4Error(f"a subnet is a mapping of dimensions to values, not {shown(values)}")
         return cls(**values)
 
     @staticmethod
@@ -88,26 +76,34 @@ class Subnet:
 
         return read_subnet(source)
 
-    def _key(self) -> tuple[Any, ...]:
-        return self.embed_dim, self.depth, _collapsed(self.num_heads), _collapsed(self.mlp_ratio)
+    def _collapsed(self) -> dict[str, Any]:
+        return {
+            name: v[0] if isinstance(v, tuple) and v and v.count(v[0]) == len(v) else v
+            for name, v in vars(self).items()
+        }
 
     def __eq__(self, other: object) -> bool:
-        return self._key() == other._key() if isinstance(other, Subnet) else NotImplemented
+        if not isinstance(other, Subnet):
+            return NotImplemented
+        return self._collapsed() == other._collapsed()
 
     def __hash__(self) -> int:
-        return hash(self._key())
+        return hash(frozenset(self._collapsed().items()))
 
     def __repr__(self) -> str:
-        fields = zip(MAX_VALUE, self._key(), strict=True)
-        return f"Subnet({', '.join(f'{k}={v}' for k, v in fields if v is not None)})"
+        return f"Subnet({', '.join(f'{k}={v}' for k, v in self._collapsed().items())})"
 
 
 def unchecked_subnet(values: Mapping[str, Any]) -> Subnet:
-    """A subnet of values that a space has checked, with a tuple for each block dimension."""
+    """A subnet of values that a space has checked, with a tuple for each block or stage one."""
     subnet = object.__new__(Subnet)
-    vars(subnet).update({"num_heads": None, **values})
+    vars(subnet).update(values)
     return subnet
 
 
-def _collapsed(values: tuple[Number, ...] | None) -> Number | tuple[Number, ...] | None:
-    return values[0] if values and values.count(values[0]) == len(values) else values
+@lru_cache(maxsize=256)
+def _any_familys(name: str) -> Dimension:
+    """Allows all that some family could mean by this name."""
+    if name not in STANDARD:
+        return Dimension(name, ratio=True, least=0, most=1 << 53)
+    return replace(STANDARD[name], least=0) if name in REPEATED else STANDARD[name]

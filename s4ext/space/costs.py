@@ -1,0 +1,164 @@
+"""The costs of subnets, and the tables of costs from which the enumerator works."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import lru_cache, partial
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from s4ext import _space
+from s4ext.errors import S4Error, did_you_mean
+from s4ext.space.encoding import Encoding
+from s4ext.space.layout import Decision, Layout, SizedStep
+from s4ext.space.steps import Outline, steps_of
+from s4ext.space.subnet import Subnet
+from s4ext.space.subnets import Subnets
+from s4ext.space.values import Number, Value, exact, is_collection, shown
+
+Slot = tuple[str, tuple[int, ...], tuple[Number, ...]]
+"""A dimension, the blocks or stages that take one value of it, and the values to choose from."""
+
+_Call = tuple[Callable[..., SizedStep], tuple[Any, ...]]
+
+
+def count(layout: Layout[Any], subnets: Subnet | Iterable[Subnet], what: str) -> NDArray[np.int64]:
+    """Adds up a cost over each subnet's steps.
+
+    Args:
+        layout: The family.
+        subnets: One subnet or many. `Subnets` of this family are counted in C++.
+        what: One of the family's `costs`, such as "params" or "macs".
+
+    Returns:
+        An array or, for a single subnet, a `numpy.int64`.
+
+    Raises:
+        S4Error: If the family has no such cost or cannot build a subnet, or a sum passes 2**61.
+    """
+    check_costs(layout, [what])
+    if isinstance(subnets, Subnet):
+        size: NDArray[np.int64] = count(layout, [subnets], what)[0]
+        return size
+    if isinstance(subnets, Subnets) and subnets._encoding.family == layout:
+        return table_of(subnets._encoding, (what,)).count(subnets._genes, 0)
+    if not is_collection(subnets):
+        raise S4Error(f"expected a Subnet or a sequence of them, not {shown(subnets)}")
+    return np.array([_total(layout, steps_of(layout, s), what) for s in subnets], dtype=np.int64)
+
+
+def check_costs(family: Layout[Any], names: Iterable[str]) -> None:
+    for name in names:
+        if name not in family.costs:
+            hint = did_you_mean(name, family.costs)
+            raise S4Error(f"{type(family).__name__} has no cost {shown(name)}: {hint}")
+
+
+@lru_cache(maxsize=256)
+def table_of(encoding: Encoding, costs: tuple[str, ...]) -> _space.SizeTable:
+    shapes, genes = zip(*shapes_of(encoding, costs).values(), strict=True)
+    return _space.size_table(encoding.radices, len(encoding.network), shapes, genes)
+
+
+@lru_cache(maxsize=256)
+def shapes_of(
+    encoding: Encoding, costs: tuple[str, ...]
+) -> dict[tuple[int, ...], tuple[_space.Shape, list[int]]]:
+    """By the network's genes: the shape, and the gene of each of its slots."""
+    check_costs(encoding.family, costs)
+    slots = [(gene.dimension, gene.places, gene.choices) for gene in encoding.genes]
+    shapes = {}
+    for start, (outline, reads) in encoding.shapes.items():
+        genes = sorted({gene for own in reads.values() for gene in own})
+        shape, order = shape_of(outline, tuple([slots[gene] for gene in genes]), costs)
+        shapes[start] = shape, [genes[i] for i in order]
+    return shapes
+
+
+@lru_cache(maxsize=1 << 12)
+def shape_of(
+    outline: Outline[Any], slots: tuple[Slot, ...], costs: tuple[str, ...]
+) -> tuple[_space.Shape, list[int]]:
+    """The enumerator's table for one layout, and the order in which it holds `slots`.
+
+    Slots of one dimension stay together, so that their sums coincide, and those that move the size
+    most come first, so that a subnet's fate is known early. What a seed draws depends on this order.
+    """
+    first = outline.family.costs[:1]
+    spreads = [_spread(outline, slot, first) for slot in slots]
+    widest: dict[str, int] = {}
+    for (name, _, _), spread in zip(slots, spreads, strict=True):
+        widest[name] = max(widest.get(name, 0), spread)
+    names = sorted(widest, key=widest.__getitem__, reverse=True)
+    order = sorted(range(len(slots)), key=lambda i: (names.index(slots[i][0]), -spreads[i]))
+    try:
+        options = [_slot_costs(outline, slots[i], costs) for i in order]
+        return _space.shape(_fixed_costs(outline, costs), options), order
+    except OverflowError as error:
+        raise S4Error(f"this space is too large to count: {error}") from None
+
+
+@lru_cache(maxsize=1024)
+def _fixed_costs(outline: Outline[Any], costs: tuple[str, ...]) -> NDArray[np.int64]:
+    steps = [step for step in outline.items if not isinstance(step, Decision)]
+    return np.array([_total(outline.family, steps, name) for name in costs], dtype=np.int64)
+
+
+@lru_cache(maxsize=1 << 15)
+def _spread(outline: Outline[Any], slot: Slot, costs: tuple[str, ...]) -> int:
+    return int(np.ptp(_slot_costs(outline, slot, costs)))
+
+
+@lru_cache(maxsize=1 << 15)
+def _slot_costs(outline: Outline[Any], slot: Slot, costs: tuple[str, ...]) -> NDArray[np.int64]:
+    """[values, costs]"""
+    name, places, values = slot
+    items: Any = outline.items
+    calls = [
+        _call_of(items[i].step) for place in places for i in outline.places[name].get(place, ())
+    ]
+    return _option_costs(outline.family, tuple(calls), values, costs)
+
+
+def _call_of(maker: Callable[[Value], SizedStep]) -> _Call:
+    """Partial functions never compare equal, though most blocks have the same in every layout."""
+    if isinstance(maker, partial) and not maker.keywords:
+        with suppress(TypeError):
+            hash(call := (maker.func, maker.args))
+            return call
+    return partial(maker), ()
+
+
+@lru_cache(maxsize=1 << 13)
+def _option_costs(
+    family: Layout[Any],
+    calls: tuple[_Call, ...],
+    values: tuple[Number, ...],
+    costs: tuple[str, ...],
+) -> NDArray[np.int64]:
+    rows = [[_value_cost(family, calls, value, name) for name in costs] for value in values]
+    return np.array(rows, dtype=np.int64)
+
+
+@lru_cache(maxsize=1 << 16)
+def _value_cost(family: Layout[Any], calls: tuple[_Call, ...], value: Number, name: str) -> int:
+    return _total(family, [make(*arguments, exact(value)) for make, arguments in calls], name)
+
+
+def _total(family: Layout[Any], steps: Sequence[SizedStep], name: str) -> int:
+    total = 0
+    for step in steps:
+        size = family.cost(step, name)
+        if not isinstance(size, int | Integral) or size < 0:
+            raise S4Error(
+                f"the {name} of {shown(step)} must be a whole number of at least 0, not "
+                f"{shown(size)}: count in a smaller unit"
+            )
+        total += int(size)
+    if total > _space.MAX_SIZE:
+        raise S4Error(f"a size of {shown(total)} is too large to count: the limit is 2^61")
+    return total

@@ -1,0 +1,86 @@
+"""Asks the enumerator in C++ about the subnets of a space that meet a budget."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, lru_cache
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from s4ext import _space
+from s4ext.errors import BudgetError, S4Error
+from s4ext.space.budget import Budget
+from s4ext.space.costs import shapes_of, table_of
+from s4ext.space.encoding import Encoding, Genes
+from s4ext.space.values import shown
+
+Loss = Callable[[str, Any, Any], float]
+"""Takes a dimension, the position of a block or stage (None for the network), and a value."""
+
+
+def share_of(encoding: Encoding, budget: Budget) -> float:
+    shapes = shapes_of(encoding, tuple(budget.limits)).values()
+    with within_table_limit(budget):
+        shares = [_share(shape, budget) for shape, _ in shapes]
+    return max(math.fsum(shares) / len(shares), sys.float_info.min) if any(shares) else 0.0
+
+
+@lru_cache(maxsize=1 << 12)
+def _share(shape: _space.Shape, budget: Budget) -> float:
+    """Neighbouring spaces have most shapes in common."""
+    return shape.share(list(budget.limits.values()))
+
+
+@lru_cache(maxsize=4)
+def fitting_of(encoding: Encoding, budget: Budget) -> _space.FittingSubnets:
+    with within_table_limit(budget):
+        return table_of(encoding, tuple(budget.limits)).within(list(budget.limits.values()))
+
+
+def cheapest_of(encoding: Encoding, loss: Loss, budget: Budget, count: int) -> Genes:
+    @cache
+    def losses(gene: int, position: int | None) -> list[float]:
+        name, choices = encoding.genes[gene].dimension, encoding.genes[gene].choices
+        return [_checked_loss(loss, name, position, value) for value in choices]
+
+    found = []
+    for start, (shape, genes) in shapes_of(encoding, tuple(budget.limits)).items():
+        if (fixed := sum(losses(gene, None)[i] for gene, i in enumerate(start))) == math.inf:
+            continue
+        sums: dict[int, Any] = dict.fromkeys(genes, 0.0)
+        for reads in encoding.shapes[start][1].values():
+            for position, gene in enumerate(reads):
+                sums[gene] += np.array(losses(gene, position))
+        with within_table_limit(budget):
+            picks = shape.cheapest(list(sums.values()), list(budget.limits.values()), count)
+        found += [(fixed + own, start, genes, options) for own, options in picks]
+    found.sort(key=lambda pick: pick[0])
+    rows = np.zeros((len(found[:count]), len(encoding.genes)), dtype=np.uint8)
+    for row, (_, start, genes, options) in zip(rows, found, strict=False):
+        row[encoding.network + genes] = *start, *options
+    return rows
+
+
+def _checked_loss(loss: Loss, *arguments: Any) -> float:
+    given = loss(*arguments)
+    # Arrays and tensors of one element.
+    value = given.item() if getattr(given, "ndim", 1) == 0 else given
+    if not (isinstance(value, Real) and (abs(value) <= _space.MAX_LOSS / 1e4 or value == math.inf)):
+        raise S4Error(f"loss{arguments} must be a number, or inf to forbid it, not {shown(given)}")
+    return float(value)
+
+
+@contextmanager
+def within_table_limit(budget: Budget) -> Iterator[None]:
+    try:
+        yield
+    except _space.TooManyTotals:
+        raise BudgetError(
+            f"this space has too many different sizes near {budget} for an exact table. Use fewer "
+            "choices, evenly spaced ones, fewer limits, or coarser units of cost"
+        ) from None
