@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from s4ext.errors import S4Error
+from s4ext.families.paper import paper_count
 from s4ext.space import Layout, Subnet, Value, count, steps_of
 from s4ext.space.values import checked_integer, shown
 from s4ext.steps.front_end import FrontEnd
@@ -45,7 +46,13 @@ class Family(Layout[Step]):
         """Each subnet's parameters: its extracted model's, or with "paper" those of Eq. 7-10."""
         if formula not in ("exact", "paper"):
             raise S4Error(f'formula is "exact" or "paper", not {formula!r}')
-        return count(self, subnets, "params" if formula == "exact" else "paper_params")
+        sizes = count(self, subnets, "params")
+        if formula == "paper":
+            each = [subnets] if isinstance(subnets, Subnet) else subnets
+            sizes = np.array([paper_count(self, s) for s in each], np.int64).reshape(sizes.shape)[
+                ()
+            ]
+        return sizes
 
     def count_macs(self, subnets: Subnet | Sequence[Subnet]) -> NDArray[np.int64]:
         """Each subnet's multiply-adds for one image, in linear layers and attention products."""

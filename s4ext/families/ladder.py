@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -125,10 +125,6 @@ class Query(Step):
         return {"query": (1, 1, self.width)}
 
     @property
-    def paper_params(self) -> int:
-        return 24 * self.width
-
-    @property
     def macs(self) -> int:
         return 0
 
@@ -156,10 +152,6 @@ class KeysAndValues(Side):
     def shapes(self) -> dict[str, Shape]:
         norm = layer_shapes(f"{self.block}.token_norm", self.backbone_width)
         return norm | self.slices()[0].shapes()
-
-    @property
-    def paper_params(self) -> int:
-        return 0
 
     @property
     def macs(self) -> int:
@@ -208,11 +200,6 @@ class CrossAttention(Branch):
         }
 
     @property
-    def paper_params(self) -> int:
-        # Eq. 10's attention, and the three norms of its block.
-        return 8 * self.size**2 + 7 * self.size + 6 * self.size
-
-    @property
     def macs(self) -> int:
         return self.read.macs + 2 * self.size * (self.size + self.read.tokens)
 
@@ -251,14 +238,5 @@ class CrossAttention(Branch):
         return [ops.linear(mixed, proj, self.size, residual=query[:, 0] if add_input else None)]
 
 
-@dataclass(frozen=True)
-class QueryMlp(Mlp):
-    ratio: Value = field(compare=False)
-
-    @property
-    def paper_params(self) -> int:
-        return round(self.ratio * self.width**2)
-
-
 def _mlp(block: str, width: int, ratio: Value) -> Step:
-    return QueryMlp(block, 1, width, math.floor(width * ratio), _EPS, ratio)
+    return Mlp(block, 1, width, math.floor(width * ratio), _EPS)

@@ -6,8 +6,9 @@ from dataclasses import fields
 
 from s4ext.errors import S4Error
 from s4ext.families.family import Family
+from s4ext.space import Dimension
 
-BY_CHANNELS = ("num_heads", "mlp_channels")
+BY_CHANNELS = (Dimension("num_heads", least=0), Dimension("mlp_channels", least=0))
 
 
 def check_switches(family: Family) -> None:

@@ -124,10 +124,6 @@ class ConvolutionalStem(Step):
         return self._norm_shapes("running_mean", "running_var")
 
     @property
-    def paper_params(self) -> int:
-        return 1728
-
-    @property
     def macs(self) -> int:
         return self.side**2 * sum(layer.elements for layer in self.slices())
 
@@ -176,11 +172,6 @@ class Entry(Step):
         ending = layer_shapes(f"{self.before.name}.norm", self.before.width) if self.before else {}
         own = layer_shapes(f"{self.stage.name}.entry_norm", self.stage.width)
         return ending | shapes_of(self.slices()) | own
-
-    @property
-    def paper_params(self) -> int:
-        # Eq. 9 counts a bias for the first of these convolutions only.
-        return self.params - (self.stage.width if self.before else 0)
 
     @property
     def macs(self) -> int:

@@ -57,10 +57,6 @@ class _Attention(Branch):
         return layer_shapes(f"{self.block}.norm1", self.stage.width) | shapes_of(self.slices())
 
     @property
-    def paper_params(self) -> int:
-        return 4 * self.stage.width**2 + 10 * self.stage.width
-
-    @property
     def output_elements(self) -> int:
         return self.stage.elements
 
@@ -198,10 +194,6 @@ class ConvolvedMlp(Branch):
             **shapes_of(self.slices()),
             **layer_shapes(f"{self.block}.mlp.fc2", self.stage.width, self.hidden),
         }
-
-    @property
-    def paper_params(self) -> int:
-        return (2 * self.stage.width + 1) * self.hidden + 3 * self.stage.width
 
     @property
     def macs(self) -> int:

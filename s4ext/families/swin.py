@@ -18,7 +18,7 @@ from s4ext.families.options import BY_CHANNELS, check_features, check_switches
 from s4ext.families.stages import EPS, STAGES, Stage, check_widths, for_each_stage, stages
 from s4ext.ops.operands import Layer, Layers, Norm, Stencil, Windows
 from s4ext.ops.operators import Operators
-from s4ext.space import Decision, Value
+from s4ext.space import Decision, Dimension, Value
 from s4ext.steps.attention import Attention
 from s4ext.steps.head import Head
 from s4ext.steps.mlp import Mlp
@@ -78,7 +78,7 @@ class Swin(Family):
             raise S4Error("refit needs by_channels")
 
     @property
-    def dimensions(self) -> tuple[str, ...]:
+    def dimensions(self) -> tuple[str | Dimension, ...]:
         return ("embed_dim", "depth", *(BY_CHANNELS if self.by_channels else ["mlp_ratio"]))
 
     def check_choices(self, choices: Mapping[str, Sequence[Value]]) -> None:
@@ -139,10 +139,6 @@ class PatchEmbedding(Step):
 
     def shapes(self) -> dict[str, Shape]:
         return shapes_of(self.slices()) | layer_shapes("patch_embed.norm", self.stage.width)
-
-    @property
-    def paper_params(self) -> int:
-        return 49 * self.stage.width
 
     @property
     def macs(self) -> int:
@@ -253,10 +249,6 @@ class WindowAttention(Attention):
     @property
     def _padded_tokens(self) -> int:
         return (math.ceil(math.isqrt(self.tokens) / self.window) * self.window) ** 2
-
-    @property
-    def paper_params(self) -> int:
-        return 169 * self.size + 4 * self.width**2 + 6 * self.width
 
     def _macs(self, queries: int) -> int:
         """With the tokens that pad the map, as an extracted model computes them."""

@@ -19,7 +19,7 @@ from s4ext.ops.library import MAX_HEAD_DIM
 from s4ext.ops.operands import ACTIVATIONS, OFFSET_ENTRIES, Layer, Layers, RelativePositions
 from s4ext.ops.operators import Operators
 from s4ext.ops.pytorch import leading
-from s4ext.space import Decision, Subnet, Value
+from s4ext.space import Decision, Dimension, Subnet, Value
 from s4ext.space.values import checked_integer
 from s4ext.steps.attention import Attention
 from s4ext.steps.head import POOLS, AttentionPool, Head
@@ -128,7 +128,7 @@ class ViT(Family):
                 raise S4Error(f"{option} needs {need}")
 
     @property
-    def dimensions(self) -> tuple[str, ...]:
+    def dimensions(self) -> tuple[str | Dimension, ...]:
         per_block = BY_CHANNELS if self.by_channels else ("num_heads", "mlp_ratio")
         return ("embed_dim", "depth", *per_block)
 
@@ -249,10 +249,6 @@ class Stem(Step):
             **layer_shapes("patch_embed.proj", self.width, vit.in_chans, *patch),
             **(layer_shapes("norm_pre", self.width) if vit.pre_norm else {}),
         }
-
-    @property
-    def paper_params(self) -> int:
-        return 1539 * self.width
 
     @property
     def macs(self) -> int:

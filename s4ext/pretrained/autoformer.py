@@ -12,7 +12,8 @@ from s4ext import yaml_text
 from s4ext.errors import S4Error
 from s4ext.families import ViT
 from s4ext.space import Layout, SearchSpace, Subnet
-from s4ext.space.values import MAX_BLOCKS, checked_choice, checked_choices, is_collection, shown
+from s4ext.space.dimension import STANDARD
+from s4ext.space.values import MAX_BLOCKS, is_collection, shown
 
 PUBLISHED = ViT(relative_position=True, pool="mean", moving_qkv_bias=True)
 """The family of AutoFormer's ImageNet models."""
@@ -47,7 +48,7 @@ def dimensions_of(document: Any, block: str) -> dict[str, Any]:
         raise S4Error(f"there is no {block} block with settings under it, only {shown(found)}")
     given = document[block]
     values = {str(key).lower().replace("layer_num", "depth"): v for key, v in given.items()}
-    if len(values) != len(given) or values.keys() != set(PUBLISHED.dimensions):
+    if len(values) != len(given) or values.keys() != set(PUBLISHED.declared):
         raise S4Error(
             f"{block} takes EMBED_DIM, DEPTH (or layer_num), NUM_HEADS and MLP_RATIO, "
             f"not {', '.join(map(repr, given))}"
@@ -67,13 +68,15 @@ def _numbers(value: Any) -> Any:
 
 def _subnet(document: Any) -> Subnet:
     values = dimensions_of(document, "RETRAIN")
-    depth = int(checked_choice("depth", values.pop("depth")))
+    depth = int(STANDARD["depth"].checked(values.pop("depth")))
     # AutoFormer ignores the values of blocks past the depth.
     used: dict[str, Any] = {
-        name: checked_choices(name, value, MAX_BLOCKS)[:depth] if is_collection(value) else value
+        name: STANDARD[name].checked_each(value, MAX_BLOCKS)[:depth]
+        if is_collection(value)
+        else value
         for name, value in values.items()
     }
-    width, *others = set(checked_choices("embed_dim", used.pop("embed_dim"), MAX_BLOCKS))
+    width, *others = set(STANDARD["embed_dim"].checked_each(used.pop("embed_dim"), MAX_BLOCKS))
     if others:
         raise S4Error(f"all blocks must share one embed_dim, not {shown(values['embed_dim'])}")
     return Subnet(int(width), depth, **used)

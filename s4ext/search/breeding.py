@@ -8,8 +8,7 @@ from itertools import chain, islice
 import numpy as np
 
 from s4ext.space import Budget, SearchSpace, Subnet, Subnets
-from s4ext.space.encoding import DEPTH, WIDTH, Genes
-from s4ext.space.sizes import fits
+from s4ext.space.encoding import Genes
 
 _REDRAW_SHAPE = 0.4
 _REDRAW_BLOCK = 0.2
@@ -63,21 +62,22 @@ class Breeder:
     def _mutate(self, parents: Genes, tries: int) -> Genes:
         genes = parents[self._rng.integers(len(parents), size=tries)]
         chance = np.full(genes.shape[1], _REDRAW_BLOCK)
-        chance[[WIDTH, DEPTH]] = _REDRAW_SHAPE
+        chance[self._encoding.network] = _REDRAW_SHAPE
         # Blocks that the parent lacks are drawn too, in case the child is deeper.
-        redraw = (self._rng.random(genes.shape) < chance) | ~self._encoding.used[genes[:, DEPTH]]
+        redraw = (self._rng.random(genes.shape) < chance) | ~self._encoding.used(genes)
         return np.where(redraw, self._encoding.random(tries, self._rng), genes)
 
     def _cross(self, parents: Genes, tries: int) -> Genes:
         one = self._rng.integers(len(parents), size=tries)
         other = (one + self._rng.integers(1, max(len(parents), 2), size=tries)) % len(parents)
-        has = self._encoding.used[parents[:, DEPTH]]
+        has = self._encoding.used(parents)
         coin = self._rng.random((tries, parents.shape[1])) < 0.5
         # A block that only one parent has comes from that parent.
         return np.where(has[one] & (coin | ~has[other]), parents[one], parents[other])
 
     def _that_fit(self, genes: Genes) -> Genes:
-        return self._encoding.canonical(genes[fits(Subnets(self._encoding, genes), self._budget)])
+        fits = self._budget.allows(self._encoding.family, Subnets(self._encoding, genes))
+        return self._encoding.canonical(genes[fits])
 
     def _listed(self, wanted: int) -> Iterator[Genes]:
         """The last resort, where the untried subnets are too unlikely to be drawn."""

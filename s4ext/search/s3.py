@@ -14,7 +14,6 @@ from s4ext.search.uncertainty import Floats
 from s4ext.space import Budget, SearchSpace, Subnet, Subnets
 from s4ext.space.encoding import Genes
 from s4ext.space.search_space import Direction
-from s4ext.space.sizes import fits
 from s4ext.space.values import Number
 
 THRESHOLD = 0.0005
@@ -78,7 +77,7 @@ def _by_choice(
         genes = drawn.copy()
         genes[:, encoding.columns[k].start : encoding.columns[k].stop] = choices.index(value)
         subnets = Subnets(encoding, encoding.canonical(genes))
-        kept = fits(subnets, budget)
+        kept = budget.allows(space.family, subnets)
         others = iter(parts[value].sample(int(np.sum(~kept)), int(rng.integers(2**63)), budget))
         groups[value] = [s if ok else next(others) for s, ok in zip(subnets, kept, strict=True)]
     return groups

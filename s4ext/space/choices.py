@@ -198,7 +198,7 @@ class Choices:
         return unchecked_subnet(values)
 
     def _misses(self, budget: Budget, rule: str) -> tuple[bool, bool]:
-        """Whether that rule's subnet is over an upper limit, and whether it is under a lower one."""
+        """Whether that rule's subnet is over an upper limit, and whether under a lower one."""
         subnet = self._subnet_by(rule)
         sizes = [(count(self.family, subnet, k), *limit) for k, limit in budget.limits.items()]
         return any(n > most for n, _, most in sizes), any(n < least for n, least, _ in sizes)

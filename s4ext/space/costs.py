@@ -86,7 +86,7 @@ def shape_of(
     """The enumerator's table for one layout, and the order in which it holds `slots`.
 
     Slots of one dimension stay together, so that their sums coincide, and those that move the size
-    most come first, so that a subnet's fate is known early. What a seed draws depends on this order.
+    most come first, so that a subnet's fate is known early. A seed's draws depend on this order.
     """
     first = outline.family.costs[:1]
     spreads = [_spread(outline, slot, first) for slot in slots]

@@ -33,8 +33,8 @@ class Gene:
 class Encoding:
     """A row has a gene for each network dimension, then one for each block or stage of the others.
 
-    The network's genes select a shape. A block has the same gene in every shape, so a change of depth
-    keeps the shared blocks. With `per_block=False`, one gene serves all blocks.
+    The network's genes select a shape. A block has the same gene in every shape, so a change of
+    depth keeps the shared blocks. With `per_block=False`, one gene serves all blocks.
     """
 
     family: Layout[Any]

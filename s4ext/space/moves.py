@@ -1,7 +1,7 @@
 """The best neighbour of a space, found without listing its neighbours.
 
-A move's cosine is its gain over the root of the number of axes that it shifts. That is greatest at a
-corner of the hull of the points (axes shifted, gain), and each corner is the answer to a knapsack:
+A move's cosine is its gain over the root of the number of axes that it shifts. That is greatest at
+a corner of the hull of the points (axes shifted, gain), and each corner is a knapsack's answer:
 the most gain, less a toll for each axis shifted, with which the rule's subnet still fits.
 """
 

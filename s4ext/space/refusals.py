@@ -17,9 +17,10 @@ _WORDS = {"params": "parameters", "macs": "multiply-adds"}
 
 
 def nothing_fits(space: Choices, budget: Budget) -> str:
+    smallest, largest = (_sizes(space, rule, budget) for rule in ("smallest", "largest"))
     return (
-        f"no subnet of this space meets {budget}: the smallest has "
-        f"{_sizes(space, 'smallest', budget)}, and the largest has {_sizes(space, 'largest', budget)}"
+        f"no subnet of this space meets {budget}: the smallest has {smallest}, "
+        f"and the largest has {largest}"
     )
 
 

@@ -108,7 +108,7 @@ class SearchSpace(Choices):
         """`subnet` with `value` in every block of `axis`. Blocks that it gains are at their center.
 
         Raises:
-            S4Error: If the subnet is outside this space, or the value is none of the axis's choices.
+            S4Error: If the subnet is outside this space, or the axis has no such choice.
         """
         encoding = self._encoding
         check_names("a choice", {axis: value}, encoding.axes)

@@ -19,8 +19,8 @@ REPEATED = frozenset(name for name, dimension in STANDARD.items() if dimension.s
 class Subnet:
     """One architecture: a value for each dimension of a family, read as `subnet.NAME`.
 
-    A dimension of blocks or stages takes a list, in running order, or one value for all of them. The
-    two forms are equal. A standard dimension that the subnet lacks reads as None.
+    A dimension of blocks or stages takes a list, in running order, or one value for all of them.
+    The two forms are equal. A standard dimension that the subnet lacks reads as None.
 
     Args:
         *standard: The values of `embed_dim`, `depth`, `num_heads` and `mlp_ratio`, in that order.

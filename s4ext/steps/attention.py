@@ -55,10 +55,6 @@ class Attention(Refittable):
             shapes |= layer_shapes(name, self.head_dim)
         return shapes
 
-    @property
-    def paper_params(self) -> int:
-        return 7 * self.width + 256 * self.size * self.width + 192 * self.size + 7680
-
     def _macs(self, queries: int) -> int:
         return 2 * self._inner * ((self.tokens + queries) * self.width + self.tokens * queries)
 

@@ -116,10 +116,6 @@ class Step(SizedStep):
         return sum(map(math.prod, self.shapes().values()))
 
     @property
-    def paper_params(self) -> int:
-        return self.params
-
-    @property
     def first_token_macs(self) -> int:
         """The multiply-adds that remain when only token 0 is computed."""
         return self.macs

@@ -21,10 +21,6 @@ class Step(SizedStep):
         return self.weights
 
     @property
-    def paper_params(self):
-        return self.weights + 7
-
-    @property
     def macs(self):
         return self.weights * self.tokens
 

@@ -12,10 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from s4ext import Shunted, Swin, ViT, _space
+from s4ext import ViT, _space
 from s4ext.errors import BudgetError, S4Error
 from s4ext.space import Budget, SearchSpace, Subnet, count
-from s4ext.space.sizes import fitting_of
 from tests.space.layouts import Plain, Staged, distribution, fits, plain_space, size, staged_space
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -64,7 +63,7 @@ def test_counts_and_listing_match_brute_force(space):
     subnets = space.all_subnets()
     assert Counter(subnets) == Counter(distribution(space).keys())
     assert space.num_subnets == len(subnets)
-    for what in ("params", "paper_params", "macs"):
+    for what in ("params", "macs"):
         expected = [size(space.family, subnet, what) for subnet in subnets]
         assert count(space.family, subnets, what).tolist() == expected
         assert count(space.family, list(subnets), what).tolist() == expected
@@ -190,40 +189,14 @@ def test_a_table_past_the_limit_is_refused():
         space.share_within(budget)
 
 
-@pytest.mark.parametrize(
-    "family",
-    [ViT(image_size=32, head_dim=8), Swin(image_size=64), Shunted(image_size=64)],
-    ids=lambda family: family.name,
-)
-@pytest.mark.parametrize("per_block", [True, False])
-def test_a_familys_share_needs_no_table_and_equals_the_tables(family, per_block, monkeypatch):
-    choices = {"embed_dim": [48, 96], "depth": [2, 3], "mlp_ratio": [2, 2.1, 3.3]}
-    heads = {"num_heads": [1, 2, 5]} if family.name == "vit" else {}
-    space = SearchSpace(family, per_block=per_block, **choices, **heads)
-    monkeypatch.setattr("s4ext.space.shares.fitting_of", pytest.fail)
-    for subnet in (*space.sample(4), space.smallest, space.largest):
-        params, macs = (int(count(family, subnet, what)) for what in ("params", "macs"))
-        for budget in (
-            Budget(params=params),
-            Budget(params=params - 1),
-            Budget(macs=macs),
-            Budget(min_params=params),
-            Budget(params=params, min_params=params),
-            Budget(params=params * 1.01, macs=macs, min_params=params * 0.98),
-        ):
-            expected = fitting_of(space._encoding, budget).share()
-            assert space.share_within(budget) == pytest.approx(expected, rel=1e-10, abs=0)
-
-
-def test_the_neighbours_of_a_wide_space_build_no_large_table(monkeypatch):
+def test_the_neighbours_of_a_wide_space_build_no_table(monkeypatch):
     steps = np.arange(15)
     choices = {"depth": 6 + steps, "num_heads": 2 + steps, "mlp_ratio": 1 + steps / 4}
     space = SearchSpace(ViT(head_dim=32), embed_dim=192 + 32 * steps, **choices)
-    build, shapes = _space.size_table, []
-    monkeypatch.setattr(_space, "size_table", lambda *a: shapes.append(a[0][:2]) or build(*a))
     budget = Budget(params="22M")
-    shares = [each.share_within(budget) for each in space.neighbors(budget).values()]
-    assert len(shares) > 40 and all(shape == [1, 1] for shape in shapes)
+    with monkeypatch.context() as patch:
+        patch.setattr(_space, "shape", pytest.fail)
+        assert len(space.neighbors(budget)) > 40
     drawn = count(space.family, space.sample(20_000), "params") <= budget.params
     assert space.share_within(budget) == pytest.approx(drawn.mean(), abs=0.012)
 

@@ -60,12 +60,12 @@ def test_membership():
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: plain_space(num_head=[1]), "'num_head'.* Did you mean num_heads"),
+        (lambda: plain_space(num_head=[1]), "'num_head'.* did you mean num_heads"),
         (lambda: staged_space(num_heads=[1]), "cannot have 'num_heads'"),
         (lambda: SearchSpace(Plain(), embed_dim=8, depth=1), "num_heads and mlp_ratio"),
         (lambda: SearchSpace("vit"), "not 'vit'"),
-        (lambda: plain_space(depth=[]), "depth takes 1 to 128 values"),
-        (lambda: plain_space(embed_dim=itertools.count(1)), "embed_dim takes 1 to 128 values"),
+        (lambda: plain_space(depth=[]), "depth takes 1 to 2048 values"),
+        (lambda: plain_space(embed_dim=itertools.count(1)), "embed_dim takes 1 to 2048 values"),
         (lambda: plain_space(depth=[2, 2.0]), "depth lists 2 twice"),
         (lambda: plain_space(depth=[2, 1000]), "not 1000"),
         (lambda: plain_space(embed_dim=range(1, 129), depth=range(1, 129)), "too many choices"),
@@ -123,5 +123,5 @@ def test_limits_bound_every_move():
     assert "limits={'depth': 4, 'mlp_ratio': 2.5}" in repr(space)
     with pytest.raises(S4Error, match="depth 5 is above this space's limit of 4"):
         deeper.shifted({"depth": 1})
-    with pytest.raises(S4Error, match="Did you mean depth"):
+    with pytest.raises(S4Error, match="did you mean depth"):
         SearchSpace(ViT(), limits={"dept": 4}, **choices)

@@ -1,0 +1,44 @@
+"""The paper's approximate parameter counts, Eq. 7 to 10, as printed.
+
+They assume its settings, such as RGB images of 224 px, heads of 64 and relative positions.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from s4ext.space import Subnet, count
+from s4ext.space.steps import resolved
+from s4ext.space.values import MAX_BLOCKS, exact
+
+
+def paper_count(family: Any, subnet: Subnet) -> int:
+    """The exact count, for a family that the paper has no formula for."""
+    if family.name not in ("vit", "swin", "shunted", "ladder"):
+        return int(count(family, subnet, "params"))
+    return sum(_terms(family, subnet))
+
+
+def _terms(family: Any, subnet: Subnet) -> Iterator[int]:
+    outline, values = resolved(family, subnet)
+    d = w = values["embed_dim"]
+    ends = {"vit": 1539 * d, "swin": 105 * d + 168 * d**2, "shunted": 1728 + 317 * d + 378 * d**2}
+    yield ends.get(family.name, 24 * d)
+    for i, block in enumerate(outline.blocks):
+        stage = block // MAX_BLOCKS
+        w = d << stage
+        scale = family.ratio_scale[stage] if family.name == "shunted" else 1
+        ratio = exact(values["mlp_ratio"][i]) * scale if "mlp_ratio" in values else 0
+        hidden = math.floor(w * ratio) if ratio else values["mlp_channels"][i]
+        mlp = (2 * w + 1) * hidden + 3 * w
+        if family.name == "vit":
+            yield mlp + 7 * w + (256 * w + 192) * values["num_heads"][i] + 7680
+        elif family.name == "swin":
+            yield mlp + 4 * w**2 + 6 * w + 169 * family.num_heads[stage]
+        elif family.name == "shunted":
+            yield mlp + 4 * w**2 + 10 * w
+        else:
+            yield round(ratio * w**2) + 8 * w**2 + 13 * w
+    yield 2 * w + family.num_classes * (w + 1)
