@@ -24,7 +24,7 @@ def paper_count(family: Any, subnet: Subnet) -> int:
 def _terms(family: Any, subnet: Subnet) -> Iterator[int]:
     outline, values = resolved(family, subnet)
     d = w = values["embed_dim"]
-    ends = {"vit": 1539 * d, "swin": 105 * d + 168 * d**2, "shunted": 1728 + 317 * d + 378 * d**2}
+    ends = {"vit": 1539 * d, "swin": 105 * d + 168 * d**2, "shunted": 1728 + 301 * d + 378 * d**2}
     yield ends.get(family.name, 24 * d)
     for i, block in enumerate(outline.blocks):
         stage = block // MAX_BLOCKS

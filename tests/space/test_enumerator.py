@@ -204,6 +204,6 @@ def test_the_neighbours_of_a_wide_space_build_no_table(monkeypatch):
 def test_sizes_that_would_overflow_are_refused():
     space = staged_space(embed_dim=2**20, depth=256, mlp_ratio=1024)
     with pytest.raises(S4Error, match="too large to count"):
-        space.sample(1)
+        space.sample(1, budget=Budget(macs=1e18))
     with pytest.raises(S4Error, match="too large to count"):
         count(space.family, space.largest, "macs")
