@@ -12,6 +12,8 @@ from s4ext.evaluation.timing import seconds
 
 SUBNETS = 20
 LIMIT = 48 << 20
+# More subnets keep more branches of the prefix tree open at once, up to the space's depth.
+MOST_GROWTH = {"subnets": 1.5, "images": 1.05}
 
 
 def scoring(setting, subnets, images, **options):
@@ -44,6 +46,8 @@ def test_ten_times(benchmark, pytestconfig, setting, capsys, more):
     )
     with capsys.disabled():
         print(f"\nten times the {more}: {benchmark.extra_info}")
+    peaks = benchmark.extra_info
+    assert peaks["peak_bytes"] <= MOST_GROWTH[more] * peaks["base_peak_bytes"]
 
 
 def test_under_a_limit(benchmark, pytestconfig, setting, capsys):

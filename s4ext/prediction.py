@@ -36,7 +36,7 @@ class Prediction:
 
 def predictions(model: Model, paths: Iterable[Path], top: int) -> Iterator[Prediction]:
     """For image files, and for the images of folders and zips at any depth, in that order."""
-    if getattr(model.family, "outputs_features", False):
+    if model.family.outputs_features:
         raise S4Error(
             "this model is a backbone: it gives features, and has no classes to predict. "
             "'s4ext shrink' gives it a classifier if the images have labels"

@@ -10,7 +10,8 @@ from typing import Any
 
 from ruamel.yaml import YAML, MappingNode, Node, SafeConstructor, SafeRepresenter, ScalarNode
 from ruamel.yaml.composer import MaxDepthExceededError
-from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.reader import ReaderError
 
 from s4ext.errors import S4Error
 
@@ -39,7 +40,7 @@ class _OneSettingALine(SafeRepresenter):
 
 
 _OneSettingALine.add_representer(list, _OneSettingALine.represent_list)
-for _kind in ("bool", "int", "float", "timestamp"):
+for _kind in ("bool", "int", "float", "timestamp", "value"):
     _AsText.add_constructor(_TAG + _kind, SafeConstructor.construct_yaml_str)
 
 
@@ -82,11 +83,10 @@ def parse_yaml(contents: bytes | str, origin: str) -> Any:
         place = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         fixes = [fix for sign, fix in _FIXES.items() if sign in cause]
         raise S4Error(": ".join([origin + place, cause, *fixes[:1]])) from None
-    except UnicodeDecodeError as error:
-        raise S4Error(
-            f"{origin} is not plain text at byte {error.start}: save it as UTF-8"
-        ) from None
-    except (YAMLError, ValueError, OverflowError, TypeError, AssertionError) as error:
+    except (UnicodeDecodeError, ReaderError) as error:
+        raise S4Error(f"{origin} is not plain text ({error.reason}): save it as UTF-8") from None
+    except (ValueError, OverflowError, TypeError, KeyError, AssertionError) as error:
+        # ruamel.yaml lets these through, as from an escape that names no character.
         raise S4Error(f"{origin} is not valid YAML: {error}") from None
 
 

@@ -12,8 +12,6 @@ from s4ext.errors import S4Error
 from s4ext.geometry import Geometry
 from s4ext.seen import Seen
 
-__all__ = ["SPLITS", "Data", "check_split"]
-
 
 class Data:
     """Decoded splits that share one list of classes. Asking for a missing one raises `S4Error`.

@@ -13,14 +13,9 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from s4ext.data.source import (
-    ImageSource,
-    as_source,
-    as_tensor,
-    check_labels,
-    check_positions,
-    to_device,
-)
+from s4ext.data import as_source
+from s4ext.data.samples import as_tensor
+from s4ext.data.source import ImageSource, check_labels, check_positions, to_device
 from s4ext.errors import S4Error
 from s4ext.evaluation import metrics
 from s4ext.evaluation.backend import Backend, Session

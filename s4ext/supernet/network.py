@@ -49,11 +49,6 @@ class LiveWeights:
         return self._module.training
 
 
-def _drop_path(branch: Tensor, rate: float) -> Tensor:
-    keep = branch.new_empty((len(branch),) + (1,) * (branch.dim() - 1)).bernoulli_(1 - rate)
-    return branch * keep.div_(1 - rate)
-
-
 class WeightSizes(NamedTuple):
     """The elements that an evaluator plans its memory by."""
 
@@ -197,8 +192,10 @@ class Network(nn.Module, ABC):
         for step in steps:
             given = sides.with_input(step, x)
             if isinstance(step, Branch) and rates.get(step):
+                from timm.layers import drop_path as dropped  # Late, since timm takes seconds.
+
                 (branch,) = step.run_siblings(PYTORCH, weights, given, [step.size], add_input=False)
-                x = x + _drop_path(branch, rates[step])
+                x = x + dropped(branch, rates[step], training=True)
             else:
                 x = step.run(PYTORCH, weights, given)
         return x

@@ -3,6 +3,7 @@ import io
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -104,11 +105,14 @@ def test_a_stored_run_predicts(command):
     [
         (["model", "1.png", "missing"], "missing does not exist"),
         (["model", "model"], "model holds no images"),
+        (["backbone", "1.png"], "is a backbone: it gives features"),
         (["nothing", "1.png"], "no model.safetensors in nothing"),
         (["model", "1.png", "--csv", "--json"], "not both"),
     ],
 )
 def test_mistakes_are_named_before_any_output(command, model, arguments, message):
     photos("1.png")
+    family = replace(model.family, num_classes=8, outputs_features=True)
+    s4ext.Model(family, model.subnet).save("backbone")
     status, out, err = command("predict", *arguments)
     assert (status, out) == (2, "") and message in err

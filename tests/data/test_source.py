@@ -19,7 +19,8 @@ from torch.utils.data import (
     default_collate,
 )
 
-from s4ext.data.source import TensorSource, as_source
+from s4ext.data import as_source
+from s4ext.data.source import TensorSource
 from s4ext.errors import S4Error
 
 IMAGES = torch.randint(256, (10, 3, 4, 4), generator=torch.Generator().manual_seed(0)).byte()

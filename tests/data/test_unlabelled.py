@@ -1,6 +1,7 @@
 """Images without labels are split by their content, as any others are."""
 
 import io
+import json
 import pickle
 import shutil
 import warnings
@@ -114,3 +115,31 @@ def test_they_serve_whatever_needs_no_labels(tmp_path):
     assert as_source(smaller, preprocessing=preprocessing, labelled=False).shape[-1] == 4
     with pytest.raises(s4ext.S4Error, match="without labels"):
         as_source(split, num_classes=2)
+
+
+COCO = {
+    "images": [{"id": 1, "file_name": "1.png"}],
+    "annotations": [{"image_id": 1, "category_id": 1, "bbox": [0, 0, 4, 4]}],
+    "categories": [{"id": 1, "name": "cat"}],
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("_annotations.coco.json", json.dumps(COCO), "COCO annotations"),
+        ("labels.csv", "file,label\nx.jpg,0\ny.jpg,0\nz.jpg,1\nw.jpg,1", "no image .* x.jpg, 0"),
+        ("train.csv", "id;label\n901;cat\n902;cat\n903;dog", "no image .* 901, cat"),
+        ("labels.json", '{"x.jpg": "cat", "y.jpg": "cat"}', "no image .* x.jpg, cat"),
+    ],
+)
+def test_a_file_of_labels_that_gives_none_is_named(tmp_path, name, text, message):
+    flat, folders = files(tmp_path / "a"), files(tmp_path / "b", lambda n: "xy"[n % 2])
+    for root in (flat, folders):
+        (root / name).write_text(text)
+    for labelled in (True, None):
+        with pytest.raises(s4ext.S4Error, match=f"{name} .*{message}"):
+            load(flat, labelled)
+    with pytest.raises(s4ext.S4Warning, match=f"{name} .*{message}.* folders are the classes"):
+        load(folders, True)
+    assert load(flat, False).class_names == ()

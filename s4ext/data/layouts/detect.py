@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from pathlib import Path
 
 from s4ext.data.layouts import format_1 as old_rules
@@ -14,10 +15,10 @@ from s4ext.data.layouts.published import read_sun397, read_tiny_imagenet
 from s4ext.data.layouts.split_lists import listed_splits
 from s4ext.data.layouts.table_files import is_label_table
 from s4ext.data.layouts.table_or_folders import folder_splits
-from s4ext.data.layouts.tables import read_tables
+from s4ext.data.layouts.tables import read_tables, unusable_tables
 from s4ext.data.layouts.tree import read_tree
 from s4ext.data.shard import Shard, no_labels
-from s4ext.errors import S4Error
+from s4ext.errors import S4Error, S4Warning
 
 _EXPECTED = (
     "the data must be a folder or a zip with a folder for each class, images and a table of "
@@ -93,12 +94,18 @@ def _read_unlabelled(listing: Listing) -> dict[str, list[Shard]]:
 
 
 def _read_folders(listing: Listing) -> dict[str, list[Shard]]:
+    unusable = list(unusable_tables(listing))
     try:
-        return read_tree(listing, listed_splits(listing))
+        splits = read_tree(listing, listed_splits(listing))
     except S4Error as error:
+        if unusable:
+            raise S4Error(f"{error}. {unusable[0]}: mend it, or move it away") from None
         if not (tables := listing.ending(*_SHEETS)):
             raise
         raise type(error)(
             f"{error}. {listing.file(tables[0])} gave no labels: a table needs a column of the "
             "images' names, and one headed label"
         ) from None
+    for problem in unusable:
+        warnings.warn(f"{problem}, so the folders are the classes", S4Warning, stacklevel=2)
+    return splits

@@ -23,6 +23,7 @@ _PARQUET = "metadata.parquet"
 _SEPARATORS = ",;\t| "
 _JSON_TEXT = re.compile(r'"([^"]*)"')
 _SECOND_RECORD = re.compile(r"}\s*{")
+_COCO = re.compile(r'"category_id"\s*:|"coco_url"\s*:|"images"\s*:\s*\[\s*{[^{}]*"file_name"')
 _PROBE_BYTES = 2**18
 ROWS_PROBED = 200
 
@@ -39,6 +40,11 @@ def is_label_table(name: str) -> bool:
     """Whether a file of this name could be one. Excel keeps a ~$ file beside each open one."""
     is_table = name.lower().endswith((*_SEPARATED, *_RECORDS, *_WORKBOOKS)) or name == _PARQUET
     return is_table and not name.startswith("~$")
+
+
+def is_coco(file: File) -> bool:
+    with file.open() as contents:
+        return bool(_COCO.search(_text(contents.read(_PROBE_BYTES))))
 
 
 def read_rows(file: File, is_image: Callable[[str], bool], min_cells: int = 2) -> list[Row]:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from s4ext.data.layouts.image_index import ImageIndex, folder_split
-from s4ext.data.layouts.listing import Listing, Parts
+from s4ext.data.layouts.listing import IMAGE_ENDING, Listing, Parts
 from s4ext.data.layouts.split_folders import named_split_folders
 from s4ext.data.layouts.split_names import (
     held_out_split,
@@ -21,7 +21,7 @@ from s4ext.data.layouts.split_names import (
     words_of,
 )
 from s4ext.data.layouts.table_columns import Table
-from s4ext.data.layouts.table_files import Row, is_label_table, read_rows
+from s4ext.data.layouts.table_files import ROWS_PROBED, Row, is_coco, is_label_table, read_rows
 from s4ext.data.layouts.table_or_folders import Matched, folder_splits, outweigh_folders
 from s4ext.data.layouts.tree import class_folders, split_listings
 from s4ext.data.shard import Shard, numbered
@@ -29,6 +29,9 @@ from s4ext.errors import S4Error, S4Warning
 
 _GUESSES = re.compile(r"submi|predict|(?<![a-z])preds?(?![a-z])", re.IGNORECASE)
 _TABLE = re.compile("labels?|metadata|data|train|val|test", re.IGNORECASE)
+_NAMES_AN_IMAGE = re.compile(
+    rf"{IMAGE_ENDING.pattern}|^(id|(image|img|file)[ _]?(id|name|path)?)$", re.IGNORECASE
+)
 _LIST = re.compile("label|annot|train|val|test|list|truth", re.IGNORECASE)
 
 
@@ -91,6 +94,24 @@ def table_paths(listing: Listing) -> list[Parts]:
     stems = {os.path.splitext(parts[-1])[0] for parts in (listing.images if tables else ())}
     names = {parts: os.path.splitext(parts[-1])[0] for parts in tables}
     return [parts for parts, name in names.items() if name not in stems or _TABLE.fullmatch(name)]
+
+
+def unusable_tables(listing: Listing) -> Iterator[str]:
+    """What is wrong with each file that seems meant to label these images, and cannot."""
+    paths = table_paths(listing)
+    index = ImageIndex(listing.images if paths else [])
+    for file in map(listing.file, paths):
+        with suppress(S4Error):
+            if is_coco(file):
+                yield f"{file} holds COCO annotations, which label objects and not images"
+                continue
+            rows = read_rows(file, lambda cell: bool(_NAMES_AN_IMAGE.search(cell)))[:ROWS_PROBED]
+            columns = list(zip(*(row.cells for row in rows[1:]), strict=False))
+            # Labels repeat, unlike the names in a key to class numbers.
+            has_labels = any(len(set(column)) < len(column) for column in columns)
+            names = (cell for own in columns if 2 * len(set(own)) > len(own) for cell in own)
+            if has_labels and not any(map(index.has, names)):
+                yield f"{file} names no image that is here, as with {', '.join(rows[1].cells):.80}"
 
 
 def table_split(name: str) -> str | None:
