@@ -19,7 +19,6 @@ _OTHER_NAMES = {
     # By its letters alone this is nearest to its opposite, min_params.
     "max_params": "params",
     "learning_rate": "lr",
-    "width": "embed_dim",
     "dataset": "data",
 }
 _NOT_A_SECTION = ("model_type", "dataclass_type", "dict_type")

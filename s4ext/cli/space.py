@@ -1,19 +1,25 @@
 """`s4ext space`"""
 
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from s4ext.cli import options
-from s4ext.cli.origins import naming_origins
 from s4ext.cli.output import complain, print_json, print_sections, table
-from s4ext.pipeline.wording import budget_text, move_text, ruled_out_lines, values_text
+from s4ext.errors import S4Error
+from s4ext.pipeline import wording
 
 if TYPE_CHECKING:
-    from s4ext.config.schema import Config
+    from s4ext.space import Budget, Direction, SearchSpace, Subnet
+
+FORMAT = 1
 
 _WITHOUT_DATA = {"num_classes": 10, "in_chans": 3}
+# Each further axis triples the neighbours.
+_MOST_AXES_COMBINED = 4
 
 
 def space(
@@ -23,46 +29,89 @@ def space(
     json: options.Json = False,
 ) -> None:
     """Show a space's sizes, its share within the budget, and its legal neighbours."""
-    with naming_origins(config, overrides, {"data": data}):
-        _show(options.load_config(config, overrides, data=data), json)
-
-
-def _show(loaded: "Config", json: bool) -> None:
-    from s4ext.pipeline.overview import overview
+    from s4ext.cli.origins import naming_origins
     from s4ext.pipeline.preparation import beyond_weights, open_pretrained, space_for, space_on_data
 
-    pretrained = open_pretrained(loaded)
-    if loaded.data is not None:
-        start = space_on_data(loaded, pretrained, loaded.data)
-    else:
-        start = space_for(loaded, pretrained, **_WITHOUT_DATA)
-        taken = start.family.to_dict().keys() - loaded.family.keys()
-        if guessed := [f"family.{k}={v}" for k, v in _WITHOUT_DATA.items() if k in taken]:
-            complain("warning", f"with no --data, the sizes assume {' and '.join(guessed)}")
-    budget = loaded.budget.build()
-    described = overview(start, budget, partial(beyond_weights, pretrained))
-    if json:
-        print_json(described)
-    else:
-        _print(described)
-    # After the figures, which help to mend a space that `s4ext run` would refuse.
-    start.check_legal(budget)
+    with naming_origins(config, overrides, {"data": data}):
+        loaded = options.load_config(config, overrides, data=data)
+        pretrained, budget = open_pretrained(loaded), loaded.budget.build()
+        if loaded.data is not None:
+            start = space_on_data(loaded, pretrained, loaded.data)
+        else:
+            start = space_for(loaded, pretrained, **_WITHOUT_DATA)
+            taken = start.family.to_dict().keys() - loaded.family.keys()
+            if guessed := [f"family.{k}={v}" for k, v in _WITHOUT_DATA.items() if k in taken]:
+                complain("warning", f"with no --data, the sizes assume {' and '.join(guessed)}")
+        (print_json if json else _print)(
+            _overview(start, budget, partial(beyond_weights, pretrained))
+        )
+        # After the figures, which help to mend a space that `s4ext run` would refuse.
+        start.check_legal(budget)
+
+
+def _overview(
+    space: "SearchSpace", budget: "Budget", rule_out: Callable[["SearchSpace"], str | None]
+) -> dict[str, Any]:
+    from s4ext.space import count
+    from s4ext.space.budget import RULES
+
+    def size(subnet: "Subnet") -> dict[str, int]:
+        return {cost: int(count(space.family, subnet, cost)) for cost in space.family.costs}
+
+    combines = sum(map(bool, space.steps.values())) <= _MOST_AXES_COMBINED
+    neighbors = space.neighbors() if combines else _along_one_axis(space)
+    legal: list[dict[str, Any]] = []
+    ruled_out = []
+    for direction, neighbor in neighbors.items():
+        move = {"direction": dict(zip(space.axes, direction, strict=True))}
+        if reason := rule_out(neighbor):
+            ruled_out.append(move | {"reason": reason})
+        elif neighbor.is_legal(budget):
+            share = neighbor.share_within(budget)
+            legal.append(move | {"center": size(neighbor.center), "share_within": share})
+    return {
+        "format": FORMAT,
+        "family": space.family.to_dict(),
+        "space": dict(space.choices),
+        "steps": space.steps,
+        "subnets": space.num_subnets,
+        "sizes": {rule: size(getattr(space, rule)) for rule in RULES},
+        "budget": budget.to_dict(),
+        "rule": budget.rule,
+        "legal": space.is_legal(budget),
+        "share_within": space.share_within(budget),
+        "combines_axes": combines,
+        "neighbors": sorted(legal, key=lambda each: each["center"]["params"], reverse=True),
+        "blocked": len(neighbors) - len(legal) - len(ruled_out),
+        "ruled_out": ruled_out,
+    }
+
+
+def _along_one_axis(space: "SearchSpace") -> dict["Direction", "SearchSpace"]:
+    neighbors = {}
+    for axis, sign in (
+        (axis, sign) for axis, step in space.steps.items() if step for sign in (-1, 1)
+    ):
+        direction = tuple(sign * (other == axis) for other in space.axes)
+        with suppress(S4Error):
+            neighbors[direction] = space.shifted(direction)
+    return neighbors
 
 
 def _print(described: dict[str, Any]) -> None:
     choices = table("Space", "Dimension", "Choices", "Step")
-    for name, step in described["steps"].items():
-        choices.add_row(
-            name, values_text(described["space"][name]), f"{step:g}" if step else "fixed"
-        )
+    for axis, step in described["steps"].items():
+        name, block = wording.split_axis(axis)
+        own = described["space"][name] if block is None else described["space"][name][block]
+        choices.add_row(axis, wording.values_text(own), f"{step:g}" if step else "fixed")
 
-    figures = ("Parameters", "Multiply-adds")
-    sizes = table("Sizes", "Subnet", *figures, numeric=figures)
+    costs = tuple(wording.cost_name(cost).capitalize() for cost in described["sizes"]["center"])
+    sizes = table("Sizes", "Subnet", *costs, numeric=costs)
     for name, size in described["sizes"].items():
-        sizes.add_row(name, f"{size['params']:,}", f"{size['macs']:,}")
+        sizes.add_row(name, *(f"{each:,}" for each in size.values()))
 
     fit, count = table("Budget"), described["subnets"]
-    fit.add_row("Limit", budget_text(described["budget"]))
+    fit.add_row("Limit", wording.budget_text(described["budget"]))
     fit.add_row("Subnets", f"{count:,}" if count < 10**12 else f"about 10^{len(str(count)) - 1}")
     fit.add_row("Within the budget", f"{100 * described['share_within']:.3g}% of random draws")
     fit.add_row(
@@ -71,9 +120,11 @@ def _print(described: dict[str, Any]) -> None:
 
     legal, figures = described["neighbors"], ("Centre's parameters", "Within")
     built = len(legal) + described["blocked"] + len(described["ruled_out"])
-    title = f"Legal neighbours: {len(legal)} of {built}"
-    neighbors = table(title, "Move", *figures, numeric=figures)
+    kind = "" if described["combines_axes"] else " along one axis"
+    neighbors = table(
+        f"Legal neighbours{kind}: {len(legal)} of {built}", "Move", *figures, numeric=figures
+    )
     for each in legal:
-        share = f"{100 * each['share_within']:.3g}%"
-        neighbors.add_row(move_text(each["direction"]), f"{each['center']['params']:,}", share)
-    print_sections(choices, sizes, fit, neighbors, *ruled_out_lines(described))
+        move, share = wording.move_text(each["direction"]), f"{100 * each['share_within']:.3g}%"
+        neighbors.add_row(move, f"{each['center']['params']:,}", share)
+    print_sections(choices, sizes, fit, neighbors, *wording.ruled_out_lines(described))

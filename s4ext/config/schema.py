@@ -11,6 +11,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    TypeAdapter,
     create_model,
     field_validator,
     model_validator,
@@ -23,6 +24,7 @@ from s4ext.search import direction, evolution, exploration, s3
 from s4ext.search.gradient import MAX_SAMPLES
 from s4ext.search.scoring import check_option
 from s4ext.space import Budget, SearchSpace, parse_size
+from s4ext.space.values import is_collection
 from s4ext.training.recipe import MAX_EPOCHS, Recipe
 from s4ext.validation import validated
 
@@ -32,27 +34,31 @@ FORMAT = 1
 _FINE_TUNING_LR = 1e-4
 
 
-def _listed(choices: Any) -> Any:
-    if isinstance(choices, str) and "," in choices:
-        raise S4Error(f"put the choices in brackets, as in [2, 3, 4], not {choices!r}")
-    return choices if isinstance(choices, list) else [choices]
+def _choices(given: Any) -> Any:
+    """Numbers in lists of any depth, for `SearchSpace` to judge."""
+    if isinstance(given, str) and "," in given:
+        raise S4Error(f"put the choices in brackets, as in [2, 3, 4], not {given!r}")
+    if is_collection(given):
+        return [_choices(each) for each in given]
+    if isinstance(given, dict):
+        raise S4Error("a dimension takes a list of choices, and only space.steps takes names")
+    return _NUMBER.validate_python(given) if isinstance(given, str) else given
 
 
-Choices = Annotated[list[float], BeforeValidator(_listed)]
+_NUMBER = TypeAdapter(float)
 Size = Annotated[int, BeforeValidator(parse_size)]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, arbitrary_types_allowed=True)
 
 
 class SpaceConfig(Section):
-    """The family says which dimensions a space must have."""
+    """Its other keys are the dimensions that the family declares."""
 
-    embed_dim: Choices | None = None
-    depth: Choices | None = None
-    num_heads: Choices | None = None
-    mlp_ratio: Choices | None = None
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, Annotated[Any, BeforeValidator(_choices)]] = Field(init=False)
+
     steps: dict[str, float] = {}
     per_block: bool = True
 
@@ -61,10 +67,24 @@ class SpaceConfig(Section):
 
 
 class BudgetConfig(Section):
+    """Its other keys are NAME or min_NAME, for the costs that families declare."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, Size | None] = Field(init=False)
+
     params: Size | None = None
     macs: Size | None = None
     min_params: Size | None = None
     rule: str = "center"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown(cls, given: Any) -> Any:
+        costs = {cost for family in FAMILIES.values() for cost in family.costs}
+        known = {"rule", *costs, *(f"min_{cost}" for cost in costs)}
+        if isinstance(given, dict):
+            Section.model_validate({key: given[key] for key in given if key not in known})
+        return given
 
     def build(self) -> Budget:
         return Budget(**self.model_dump())
@@ -209,7 +229,7 @@ class Config(ScoringConfig, TrainingConfig):
         name = options.pop("name", defaults.get("name"))
         if name is None:
             raise S4Error(f"family.name is missing: it is one of {', '.join(FAMILIES)}")
-        name = name.lower() if isinstance(name, str) else name
+        name = name.lower() if isinstance(name, str) and name not in FAMILIES else name
         check_option("family.name", name, list(FAMILIES))
         taken = {field.name for field in fields(FAMILIES[name]) if field.init}
         options = {key: value for key, value in defaults.items() if key in taken} | options

@@ -62,7 +62,7 @@ def test_running_out_of_memory_is_one_plain_line(command, monkeypatch, error):
     def fail(*_):
         raise error
 
-    monkeypatch.setattr("s4ext.pipeline.overview.overview", fail)
+    monkeypatch.setattr("s4ext.pipeline.preparation.open_pretrained", fail)
     status, _, err = command("space", "demo")
     assert status == 1 and re.fullmatch("error: out of memory: .*\n", err)
 

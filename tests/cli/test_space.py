@@ -39,3 +39,16 @@ def test_a_space_that_is_not_legal_is_shown_and_then_refused(command):
     status, out, err = command("space", EXAMPLE, "--set", "budget.params=90k")
     assert status == 2 and "nearest legal shift" in err
     assert f"{params(64, 3, 3, 2):,}" in out and "no, by its center subnet" in out
+
+
+def test_many_axes_are_moved_one_at_a_time(command):
+    space = (
+        "{embed_dim: [48, 64], depth: 2, num_heads: [[1, 2], [3, 4]], mlp_ratio: [[2, 3], [2, 4]]}"
+    )
+    arguments = "space", EXAMPLE, "--set", f"space={space}", "--set", "budget.params=1M"
+    shown = json.loads(command(*arguments, "--json")[1])
+    moves = [{k: v for k, v in each["direction"].items() if v} for each in shown["neighbors"]]
+    # Of the five axes' ten moves, two would reach 0.
+    assert len(moves) == 8 and all(len(move) == 1 for move in moves)
+    assert {"num_heads.1": -1} in moves and {"num_heads.0": -1} not in moves
+    assert "num_heads up in block 1" in command(*arguments)[1]

@@ -1,11 +1,15 @@
 import re
+from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
+from unittest import mock
 
 import pytest
 
 import s4ext
 from s4ext.cli.options import load_config
 from s4ext.config.schema import Config
+from s4ext.families import FAMILIES
 from s4ext.validation import setting_names
 
 ROOT = Path(__file__).parents[2]
@@ -83,6 +87,28 @@ def test_an_override_does_not_reach_through_an_alias(load):
     assert (config.train.epochs, config.retrain.epochs) == (6, 9)
 
 
+def test_a_registered_family_brings_its_dimensions_and_costs(load):
+    with mock.patch.dict(FAMILIES):
+
+        @dataclass(frozen=True)
+        class Taps(s4ext.ViT):
+            name: ClassVar = "Taps"
+            costs: ClassVar = ("params", "macs", "delay")
+            dimensions: ClassVar = (*s4ext.ViT().dimensions, s4ext.Dimension("taps", "network"))
+
+            def layout(self, embed_dim, depth, taps):
+                return super().layout(embed_dim, depth)
+
+        overrides = "family.name=Taps", "space.taps=[3, 5]", "budget.delay=2k", "budget.min_macs=5"
+        config = load(EXAMPLE, *overrides, "space.num_heads=[[1, 2], 3, [2, 4], [1]]")
+        space = config.space.build(config.build_family())
+    assert space.choices["taps"] == (3, 5)
+    assert space.choices["num_heads"] == ((1, 2), (3,), (2, 4), (1,))
+    assert config.budget.build() == s4ext.Budget(params=150_000, delay=2000, min_macs=5)
+    with pytest.raises(s4ext.S4Error, match=r"budget\.delay is not a setting"):
+        load(EXAMPLE, "budget.delay=2k")
+
+
 def test_a_recipe_fills_in_what_the_section_leaves_out(load):
     train = load(EXAMPLE, "train={recipe: deit, batch_size: 256, mixup: 0}").train
     assert (train.lr, train.mixup, train.cutmix) == (2.5e-4, 0, 1)
@@ -135,6 +161,10 @@ def test_mistakes_are_named(load, old, new, message):
     [
         ("train.epochs", "key=value"),
         ("space.depth=2,3", "in brackets"),
+        ("space.depth=[2, deep]", "space.depth must be a valid number, not 'deep'"),
+        ("space.dept=[2]", "did you mean depth"),
+        ("space.step={depth: 1}", "only space.steps takes names"),
+        ("budget.parms=1M", "did you mean budget.params"),
         ("space.depth=[2,", "--set space.depth="),
         ("serach.population=5", "did you mean search"),
     ],
