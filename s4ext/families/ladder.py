@@ -36,9 +36,19 @@ _MOVED_BACKBONE = "backbone"
 class LadderDecoder(Family):
     """A learned query, blocks of cross-attention and MLP, a final norm and a head.
 
-    Block i attends to the tokens of the backbone's i-th layer from the end. `backbone` is a ViT's
-    timm name, its Hugging Face name, or a folder. It is frozen, and no size counts it.
-    `image_size` defaults to the backbone's own.
+    Block i attends to the tokens of the backbone's i-th layer from the end, so depths share a
+    prefix. It has three norms: for the query, the tokens and the MLP's input. The dimensions are
+    `embed_dim`, `depth` (at most the backbone's layers), and for each block `mlp_ratio`.
+
+    Args:
+        backbone: a ViT's timm name, its Hugging Face name, or a folder. It is frozen, and no size
+            counts it. Only its config is read until a network is built.
+        num_classes: the number of outputs.
+        head_dim: each head's channels. It divides `embed_dim`.
+        image_size: the side of the square images. The default is the backbone's own.
+
+    Raises:
+        S4Error: if an option is wrong, or the backbone cannot be read.
     """
 
     name: ClassVar[str] = "ladder"

@@ -11,6 +11,13 @@ from s4ext.space import Dimension
 BY_CHANNELS = (Dimension("num_heads", least=0), Dimension("mlp_channels", least=0))
 
 
+def short_repr(family: Family) -> str:
+    """With only the options that are not at their defaults."""
+    values = ((field, getattr(family, field.name)) for field in fields(family))
+    options = (f"{field.name}={value!r}" for field, value in values if value != field.default)
+    return f"{type(family).__name__}({', '.join(options)})"
+
+
 def check_switches(family: Family) -> None:
     for field in fields(family):
         value = getattr(family, field.name)

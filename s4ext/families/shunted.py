@@ -39,7 +39,19 @@ _SMALLEST_IMAGE = 3
 class Shunted(Family):
     """Four stages of widths d, 2d, 4d and 8d, with 2, `depth`, 3 x `depth` and 1 blocks.
 
-    `ratio_scale` multiplies `mlp_ratio` in each stage.
+    They have 2, 4, 8 and 16 heads. In the first three, half of the heads attend to the map shrunk
+    by 8, 4 and 2, and the others to the map shrunk by half that; a map that these do not divide is
+    padded with zeros. Values and the MLP's hidden layer each get a depthwise 3x3 convolution. The
+    dimensions are `embed_dim` (d) and `depth`, and for each block `mlp_ratio`.
+
+    Args:
+        image_size: the side of the square images, in pixels.
+        num_classes: the number of outputs.
+        in_chans: the images' channels.
+        ratio_scale: what multiplies `mlp_ratio` in each stage.
+
+    Raises:
+        S4Error: if an option is wrong.
     """
 
     name: ClassVar[str] = "shunted"

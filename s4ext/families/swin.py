@@ -14,7 +14,7 @@ from torch import Tensor
 
 from s4ext.errors import S4Error
 from s4ext.families.family import Family
-from s4ext.families.options import BY_CHANNELS, check_features, check_switches
+from s4ext.families.options import BY_CHANNELS, check_features, check_switches, short_repr
 from s4ext.families.stages import EPS, STAGES, Stage, check_widths, for_each_stage, stages
 from s4ext.ops.operands import Layer, Layers, Norm, Stencil, Windows
 from s4ext.ops.operators import Operators
@@ -61,6 +61,8 @@ class Swin(Family):
     outputs_features: bool = False
     by_channels: bool = False
     refit: bool = False
+
+    __repr__ = short_repr
 
     def __post_init__(self) -> None:
         self._require_counts("image_size", "num_classes", "in_chans")

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from s4ext.errors import S4Error
 from s4ext.families.family import Family, check_hidden, nearest_multiples
-from s4ext.families.options import BY_CHANNELS, check_features, check_switches
+from s4ext.families.options import BY_CHANNELS, check_features, check_switches, short_repr
 from s4ext.ops.library import MAX_HEAD_DIM
 from s4ext.ops.operands import ACTIVATIONS, OFFSET_ENTRIES, Layer, Layers, RelativePositions
 from s4ext.ops.operators import Operators
@@ -94,6 +94,8 @@ class ViT(Family):
     feature_head: bool = False
     by_channels: bool = False
     refit: bool = False
+
+    __repr__ = short_repr
 
     def __post_init__(self) -> None:
         self._require_counts("image_size", "patch_size", "num_classes", "in_chans", "head_dim")

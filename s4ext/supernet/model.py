@@ -20,7 +20,20 @@ _FILE = "model.safetensors"
 
 
 class Model(Network):
-    """Holds one subnet's weights and nothing else. It runs on PyTorch's own operators."""
+    """Holds one subnet's weights and nothing else. It runs on PyTorch's own operators.
+
+    The constructor gives fresh weights. `Supernet.extract` and `Model.load` give trained ones.
+
+    Args:
+        family: such as `ViT(...)`.
+        subnet: the architecture within it.
+        preprocessing: how uint8 images become inputs. The default is the family's own, or else a
+            mean and a deviation of 0.5.
+        class_names: a name for each output.
+
+    Raises:
+        S4Error: if these do not fit the family.
+    """
 
     def __init__(
         self,
@@ -34,7 +47,19 @@ class Model(Network):
         self._steps = family.steps(subnet)
 
     def forward(self, images: Tensor, drop_path: float = 0.0) -> Tensor:
-        """Logits. Float images count as normalised; uint8 images get `preprocessing`."""
+        """Run the model.
+
+        Args:
+            images: [images, channels, height, width]. Floats count as normalised, and uint8 images
+                of any size get `preprocessing`.
+            drop_path: in training mode, the last branch's chance to be dropped for an image.
+
+        Returns:
+            [images, num_classes]: logits, or a backbone's features.
+
+        Raises:
+            S4Error: if the images have the wrong shape or type.
+        """
         return self._run(self._steps, images, drop_path)
 
     def steps(self, subnet: Subnet) -> tuple[Step, ...]:
@@ -47,11 +72,16 @@ class Model(Network):
         return [self.subnet]
 
     def save(self, folder: str | PathLike[str]) -> None:
+        """Write `model.safetensors` into `folder`, whole or not at all."""
         save_network(self, Path(folder, _FILE), {"subnet": self.subnet.to_dict()})
 
     @classmethod
     def load(cls, folder: str | PathLike[str]) -> Model:
-        """The saved model, on the CPU and in evaluation mode."""
+        """The model that `save` wrote to `folder`, on the CPU and in evaluation mode.
+
+        Raises:
+            S4Error: if its file is missing, damaged, or from a newer release.
+        """
         return load_network(
             Path(folder, _FILE),
             lambda header, family, *rest: cls(family, Subnet.from_dict(header["subnet"]), *rest),

@@ -26,10 +26,25 @@ _FILE = "supernet.safetensors"
 
 
 class Supernet(Network):
-    """A subnet uses the first blocks, and the leading slice of each weight.
+    """One set of weights for all subnets of a space.
 
-    There is no current subnet: each call names its own. `seen` lists the images of `load_data`
-    that it has trained on, and those that were held out beside them.
+    A subnet uses the first blocks, and the leading slice of each weight or, in a family with
+    `refit`, a least-squares fit. There is no current subnet: each call names its own. `seen` lists
+    the images of `load_data` that it has trained on, and those that were held out beside them.
+
+    Args:
+        space: the subnets to hold, and their family.
+        preprocessing: how uint8 images become inputs. The default is the family's own, or else a
+            mean and a deviation of 0.5.
+        class_names: a name for each output.
+
+    Raises:
+        S4Error: if these do not fit the family.
+
+    Example:
+        >>> supernet = Supernet(space)
+        >>> logits = supernet(images, space.center)
+        >>> model = supernet.extract(space.center)
     """
 
     def __init__(
@@ -45,7 +60,20 @@ class Supernet(Network):
         self.seen: Seen | None = None
 
     def forward(self, images: Tensor, subnet: Subnet, drop_path: float = 0.0) -> Tensor:
-        """Logits. Float images count as normalised; uint8 images get `preprocessing`."""
+        """Run one subnet, differentiably.
+
+        Args:
+            images: [images, channels, height, width]. Floats count as normalised, and uint8 images
+                of any size get `preprocessing`.
+            subnet: one of this supernet's.
+            drop_path: in training mode, the last branch's chance to be dropped for an image.
+
+        Returns:
+            [images, num_classes]: logits, or a backbone's features.
+
+        Raises:
+            S4Error: if the images have the wrong shape or type, or the subnet is outside it.
+        """
         return self._run(self.steps(subnet), images, drop_path)
 
     def steps(self, subnet: Subnet) -> tuple[Step, ...]:
@@ -82,6 +110,9 @@ class Supernet(Network):
         Returns:
             A `Model` that computes what `self(images, subnet)` does. Refitted layers are solved,
             so its family has `refit=False`, and it holds none of their statistics.
+
+        Raises:
+            S4Error: if the subnet is outside the supernet.
         """
         tensors = self._refitted(self.steps(subnet), statistics=False)
         family = replace(self.family, refit=False) if self.family.refit else self.family
@@ -99,6 +130,9 @@ class Supernet(Network):
         Returns:
             A supernet that computes the same for those subnets. Where widths are refitted twice,
             the ridge is applied twice, which changes a layer by about one part in 10,000.
+
+        Raises:
+            S4Error: if the space is of another family, or reaches outside this supernet.
         """
         self._check_family(space.family)
         with torch.device("meta"):
@@ -134,11 +168,16 @@ class Supernet(Network):
         return tensors
 
     def save(self, folder: str | PathLike[str]) -> None:
+        """Write `supernet.safetensors` into `folder`, whole or not at all."""
         save_network(self, Path(folder, _FILE), {"space": self.space.to_dict()}, self.seen)
 
     @classmethod
     def load(cls, folder: str | PathLike[str]) -> Supernet:
-        """The saved supernet, on the CPU and in evaluation mode."""
+        """The supernet that `save` wrote to `folder`, on the CPU and in evaluation mode.
+
+        Raises:
+            S4Error: if its file is missing, damaged, or from a newer release.
+        """
         return load_network(
             Path(folder, _FILE),
             lambda header, family, *rest: cls(

@@ -21,6 +21,7 @@ from tests.networks import random_images, randomise
 from tests.reference import assert_same_bits
 from tests.targets import EMULATOR, GPU
 
+REFIT = {"by_channels": True, "refit": True}
 SPACES = {
     "vit": lambda _: s4ext.SearchSpace(
         s4ext.ViT(image_size=12, patch_size=4, num_classes=7, head_dim=8),
@@ -34,6 +35,20 @@ SPACES = {
         embed_dim=[12, 15],
         depth=[1, 2],
         mlp_ratio=[1, 1.5],
+    ),
+    "vit refit": lambda _: s4ext.SearchSpace(
+        s4ext.ViT(image_size=12, patch_size=4, num_classes=7, head_dim=8, **REFIT),
+        embed_dim=[18, 24],
+        depth=[1, 2],
+        num_heads=[0, 1, 2],
+        mlp_channels=[0, 10, 36],
+    ),
+    "swin refit": lambda _: s4ext.SearchSpace(
+        s4ext.Swin(image_size=20, num_classes=7, window_size=2, outer_depths=(2, 1, 1), **REFIT),
+        embed_dim=12,
+        depth=1,
+        num_heads=[[1, 2], [1, 3], [0, 6], [4], [12]],
+        mlp_channels=[[0, 12], [6, 18], [24], [10, 48], [96]],
     ),
     "shunted": lambda _: s4ext.SearchSpace(
         s4ext.Shunted(image_size=20, num_classes=7),

@@ -8,7 +8,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import s4ext
 from s4ext.families import Family
+from tests.evaluation.test_logits import assert_matches_pytorch, native_evaluator
+from tests.evaluation.test_program import both_walks
 from tests.networks import VARIANTS, random_images, small_supernet
+from tests.reference import assert_same_bits
 
 AUTOFORMER_S = s4ext.Subnet(
     embed_dim=384,
@@ -77,6 +80,66 @@ def test_count_macs_is_what_torch_counts_in_timms_vit():
     assert 2 * supernet.family.count_macs([subnet])[0] == counter.get_total_flops()
 
 
+# Between them, every option. tests/pretrained compares them with the libraries' own models.
+OPTIONS = {
+    "clip": {"pre_norm": True, "activation": "quick_gelu", "outputs_features": True}
+    | {"feature_head": True},
+    "siglip": {"prefix_tokens": 0, "pool": "attention", "pool_channels": 20}
+    | {"activation": "gelu_tanh", "outputs_features": True, "num_classes": 24},
+    "dinov2": {"prefix_tokens": 3, "pool": "cls_mean", "gated": True, "activation": "silu"}
+    | {"refit": True},
+    "deit": {"prefix_tokens": 2, "pool": "cls_dist", "qk_norm": True},
+    "mae": {"pool": "mean", "fc_norm": True, "outputs_features": True, "num_classes": 24},
+    "no norm": {"final_norm": False, "pool": "attention", "pool_channels": 8},
+}
+
+
+def with_options(name):
+    widths = 24 if "num_classes" in OPTIONS[name] else [16, 24]
+    choices = {"embed_dim": widths, "depth": 2, "num_heads": [0, 1, 3], "mlp_channels": [0, 9, 40]}
+    supernet = small_supernet(choices, by_channels=True, **OPTIONS[name])
+    return supernet, supernet.space.sample(6, seed=0)
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_options_meet_the_tolerance_and_keep_their_bits(target, name):
+    supernet, subnets = with_options(name)
+    images = random_images(supernet.family, 2)
+    logits = native_evaluator(target, supernet).logits(subnets, images)
+    assert_matches_pytorch(logits, supernet, subnets, images, target.dtype)
+    alone = native_evaluator(target, supernet, share=False).logits(subnets[:2], images[1:])
+    assert_same_bits(alone, logits[:2, 1:])
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_options_run_in_cpp_and_are_counted(name):
+    supernet, subnets = with_options(name)
+    assert_same_bits(*both_walks(supernet, subnets, 3))
+    family, image = supernet.family, random_images(supernet.family, 1)
+    # The stem also multiplies the zeros that stand for the learned tokens.
+    idle = family.prefix_tokens * family.in_chans * family.patch_size**2
+    for subnet in subnets[:3]:
+        model = supernet.extract(subnet)
+        with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+            logits = model(image)
+        torch.testing.assert_close(logits, supernet(image, subnet))
+        macs = family.count_macs(subnet) + idle * subnet.embed_dim
+        assert counter.get_total_flops() == 2 * macs
+        assert sum(each.numel() for each in model.parameters()) == family.count_params(subnet)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"outputs_features": True}, "its 20 channels, but num_classes is 7"),
+        ({"pool": "attention", "pool_channels": 8}, "use 16 or 24"),
+    ],
+)
+def test_a_width_that_the_options_rule_out_is_refused(options, message):
+    with pytest.raises(s4ext.S4Error, match=message):
+        small_supernet({"embed_dim": 20, "depth": 1, "num_heads": 1, "mlp_ratio": 1}, **options)
+
+
 def test_hidden_width_is_the_exact_floor():
     # In floating point, 100 * 0.29 is just under 29.
     model = s4ext.Model(s4ext.ViT(image_size=16), s4ext.Subnet(100, 1, 1, 0.29))
@@ -101,6 +164,17 @@ def test_a_family_is_a_value():
         ({"relative_position": "no"}, "'no'"),
         ({"moving_qkv_bias": 1}, "moving_qkv_bias.*1"),
         ({"norm_eps": -1.0}, "-1.0"),
+        ({"activation": "relu"}, "gelu_tanh.*not 'relu'"),
+        ({"prefix_tokens": -1}, "prefix_tokens.*-1"),
+        ({"prefix_tokens": 0}, "pool='cls' needs prefix_tokens=1"),
+        ({"pool": "cls_dist"}, "needs prefix_tokens=2"),
+        ({"pool": "cls_mean", "outputs_features": True}, "feature_head"),
+        ({"pool": "attention"}, "pool_channels.*None"),
+        ({"pool_channels": 8}, "needs pool='attention'"),
+        ({"fc_norm": True}, "needs pool='mean'"),
+        ({"feature_head": True}, "needs outputs_features"),
+        ({"relative_position": True, "prefix_tokens": 2}, "needs prefix_tokens=1"),
+        ({"moving_qkv_bias": True, "refit": True}, "needs refit=False"),
     ],
 )
 def test_wrong_options_are_named(options, message):
