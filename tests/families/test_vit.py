@@ -180,3 +180,22 @@ def test_a_family_is_a_value():
 def test_wrong_options_are_named(options, message):
     with pytest.raises(s4ext.S4Error, match=message):
         s4ext.ViT(**options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        OPTIONS["siglip"] | {"pre_norm": True, "qk_norm": True, "activation": "quick_gelu"},
+        OPTIONS["dinov2"] | {"fc_norm": True},
+    ],
+    ids=["backbone", "classifier"],
+)
+def test_options_export(options, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    choices = {"embed_dim": 24, "depth": 2, "num_heads": [0, 2], "mlp_channels": [0, 9]}
+    subnet = s4ext.Subnet(embed_dim=24, depth=2, num_heads=[2, 0], mlp_channels=[0, 9])
+    model = small_supernet(choices, by_channels=True, **options).extract(subnet)
+    files = s4ext.export_model(model, tmp_path, "onnx", resize=False)
+    images = torch.randint(256, (3, 3, 12, 12), dtype=torch.uint8)
+    (outputs,) = onnxruntime.InferenceSession(files["onnx"]).run(None, {"images": images.numpy()})
+    torch.testing.assert_close(torch.from_numpy(outputs), model(images), rtol=0, atol=1e-4)
