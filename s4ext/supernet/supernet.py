@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any, cast
@@ -12,11 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from s4ext.errors import S4Error
-from s4ext.families import Family, ViT
+from s4ext.families import Family
 from s4ext.ops.pytorch import leading
 from s4ext.preprocessing import Levels, Preprocessing
 from s4ext.seen import Seen
 from s4ext.space import SearchSpace, Subnet
+from s4ext.space.steps import resolved
+from s4ext.space.values import Number
 from s4ext.steps.step import Step
 from s4ext.supernet.model import Model
 from s4ext.supernet.network import Network
@@ -77,24 +80,39 @@ class Supernet(Network):
         return self._run(self.steps(subnet), images, drop_path)
 
     def steps(self, subnet: Subnet) -> tuple[Step, ...]:
-        steps = self.family.steps(subnet)
+        outline, values = resolved(self.family, subnet)
         # AutoFormer runs any slice, and published a subnet that lies outside its search space.
-        is_autoformer = isinstance(self.family, ViT) and self.family.moving_qkv_bias
-        for dimension, choices in self.space.choices.items():
-            values = getattr(subnet, dimension)
-            takes_less = is_autoformer and dimension != "embed_dim"
-            for value in values if isinstance(values, tuple) else (values,):
-                if value not in choices and not (takes_less and value < choices[-1]):
-                    raise S4Error(
-                        f"{dimension} {value} is outside the supernet, whose choices are "
-                        f"{', '.join(map(str, choices))}"
-                    )
-        return steps
+        takes_less = self.family.refit or getattr(self.family, "moving_qkv_bias", False)
+        for name, given in values.items():
+            places = outline.places.get(name)
+            for place, value in zip(places, given, strict=True) if places else [(None, given)]:
+                choices = self._choices.get((name, place), ())
+                if value in choices:
+                    continue
+                if not (takes_less and name != "embed_dim" and value < max(choices, default=0)):
+                    raise S4Error(self._outside(name, value, choices))
+        return outline.filled(values)
 
-    @property
+    def _outside(self, name: str, value: Number, choices: Sequence[Number]) -> str:
+        if not choices:
+            return f"this subnet has {name} for more blocks than the supernet holds"
+        where = "" if choices == self.space.choices[name] else " for that block"
+        listed = ", ".join(map(str, choices))
+        return f"{name} {value} is outside the supernet, whose choices{where} are {listed}"
+
+    @cached_property
+    def _choices(self) -> dict[tuple[str, int | None], tuple[Number, ...]]:
+        """By dimension and block or stage, which is None for the whole network."""
+        genes = self.space._encoding.genes
+        return {(g.dimension, place): g.choices for g in genes for place in g.places or [None]}
+
+    @cached_property
     def covering_subnets(self) -> Sequence[Subnet]:
-        largest = {name: choices[-1] for name, choices in self.space.choices.items()}
-        return [Subnet(**largest | {"embed_dim": w}) for w in self.space.choices["embed_dim"]]
+        subnets = [self.space.largest]
+        for (name, place), choices in self._choices.items():
+            if place is None and name != "depth":
+                subnets = [self.space.with_choice(s, name, v) for s in subnets for v in choices]
+        return subnets
 
     def record_training(self, seen: Seen | None, levels: Levels | None) -> None:
         super().record_training(seen, levels)

@@ -75,12 +75,16 @@ def supernet(space):
     return randomise(s4ext.Supernet(space)).eval()
 
 
+also_refitted = pytest.mark.parametrize("space", sorted(SPACES), indirect=True)
+
+
 def test_a_family_is_a_value(space):
     family = space.family
     for twin in (pickle.loads(pickle.dumps(family)), Family.from_dict(family.to_dict())):
         assert (twin, hash(twin)) == (family, hash(family))
 
 
+@also_refitted
 def test_an_extracted_model_has_the_counted_size_and_the_same_logits(space, supernet):
     subnets, images = space.sample(6, seed=0), random_images(space.family, 2)
     for subnet, params in zip(subnets, space.family.count_params(subnets), strict=True):
@@ -115,6 +119,7 @@ def test_neighbours_are_the_shifts_that_can_be_built_and_fit(space):
     assert set(space.neighbors(budget)) == expected != set()
 
 
+@also_refitted
 def test_saved_networks_give_the_same_bits(space, supernet, tmp_path):
     subnet, images = space.sample(1, seed=3)[0], random_images(space.family, 2)
     model = supernet.extract(subnet)
@@ -142,12 +147,14 @@ def test_training_fits_a_few_images(space):
     assert s4ext.Evaluator(supernet, backend="native").accuracy([space.center], data)[0] > 0.5
 
 
+@also_refitted
 def test_native_logits_meet_the_tolerance(target, space, supernet):
     subnets, images = space.sample(4, seed=0), random_images(space.family, 3)
     logits = native_evaluator(target, supernet).logits(subnets, images)
     assert_matches_pytorch(logits, supernet, subnets, images, target.dtype)
 
 
+@also_refitted
 def test_sharing_and_batching_change_no_bit(target, space, supernet):
     subnets, images = space.sample(8, seed=1), random_images(space.family, 3)
     together = native_evaluator(target, supernet).logits(subnets, images)
@@ -162,6 +169,7 @@ def test_work_is_shared(space, supernet):
 
 
 @pytest.mark.parametrize("backend", ["torch", "auto"])
+@also_refitted
 def test_the_other_back_ends_meet_the_tolerance(space, supernet, backend):
     subnets, images = space.sample(8, seed=2), random_images(space.family, 3)
     logits = s4ext.Evaluator(supernet, torch.float32, backend).logits(subnets, images)

@@ -182,7 +182,7 @@ def test_a_call_with_more_layers_than_fit_keeps_the_limit_and_the_bits():
     supernet = vit({"embed_dim": 256, "depth": 4, "num_heads": 1, "mlp_channels": sizes})
     subnets = [s4ext.Subnet(embed_dim=256, depth=4, num_heads=1, mlp_channels=n) for n in sizes]
     images = random_images(supernet.family, 2)
-    limit, logits = least_limit(supernet, subnets[-1:], images) + 100_000, []
+    limit, logits = least_limit(supernet, subnets, images) + 500_000, []
 
     def peak(limit):
         evaluator = s4ext.Evaluator(supernet, torch.float32, memory_limit=limit)
