@@ -30,7 +30,7 @@ def processor_statistics(settings: Mapping[str, Any], config: Any) -> Statistics
     from timm.data import constants
 
     usual_mean, usual_std = {
-        "vit": ((0.5,), (0.5,)),
+        **dict.fromkeys(("vit", "siglip_vision_model"), ((0.5,), (0.5,))),
         "clip_vision_model": (constants.OPENAI_CLIP_MEAN, constants.OPENAI_CLIP_STD),
     }.get(config.model_type, (constants.IMAGENET_DEFAULT_MEAN, constants.IMAGENET_DEFAULT_STD))
     mean, std = settings.get("image_mean", usual_mean), settings.get("image_std", usual_std)

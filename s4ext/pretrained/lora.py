@@ -15,9 +15,12 @@ from s4ext.pretrained.state_dicts import head_among
 # The other ways to start an adapter change the base model's weights too.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 _VARIANTS = re.compile(r"use_(?!rslora)\w+|alpha_pattern|layer_replication|alora_\w+|arrow_config")
-_WRAPPERS = re.compile(r"^base_model\.model\.((vit|dinov2|timm_model)\.)?|\.base_layer")
+_WRAPPERS = re.compile(
+    r"^base_model\.model\.((vit|deit|swin|dinov2\w*|vision_model|timm_model)\.)?|\.base_layer"
+)
+_HEAD = re.compile(r"^(classifier|cls_classifier|visual_projection|head\.fc)\.")
 # With bias="all", a module that is saved whole has its bias saved again under these names.
-_SPARE = re.compile(r"\.(modules_to_save|original_module)\.")
+_SPARE = r"\.(modules_to_save|original_module)\."
 
 
 def check_plain(config: Mapping[str, Any], origin: str) -> None:
@@ -42,7 +45,10 @@ def merged(
 ) -> tuple[dict[str, Tensor], bool]:
     """The weights under timm's names, as `base` has them, and whether the head is a new one."""
     own = {architecture.renamed(_WRAPPERS.sub("", name)): value for name, value in adapter.items()}
-    own = {re.sub(r"^classifier\.", "head.", k): v for k, v in own.items() if not _SPARE.search(k)}
+    skipped = re.compile(f"{_SPARE}|{architecture.unused}")
+    own = {
+        _HEAD.sub("head.", name): value for name, value in own.items() if not skipped.search(name)
+    }
     layers = [name.removesuffix(".lora_A.weight") for name in own if "lora_A.weight" in name]
     factors = {
         layer: [own.pop(f"{layer}.lora_{side}.weight").float() for side in "AB"] for layer in layers

@@ -1,4 +1,4 @@
-"""Another library's ViT, in our terms."""
+"""Another library's model, in our terms. Until they are converted, tensors have timm's names."""
 
 from __future__ import annotations
 
@@ -6,41 +6,62 @@ import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from s4ext.errors import S4Error
-from s4ext.families import ViT
-from s4ext.space.values import Number, plain
-from s4ext.supernet import Preprocessing
+from s4ext.families import Swin, ViT
+from s4ext.pretrained.filling import filled
+from s4ext.space import Subnet
+from s4ext.space.values import Number
+from s4ext.supernet import Model, Preprocessing
 
-LAYER = re.compile(r"patch_embed\.proj|blocks\.\d+\.(attn\.(qkv|[qkv]|proj)|mlp\.fc[12])")
-KNOWN = re.compile(
-    r"cls_token|pos_embed|blocks\.\d+\.ls[12]\.gamma|"
-    rf"({LAYER.pattern}|(fc_)?norm|head|blocks\.\d+\.norm[12])\.(weight|bias)"
+BLOCK = re.compile(r"^(layers\.\d+\.)?blocks\.\d+")
+LAYER = re.compile(
+    rf"patch_embed\.proj|layers\.\d\.downsample\.reduction|({BLOCK.pattern}|attn_pool)\."
+    r"((attn\.)?(qkv|kv|[qkv]|proj)|mlp\.fc(1|1_g|1_x|2))"
 )
-_BLOCK = re.compile(r"^blocks\.(\d+)")
-_SCALED_LAYERS = {"ls1.gamma": "attn.proj", "ls2.gamma": "mlp.fc2"}
+NORM = (
+    r"(fc_|patch_embed\.|attn_pool\.|layers\.\d\.downsample\.)?norm|norm_pre|"
+    rf"{BLOCK.pattern}\.(norm[12]|attn\.[qk]_norm)"
+)
+KNOWN = re.compile(
+    rf"(cls|dist|reg)_token|pos_embed|attn_pool\.latent|({LAYER.pattern}|{NORM}|head(_dist)?)"
+    rf"\.(weight|bias)|{BLOCK.pattern}\.(ls[12]\.gamma|attn\.relative_position_bias_table)"
+)
+TABLE = "attn.relative_position_bias_table"
+DINOV2_SIZE = {518: 224}
+"""DINOv2 is published with positions for 518 px, and its authors classify at 224."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
-    """What a ViT's weights do not say."""
+    """What a model's weights do not say."""
 
+    family: ViT | Swin
+    """With its options. The sizes are read from the weights."""
     width: int
     heads: int
-    eps: float
-    pool: str
     parts: frozenset[str]
-    """timm's names of its tensors, but for the head's, with block 0 standing for every block."""
+    """The names of its tensors, but for the head's, with block 0 standing for every block."""
+    placed: int = 0
+    """How many of the tokens before the patches have a position."""
     renamed: Callable[[str], str] = str
     """timm's name for a module or a tensor."""
+    unused: str
+    """A pattern for the tensors of a file that an image's output does not depend on."""
+    projection: int | None = None
+    """A head with this many outputs and no bias gives CLIP's features, and not logits."""
+    joins_mean: bool = False
+    """Whether a head with twice the inputs reads the class token and the mean of the patches."""
+    pools_two_ways: bool = False
+    """Whether its library's classifier pools otherwise than the model that this describes."""
     preprocessing: Preprocessing
     """At the size that the model takes, which may not be that of its positions."""
+    usual_size: int | None = None
+    """The image size that it is used at, if not the one that it was built for."""
     fits_positions: bool = False
     """Whether the model resamples its positions to the images by itself."""
     antialias: bool
@@ -48,33 +69,97 @@ class Architecture:
     class_names: Sequence[str] | None = None
     class_descriptions: Sequence[str] | None = None
 
+    def has_classifier(self, state: Mapping[str, Tensor]) -> bool:
+        if "head.weight" not in state:
+            return False
+        has_bias = "head.bias" in state and bool(state["head.bias"].any())
+        return has_bias or len(state["head.weight"]) != self.projection
+
 
 @dataclass(frozen=True)
 class Original:
-    """`tensors` has our names and order, and no head if the model has none."""
+    """`tensors` are those of `subnet` in `family`, which goes by channels."""
 
-    family: ViT
+    family: ViT | Swin
+    subnet: Subnet
     limits: dict[str, Number]
     tensors: dict[str, Tensor]
     preprocessing: Preprocessing
-    antialias: bool
+    architecture: Architecture
     class_names: tuple[str, ...] | None
     class_descriptions: tuple[str, ...] | None
 
-    def positions(self, family: ViT) -> Tensor:
-        """For the family's image size, as the model's own library resamples them."""
-        from timm.layers import resample_abs_pos_embed
+    def tensors_at(self, image_size: int) -> dict[str, Tensor]:
+        """With the positions resampled as its library does it, or timm for a Swin's tables."""
+        from timm.layers import resample_abs_pos_embed, resize_rel_pos_bias_table
 
-        grid = [family._grid] * 2
-        return resample_abs_pos_embed(self.tensors["pos_embed"], grid, antialias=self.antialias)
+        tensors, family = dict(self.tensors), replace(self.family, image_size=image_size)
+        if isinstance(family, ViT):
+            tensors["pos_embed"] = resample_abs_pos_embed(
+                tensors["pos_embed"],
+                [image_size // family.patch_size] * 2,
+                num_prefix_tokens=family.prefix_tokens,
+                antialias=self.architecture.antialias,
+            )
+        for name, shape in shapes_of(family, self.subnet).items():
+            if name.endswith(TABLE) and tensors[name].shape != shape:
+                window = (math.isqrt(shape[0]) + 1) // 2
+                tensors[name] = resize_rel_pos_bias_table(tensors[name], (window, window), shape)
+        return tensors
+
+    def model(
+        self, family: ViT | Swin, head: dict[str, Tensor], names: Sequence[str] | None = None
+    ) -> Model:
+        """With a copy of the weights. `family` may have another image size, and another head."""
+        preprocessing = replace(self.preprocessing, image_size=family.image_size)
+        tensors = self.tensors_at(family.image_size) | head
+        return filled(
+            lambda: Model(family, self.subnet, preprocessing, names), tensors, "the original"
+        )
+
+    def features(self, image_size: int) -> Model:
+        """The model up to what its head reads."""
+        family = replace(classifying(self.family, 1), image_size=image_size)
+        inputs = shapes_of(family, self.subnet)["head.weight"][1:]
+        count = math.prod(inputs)
+        head = {"head.weight": torch.eye(count).view(-1, *inputs), "head.bias": torch.zeros(count)}
+        return self.model(replace(family, num_classes=count), head)
+
+
+def shapes_of(family: ViT | Swin, subnet: Subnet) -> dict[str, tuple[int, ...]]:
+    return {name: shape for step in family.steps(subnet) for name, shape in step.shapes().items()}
+
+
+def classifying(family: ViT | Swin, classes: int) -> ViT | Swin:
+    """The family with a classifier, whatever it had before."""
+    family = replace(family, feature_head=False) if isinstance(family, ViT) else family
+    return replace(family, outputs_features=False, num_classes=classes)
 
 
 def unsupported(origin: str, feature: str) -> S4Error:
-    return S4Error(f"{origin} has {feature}, which s4ext's ViT cannot represent: use a plain ViT")
+    return S4Error(f"{origin} has {feature}, which s4ext cannot represent")
+
+
+def stated_eps(eps: float) -> float | None:
+    """A ViT's `norm_eps`, which leaves timm's unsaid."""
+    return None if eps == ViT()._eps else eps
+
+
+def check_swin(stages: int, patch_size: int, eps: float, activation: str, origin: str) -> None:
+    found = {"stages": stages, "patch_size": patch_size, "eps": eps, "activation": activation}
+    for (name, value), ours in zip(found.items(), (4, 4, 1e-5, "gelu"), strict=True):
+        if value != ours:
+            raise unsupported(origin, f"{name}={value}, where a Swin has {ours}")
+
+
+def blocks_in(names: Iterable[str]) -> list[str]:
+    """Their names, in order. The numbers have gaps if some were cut out."""
+    blocks = {block[0] for block in map(BLOCK.match, names) if block}
+    return sorted(blocks, key=lambda block: list(map(int, re.findall(r"\d+", block))))
 
 
 def parts_of(names: Iterable[str]) -> frozenset[str]:
-    return frozenset(_BLOCK.sub("blocks.0", name) for name in names if not name.startswith("head."))
+    return frozenset(BLOCK.sub("blocks.0", name) for name in names if not name.startswith("head"))
 
 
 def check_known(names: Iterable[str], origin: str) -> None:
@@ -83,17 +168,25 @@ def check_known(names: Iterable[str], origin: str) -> None:
 
 
 def check_complete(state: Mapping[str, Tensor], architecture: Architecture, origin: str) -> None:
-    """That a file's tensors, under timm's names, are those of the architecture given for it."""
+    """That a file's tensors are those of the architecture given for it."""
     check_known(state, origin)
-    if others := sorted(parts_of(state) - architecture.parts):
+    # transformers saves the two halves of a gated layer apart or together.
+    names, parts = (
+        {re.sub("fc1_[gx]", "fc1", name) for name in each} for each in (state, architecture.parts)
+    )
+    if others := sorted(parts_of(names) - parts):
         raise S4Error(f"{origin} holds {others[0]}, which its architecture lacks: name its own")
-    for part in sorted(architecture.parts):
-        for block in _blocks(state) or [0]:
-            if (name := _BLOCK.sub(f"blocks.{block}", part)) not in state:
-                raise S4Error(f"{origin} has no weights for {name}")
-    if (width := state["cls_token"].shape[-1]) != architecture.width:
+    for block in blocks_in(state) or ["blocks.0"]:
+        if missing := sorted({BLOCK.sub(block, part) for part in parts} - names):
+            raise S4Error(f"{origin} has no weights for {missing[0]}")
+    if (width := len(state["patch_embed.proj.weight"])) != architecture.width:
         raise S4Error(
             f"{origin} is {width} wide, and its architecture {architecture.width}: name its own"
+        )
+    if architecture.pools_two_ways and architecture.has_classifier(state):
+        raise S4Error(
+            f"{origin} has a classifier, and does not say how the tokens are pooled for it: pass "
+            "the module"
         )
 
 
@@ -110,109 +203,3 @@ def class_names_in(labels: Any, origin: str) -> list[str] | None:
         labels = [rows.get(row, f"LABEL_{row}") for row in range(count)]
     names = list(map(str, labels or ()))
     return None if names == [f"LABEL_{row}" for row in range(len(names))] else names
-
-
-def from_timm_layout(state: dict[str, Tensor], architecture: Architecture, origin: str) -> Original:
-    """From tensors with timm's names and order. Queries, keys and values may lie apart."""
-    check_known(state, origin)
-    blocks, heads = _blocks(state), architecture.heads
-    tensors = {}
-    for name, value in state.items():
-        name = _BLOCK.sub(lambda block: f"blocks.{blocks.index(int(block[1]))}", name)
-        # On the class token, a norm after pooling is the same as one before it.
-        tensors[name.removeprefix("fc_")] = value.detach().to("cpu", torch.float32, copy=True)
-    for name in [name for name in tensors if name.endswith(".weight")]:
-        tensors.setdefault(name.removesuffix("weight") + "bias", torch.zeros(len(tensors[name])))
-    for block in range(len(blocks)):
-        _fold_layer_scales(tensors, f"blocks.{block}")
-        _order_by_head(tensors, f"blocks.{block}.attn", heads)
-    inner, hidden = _block_sizes(tensors, len(blocks), origin)
-    width, channels, patch, _ = tensors["patch_embed.proj.weight"].shape
-    if "head.weight" in tensors:
-        check_head_inputs(tensors["head.weight"].shape[-1], width, origin)
-
-    own_size = architecture.preprocessing.image_size
-    grid = _complete_positions(tensors, own_size // patch, origin)
-    family = ViT(
-        image_size=own_size if architecture.fits_positions else patch * grid,
-        patch_size=patch,
-        in_chans=channels,
-        num_classes=len(tensors["head.bias"]) if "head.bias" in tensors else ViT.num_classes,
-        head_dim=inner // heads,
-        pool=architecture.pool,
-        norm_eps=None if architecture.eps == ViT()._eps else architecture.eps,
-    )
-    ratio = plain(Fraction(hidden, width))
-    classes = len(tensors.get("head.bias", ()))
-    names, descriptions = (
-        tuple(each) if each and len(each) == classes else None
-        for each in (architecture.class_names, architecture.class_descriptions)
-    )
-    return Original(
-        family,
-        {"embed_dim": width, "depth": len(blocks), "num_heads": heads, "mlp_ratio": ratio},
-        tensors,
-        _for_family(architecture.preprocessing, family),
-        architecture.antialias,
-        names,
-        descriptions,
-    )
-
-
-def check_head_inputs(inputs: int, width: int, origin: str) -> None:
-    if inputs == 2 * width:
-        raise S4Error(
-            f"{origin} classifies the class token joined with the mean of the patches, which "
-            "s4ext's ViT cannot represent: start from its backbone"
-        )
-    if inputs != width:
-        raise unsupported(origin, f"a head with {inputs} inputs on tokens of {width}")
-
-
-def _blocks(state: Mapping[str, Tensor]) -> list[int]:
-    """Their numbers, which have gaps if some were cut out."""
-    return sorted({int(block[1]) for block in map(_BLOCK.match, state) if block})
-
-
-def _fold_layer_scales(tensors: dict[str, Tensor], block: str) -> None:
-    for scale, layer in _SCALED_LAYERS.items():
-        if (gamma := tensors.pop(f"{block}.{scale}", None)) is not None:
-            tensors[f"{block}.{layer}.weight"] *= gamma[:, None]
-            tensors[f"{block}.{layer}.bias"] *= gamma
-
-
-def _order_by_head(tensors: dict[str, Tensor], attention: str, heads: int) -> None:
-    for leaf in ("weight", "bias"):
-        name = f"{attention}.qkv.{leaf}"
-        if name not in tensors:
-            tensors[name] = torch.cat([tensors.pop(f"{attention}.{part}.{leaf}") for part in "qkv"])
-        tensors[name] = tensors[name].unflatten(0, (3, heads, -1)).transpose(0, 1).flatten(0, 2)
-
-
-def _block_sizes(tensors: dict[str, Tensor], depth: int, origin: str) -> tuple[int, int]:
-    """The widths inside attention and inside the MLP."""
-    sizes = {
-        (len(tensors[f"blocks.{i}.attn.qkv.bias"]) // 3, len(tensors[f"blocks.{i}.mlp.fc1.bias"]))
-        for i in range(depth)
-    }
-    if len(sizes) != 1:
-        raise unsupported(origin, "blocks of different sizes" if sizes else "no blocks")
-    return sizes.pop()
-
-
-def _complete_positions(tensors: dict[str, Tensor], usual_grid: int, origin: str) -> int:
-    """Gives zeros to the tokens that have no position, and returns the side of the grid."""
-    width = tensors["cls_token"].shape[-1]
-    positions = tensors.get("pos_embed", torch.zeros(1, usual_grid**2, width))
-    grid = math.isqrt(count := positions.shape[1])
-    if count > grid**2 + 1:
-        raise unsupported(origin, f"{count} positions, and so images that are not square")
-    tensors["pos_embed"] = F.pad(positions, (0, 0, grid**2 + 1 - count, 0))
-    return grid
-
-
-def _for_family(preprocessing: Preprocessing, family: ViT) -> Preprocessing:
-    mean, std = preprocessing.mean, preprocessing.std
-    if len(mean) != family.in_chans:
-        mean, std = ((sum(values) / len(values),) * family.in_chans for values in (mean, std))
-    return replace(preprocessing, image_size=family.image_size, mean=mean, std=std)

@@ -1,4 +1,4 @@
-"""Supernets that start from a pretrained ViT of timm or transformers."""
+"""A pretrained ViT or Swin of timm or transformers, as a model and as a supernet."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ from torch import Tensor, nn
 
 from s4ext.data import as_source
 from s4ext.errors import S4Error
-from s4ext.families import ViT
+from s4ext.families import Swin, ViT
 from s4ext.pretrained import importance
 from s4ext.pretrained.filling import check_within, filled
-from s4ext.pretrained.heads import head_for
+from s4ext.pretrained.heads import head_for, known_rows
+from s4ext.pretrained.original import classifying, shapes_of
 from s4ext.space import SearchSpace, Subnet
 from s4ext.space.values import Number, shown
 from s4ext.supernet import Model, Preprocessing, Supernet
@@ -25,12 +26,20 @@ _MOST_IMAGES, _SYNTHETIC_IMAGES = 32, 8
 
 
 class Pretrained:
-    """A pretrained ViT, read once, which can fill the supernet of any space within its `limits`.
+    """A pretrained ViT or Swin, read once. It gives the whole model, and fills supernets.
 
-    `name` is a timm name, a Hugging Face repository, a folder saved by timm, transformers or peft,
-    a checkpoint's file, a state dict, or a module that holds a ViT, which is left as it is.
-    `architecture` is the name, repository or folder of the model that a checkpoint or an adapter
-    was trained from, where they do not record it.
+    Args:
+        name: a timm name, a Hugging Face repository, a folder saved by timm, transformers or peft,
+            a checkpoint's file, a state dict, or a module that holds the model and is left as it is.
+        architecture: the name, repository or folder of the model that a checkpoint or an adapter
+            was trained from, where they do not record it.
+
+    Raises:
+        S4Error: if the model cannot be found, or computes something that s4ext cannot represent.
+
+    Example:
+        >>> model = Pretrained("facebook/dinov2-small").model(image_size=112)
+        >>> features = model(images)
     """
 
     def __init__(
@@ -69,6 +78,7 @@ class Pretrained:
 
     @property
     def class_names(self) -> tuple[str, ...] | None:
+        """Of its classifier, if it has one and they are on record."""
         return self._original.class_names
 
     @property
@@ -79,17 +89,74 @@ class Pretrained:
             digest.update(tensor.contiguous().numpy().data)
         return digest.digest()
 
-    def family(self, num_classes: int | None = None, image_size: int | None = None) -> ViT:
-        """The model's family, by default with its own classes and image size."""
-        if num_classes is None and "head.weight" not in self._original.tensors:
+    def known_classes(self, names: Sequence[str]) -> list[int | None]:
+        """Match the names of your classes to those of the model's classifier.
+
+        Args:
+            names: your classes.
+
+        Returns:
+            For each name, its row of the classifier, or None for a class that the model lacks.
+        """
+        return self._rows(names)
+
+    def model(
+        self, image_size: int | None = None, class_names: Sequence[str] | None = None
+    ) -> Model:
+        """The whole model, in a family that goes `by_channels`.
+
+        Args:
+            image_size: the side of its input. The default is that of the model's image processor,
+                and 224 for a DINOv2 that is built for 518.
+            class_names: give it a classifier for these classes: its own rows for those that it
+                knows, and random ones for the rest. By default it keeps its own outputs, which for
+                a model with no classifier are features (`family.outputs_features`).
+
+        Returns:
+            A model with its own copy of the weights, on the CPU and in evaluation mode.
+
+        Raises:
+            S4Error: if the model's patches do not divide `image_size`.
+        """
+        original = self._original
+        if image_size is None:
+            image_size = original.architecture.usual_size or original.family.image_size
+        family = replace(original.family, image_size=image_size)
+        if class_names is None:
+            return original.model(family, {}, self.class_names)
+        family = classifying(family, len(class_names))
+        return original.model(family, self._head(family, class_names), class_names)
+
+    def family(self, num_classes: int | None = None, image_size: int | None = None) -> ViT | Swin:
+        """The family of the model's supernets, which have a classifier.
+
+        Args:
+            num_classes: by default the model's own.
+            image_size: by default the model's own.
+
+        Raises:
+            S4Error: if the model has no classifier and `num_classes` is left out.
+        """
+        own = self._original.family
+        if num_classes is None and own.outputs_features:
             raise S4Error(f"{self._origin} has no classifier: give num_classes")
-        given: dict[str, Any] = {"num_classes": num_classes, "image_size": image_size}
-        return replace(self._original.family, **{k: v for k, v in given.items() if v is not None})
+        family = classifying(own, own.num_classes if num_classes is None else num_classes)
+        image_size = own.image_size if image_size is None else image_size
+        return replace(family, by_channels=False, image_size=image_size)
 
     def space(
         self, num_classes: int | None = None, image_size: int | None = None, **choices: Any
     ) -> SearchSpace:
-        """A space that cannot move past `limits`. A dimension left out has the model's own size."""
+        """A space of `family(num_classes, image_size)` that cannot move past `limits`.
+
+        Args:
+            num_classes: by default the model's own.
+            image_size: by default the model's own.
+            **choices: as for `SearchSpace`. A dimension left out has the model's own size.
+
+        Raises:
+            S4Error: if a choice is larger than the model.
+        """
         family = self.family(num_classes, image_size)
         space = SearchSpace.from_dict(family, self.limits | choices)
         check_within(space, self.limits, self._origin)
@@ -113,25 +180,37 @@ class Pretrained:
         if images is not None and not order:
             raise S4Error("images only serve to order the weights: leave them out with order=False")
         preprocessing = replace(self.preprocessing, image_size=family.image_size)
-        tensors = self._original.tensors | {"pos_embed": self._original.positions(family)}
+        tensors = self._original.tensors_at(family.image_size)
         if order:
-            tensors |= self._ordered(tensors, preprocessing, images)
+            tensors |= self._ordered(preprocessing, images)
         if class_names is None and family.num_classes == len(self.class_names or ()):
             class_names = self.class_names
-        wordings = self.class_names, self._original.class_descriptions
-        tensors |= head_for(family, class_names, tensors, *wordings)
+        tensors |= self._head(family, class_names)
+        shapes = shapes_of(family, Subnet(**self.limits))
+        tensors = {name: tensors[name].view(shape) for name, shape in shapes.items()}
         return filled(lambda: Supernet(space, preprocessing, class_names), tensors, self._origin)
 
     def __repr__(self) -> str:
         return f"Pretrained({self._origin!r})"
 
-    def _checked_family(self, space: SearchSpace) -> ViT:
-        if not isinstance(space, SearchSpace) or not isinstance(space.family, ViT):
-            raise S4Error(f"{self._origin} fills a SearchSpace of a ViT, not {space!r}")
+    def _rows(self, classes: Sequence[str] | int) -> list[int | None]:
+        original = self._original
+        count = 0 if original.family.outputs_features else original.family.num_classes
+        return known_rows(classes, count, original.class_names, original.class_descriptions)
+
+    def _head(self, family: ViT | Swin, names: Sequence[str] | None) -> dict[str, Tensor]:
+        if names is not None and len(names) != family.num_classes:
+            raise S4Error(f"{len(names)} class names for {family.num_classes} classes")
+        step = replace(family, by_channels=True).steps(self._original.subnet)[-1]
+        return head_for(step, self._rows(names or family.num_classes), self._original.tensors)
+
+    def _checked_family(self, space: SearchSpace) -> ViT | Swin:
+        kind = type(self._original.family)
+        if not isinstance(space, SearchSpace) or not isinstance(space.family, kind):
+            raise S4Error(f"{self._origin} fills a SearchSpace of a {kind.__name__}, not {space!r}")
         family = space.family
-        theirs = asdict(family) | {"norm_eps": family._eps}
-        own = self.family(family.num_classes, family.image_size)
-        for option, value in (asdict(own) | {"norm_eps": own._eps}).items():
+        theirs, own = map(_options, (family, self.family(family.num_classes, family.image_size)))
+        for option, value in own.items():
             if theirs[option] != value:
                 raise S4Error(
                     f"{self._origin} has {option}={value!r}, but the space's family has "
@@ -142,24 +221,22 @@ class Pretrained:
 
     @torch.inference_mode(False)
     @torch.enable_grad()
-    def _ordered(
-        self, tensors: dict[str, Tensor], preprocessing: Preprocessing, images: Any
-    ) -> dict[str, Tensor]:
-        limits: dict[str, Any] = self.limits
+    def _ordered(self, preprocessing: Preprocessing, images: Any) -> dict[str, Tensor]:
+        if getattr(self._original.family, "pool", "attention") == "attention":
+            raise S4Error("a Swin, or a ViT with attention pooling, needs order=False")
         if images is None:
             shape = len(preprocessing.mean), preprocessing.resized_side
             images = importance.synthetic_images(_SYNTHETIC_IMAGES, *shape)
         # The features stand in for the logits, since the user's head may be untrained.
-        width = limits["embed_dim"]
-        family = self.family(width, preprocessing.image_size)
-        features = tensors | {"head.weight": torch.eye(width), "head.bias": torch.zeros(width)}
-        model = filled(
-            lambda: Model(family, Subnet(**limits), preprocessing), features, self._origin
-        )
+        model = self._original.features(preprocessing.image_size)
         inputs = model.to_input(_few(images, preprocessing).cpu(), torch.float32)
         if not (len(inputs) and inputs.isfinite().all()):
             raise S4Error("ordering needs at least one image, with no NaN or infinity")
         return importance.ordered(model, inputs)
+
+
+def _options(family: ViT | Swin) -> dict[str, Any]:
+    return asdict(family) | ({"norm_eps": family._eps} if isinstance(family, ViT) else {})
 
 
 def _few(images: Any, preprocessing: Preprocessing) -> Tensor:

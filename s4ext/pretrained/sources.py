@@ -1,4 +1,4 @@
-"""Reads a pretrained ViT from a name, a repository, a folder, a file or a state dict."""
+"""Reads a pretrained model from a name, a repository, a folder, a file or a state dict."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from torch import Tensor
 
 from s4ext.errors import S4Error
 from s4ext.hub import find_file, full_name, has_files, is_folder, read_json, resolve
-from s4ext.pretrained import lora, timm_vit, transformers_vit
+from s4ext.pretrained import lora, timm_reader, transformers_reader
+from s4ext.pretrained.conversion import from_timm_layout
 from s4ext.pretrained.original import (
     Architecture,
     Original,
     check_complete,
     class_names_in,
-    from_timm_layout,
 )
 from s4ext.pretrained.state_dicts import timm_layout
 from s4ext.pretrained.weight_files import Checkpoint, checkpoint_in, read_checkpoint
@@ -69,9 +69,9 @@ def _of_model(name: str, given: Name | None, origin: str) -> tuple[dict[str, Ten
     if has_files(name) and (adapter := _adapter_config(name)):
         return _of_adapter(name, adapter, given, origin)
     # First, so that nothing is downloaded only to be refused.
-    architecture, saved_as = _described(name if given is None else _whole_name(given))
+    architecture = _described(name if given is None else _whole_name(given))
     weights = _weights(name, _WEIGHTS)
-    return timm_layout(weights, architecture, origin, saved_as), architecture
+    return timm_layout(weights, architecture, origin), architecture
 
 
 def _of_checkpoint(
@@ -87,8 +87,8 @@ def _of_checkpoint(
             'Pretrained(..., architecture="vit_small_patch16_224.augreg_in21k") or in a '
             f'{_CONFIG} beside the file: {{"architecture": "vit_small_patch16_224.augreg_in21k"}}'
         )
-    architecture, saved_as = _described(_whole_name(name))
-    return timm_layout(checkpoint.weights, architecture, origin, saved_as), architecture
+    architecture = _described(_whole_name(name))
+    return timm_layout(checkpoint.weights, architecture, origin), architecture
 
 
 def _recorded_model(options: Mapping[str, Any]) -> str | None:
@@ -104,9 +104,9 @@ def _of_adapter(
     base = _whole_name(given or config.get("base_model_name_or_path") or name)
     if base == name:
         raise S4Error(f"{origin} does not name the model that it adapts: give it as architecture")
-    architecture, saved_as = _described(base, processor_in=name)
+    architecture = _described(base, processor_in=name)
     weights = _weights(base, _WEIGHTS)
-    state = timm_layout(weights, architecture, base, saved_as)
+    state = timm_layout(weights, architecture, base)
     adapter = _weights(name, _ADAPTER_WEIGHTS)
     state, has_own_head = lora.merged(state, adapter, config, architecture, origin)
     if has_own_head:
@@ -123,20 +123,18 @@ def _adapter_config(name: str) -> dict[str, Any]:
     return {}
 
 
-def _described(name: str, processor_in: str | None = None) -> tuple[Architecture, str]:
-    """With the class of transformers that saved it, if any."""
+def _described(name: str, processor_in: str | None = None) -> Architecture:
     with _reading(name, _CONFIG):
         library, config = resolve(name)
         if library == "timm":
-            return timm_vit.named(config.get("architecture", name), config), ""
+            return timm_reader.named(config.get("architecture", name), config)
         homes = [processor_in, name] if processor_in else [name]
-        saved_as = "".join(config.get("architectures") or ())
-        return transformers_vit.of_config(config, name, homes), saved_as
+        return transformers_reader.of_config(config, name, homes)
 
 
 def _weights(name: str, usual: tuple[str, ...]) -> dict[str, Tensor]:
     if not has_files(name):
-        return timm_vit.published_weights(name)
+        return timm_reader.published_weights(name)
     with _reading(name, "weights"):
         files = _weight_files(name, usual)
     if not files:

@@ -10,6 +10,14 @@ from tests.networks import random_images, randomise
 CLASSES = ["tench, Tinca tinca", "sea lion", "crane", "crane bird, crane", "zebra"]
 
 
+def randomised(model):
+    """Its buffers, such as a Swin's masks and indices, stay as they are."""
+    buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    for name, buffer in randomise(model).named_buffers():
+        buffer.copy_(buffers[name])
+    return model.eval()
+
+
 def timm_vit(**options):
     sizes = {"img_size": 16, "patch_size": 4, "embed_dim": 32, "depth": 2, "num_heads": 4}
     return randomise(VisionTransformer(**sizes | {"num_classes": 5} | options)).eval()
@@ -19,8 +27,13 @@ def transformers_model(name="ViTForImageClassification", **options):
     model = getattr(pytest.importorskip("transformers"), name)
     sizes = {"image_size": 16, "patch_size": 4, "hidden_size": 32, "intermediate_size": 80}
     blocks = {"num_hidden_layers": 2, "num_attention_heads": 4}
-    config = model.config_class(**sizes | blocks | {"id2label": dict(enumerate(CLASSES))} | options)
-    return randomise(model(config)).eval()
+    settings = sizes | blocks | options
+    if "vision_config" in model.config_class.sub_configs:
+        text = {"hidden_size": 32, "intermediate_size": 8, "num_hidden_layers": 1} | blocks
+        settings = {"vision_config": settings, "text_config": text | {"vocab_size": 8}}
+    return randomised(
+        model(model.config_class(**{"id2label": dict(enumerate(CLASSES))} | settings))
+    )
 
 
 def assert_largest_is(original, supernet):

@@ -4,9 +4,8 @@ import os
 import pytest
 import timm
 import torch
-from timm.layers import SwiGLU
 from timm.models import save_for_hf
-from timm.models.vision_transformer import ResPostBlock, checkpoint_filter_fn
+from timm.models.vision_transformer import checkpoint_filter_fn
 
 import s4ext
 from s4ext import Pretrained, S4Error, Supernet
@@ -182,44 +181,6 @@ def test_a_space_stays_within_the_weights():
         Supernet.from_pretrained(timm_vit(), depth=[2, 3])
     with pytest.raises(S4Error, match=r"patch_size=4, but the space's family has 16"):
         pretrained.supernet(s4ext.SearchSpace(s4ext.ViT(), **pretrained.limits))
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"qk_norm": True}, "qk_norm"),
-        ({"pre_norm": True}, "pre_norm"),
-        ({"reg_tokens": 2}, "reg_tokens"),
-        ({"class_token": False, "global_pool": "avg"}, "class_token"),
-        ({"global_pool": "avg"}, "fc_norm"),
-        ({"global_pool": "map"}, "global_pool='map'"),
-        ({"final_norm": False}, "final_norm"),
-        ({"act_layer": "gelu_tanh"}, "GELUTanh"),
-        ({"act_layer": "quick_gelu"}, "QuickGELU"),
-        ({"norm_layer": "rmsnorm"}, "RmsNorm"),
-        ({"mlp_layer": SwiGLU}, "SwiGLU"),
-        ({"block_fn": ResPostBlock}, "ResPostBlock"),
-        ({"scale_mlp_norm": True}, "blocks.0.mlp.norm.weight"),
-        ({"img_size": (16, 32)}, "not square"),
-    ],
-)
-def test_variants_of_timm_are_refused_by_name(options, message):
-    with pytest.raises(S4Error, match=message):
-        Pretrained(timm_vit(**options))
-
-
-@pytest.mark.parametrize(
-    ("name", "options", "message"),
-    [
-        ("ViTModel", {"hidden_act": "relu"}, "activation relu"),
-        ("DeiTModel", {}, "model type deit"),
-        ("Dinov2Model", {"use_swiglu_ffn": True}, "SwiGLU"),
-        ("Dinov2ForImageClassification", {}, "start from its backbone"),
-    ],
-)
-def test_variants_of_transformers_are_refused_by_name(name, options, message):
-    with pytest.raises(S4Error, match=message):
-        Pretrained(transformers_model(name, **options))
 
 
 @pytest.mark.parametrize(
