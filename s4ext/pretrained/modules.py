@@ -1,7 +1,7 @@
 """Reads a pretrained model from a module, which may subclass it, adapt it or wrap it.
 
-The module is run on one image. That shows what follows its last layer, and gives the output that the
-converted model must give too.
+The module is run on one image. That shows what follows its last layer, and gives the output that
+the converted model must give too.
 """
 
 from __future__ import annotations
@@ -164,9 +164,8 @@ def _read(
         state |= _head("head_dist", stages[1:], origin)
         stages, features = stages[:1], torch.cat([stage.input for stage in stages], 1)
     state |= _head("head", stages, origin) if stages else {}
-    for candidate in _pools(
-        family, stages[0].input.shape[1] // architecture.width if stages else 1
-    ):
+    vectors = stages[0].input.shape[1] // architecture.width if stages else 1
+    for candidate in _pools(family, vectors):
         original = from_timm_layout(state, replace(architecture, family=candidate), origin)
         if _gives(original, image, features, output):
             return original
@@ -236,9 +235,8 @@ def _affine(name: str, layer: Any, given: torch.Size, result: torch.Size) -> dic
         shape = torch.Size((given[1], patch, patch) if is_image else given[-1:])
         units = F.pad(torch.eye(shape.numel()), (0, 0, 1, 0))
         # As tokens of one image, where the layer takes tokens.
-        answers = layer(units.view(*[1] * (len(given) - 1 - len(shape)), -1, *shape)).view(
-            len(units), -1
-        )
+        leading = [1] * (len(given) - 1 - len(shape))
+        answers = layer(units.view(*leading, -1, *shape)).view(len(units), -1)
         bias = answers[0]
         weight = (answers[1:] - bias).T.reshape(-1, *shape).contiguous()
     return {f"{name}.weight": weight} | ({} if bias is None else {f"{name}.bias": bias})

@@ -30,7 +30,7 @@ class Pretrained:
 
     Args:
         name: a timm name, a Hugging Face repository, a folder saved by timm, transformers or peft,
-            a checkpoint's file, a state dict, or a module that holds the model and is left as it is.
+            a checkpoint's file, a state dict, or a module that holds the model and stays as it is.
         architecture: the name, repository or folder of the model that a checkpoint or an adapter
             was trained from, where they do not record it.
 
