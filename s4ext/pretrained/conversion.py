@@ -72,6 +72,10 @@ def _converted(state: Tensors, architecture: Architecture, origin: str) -> Origi
     if "head.weight" in tensors and not has_classifier:
         options["feature_head"] = True
     family = replace(family, by_channels=True, in_chans=in_chans, **options)
+    tensors = _shaped(tensors, shapes_of(family, subnet), origin)
+    if architecture.fits_positions and isinstance(family, ViT):
+        size = architecture.preprocessing.image_size
+        family = replace(family, image_size=size - size % family.patch_size)
     names, descriptions = (
         tuple(each) if has_classifier and each and len(each) == outputs else None
         for each in (architecture.class_names, architecture.class_descriptions)
@@ -83,7 +87,7 @@ def _converted(state: Tensors, architecture: Architecture, origin: str) -> Origi
         family,
         subnet,
         limits | {"mlp_ratio": plain(ratios.pop())},
-        _shaped(tensors, shapes_of(family, subnet), origin),
+        tensors,
         replace(architecture.preprocessing, image_size=family.image_size, mean=mean, std=std),
         architecture,
         names,
@@ -147,7 +151,7 @@ def _vit(tensors: Tensors, family: ViT, architecture: Architecture, origin: str)
         options["pool"] = "cls_mean"
     return replace(
         family,
-        image_size=patch * (own_size // patch if architecture.fits_positions else grid),
+        image_size=patch * grid,
         patch_size=patch,
         head_dim=tensors["blocks.0.attn.proj.weight"].shape[1] // architecture.heads,
         prefix_tokens=prefix,

@@ -78,7 +78,7 @@ class Architecture:
 
 @dataclass(frozen=True)
 class Original:
-    """`tensors` are those of `subnet` in `family`, which goes by channels."""
+    """`tensors` are those of `subnet` in `family`, which goes by channels, at their own size."""
 
     family: ViT | Swin
     subnet: Subnet
@@ -132,8 +132,9 @@ def shapes_of(family: ViT | Swin, subnet: Subnet) -> dict[str, tuple[int, ...]]:
 
 def classifying(family: ViT | Swin, classes: int) -> ViT | Swin:
     """The family with a classifier, whatever it had before."""
-    family = replace(family, feature_head=False) if isinstance(family, ViT) else family
-    return replace(family, outputs_features=False, num_classes=classes)
+    if isinstance(family, Swin):
+        return replace(family, outputs_features=False, num_classes=classes)
+    return replace(family, outputs_features=False, feature_head=False, num_classes=classes)
 
 
 def unsupported(origin: str, feature: str) -> S4Error:

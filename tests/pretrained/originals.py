@@ -27,7 +27,7 @@ def transformers_model(name="ViTForImageClassification", **options):
     model = getattr(pytest.importorskip("transformers"), name)
     sizes = {"image_size": 16, "patch_size": 4, "hidden_size": 32, "intermediate_size": 80}
     blocks = {"num_hidden_layers": 2, "num_attention_heads": 4}
-    settings = sizes | blocks | options
+    settings = options if "Swin" in name else sizes | blocks | options
     if "vision_config" in model.config_class.sub_configs:
         text = {"hidden_size": 32, "intermediate_size": 8, "num_hidden_layers": 1} | blocks
         settings = {"vision_config": settings, "text_config": text | {"vocab_size": 8}}
