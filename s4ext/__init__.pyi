@@ -16,7 +16,8 @@ from .families import Shunted as Shunted
 from .families import Swin as Swin
 from .families import ViT as ViT
 from .geometry import Geometry as Geometry
-from .pipeline.final_model import load_model as load_model
+from .jobs import run as run
+from .pipeline.folder import load_model as load_model
 from .pretrained.pretrained import Pretrained as Pretrained
 from .search import Candidate as Candidate
 from .search import Exploration as Exploration

@@ -18,7 +18,7 @@ from s4ext.errors import S4Error
 
 T = TypeVar("T")
 
-TIMEOUT_SECONDS = 1800
+TIMEOUT_SECONDS = 1800  # Also the default of --rank-timeout.
 
 
 @dataclass(frozen=True)
@@ -146,6 +146,8 @@ def joined(timeout_seconds: float = TIMEOUT_SECONDS) -> Iterator[Ranks]:
             f"WORLD_SIZE asks for {launched_ranks()} processes, but {missing[0]} is not set: start "
             "them with torchrun, or unset WORLD_SIZE"
         )
+    if dist.is_initialized():
+        raise S4Error("s4ext makes its own process group: destroy yours before this call")
     # Training imports it, and its default arguments would then hold the group for good.
     import torch.distributed.nn  # noqa: F401
 

@@ -28,9 +28,10 @@ def replacing(path: Path) -> Iterator[Path]:
     flush(path.parent)
 
 
-def remove_unfinished(folder: Path) -> None:
+def remove_unfinished(folder: Path, skip: Path | None = None) -> None:
     for left in list(folder.rglob(f"{UNFINISHED}*")):
-        shutil.rmtree(left, ignore_errors=True)
+        if skip not in left.parents:
+            shutil.rmtree(left, ignore_errors=True)
 
 
 def flush(path: Path) -> None:

@@ -62,8 +62,8 @@ def _options(
     """Size-aware search for vision transformers. Try 's4ext run' for a demo."""
     command = context.invoked_subcommand
     is_launched = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
-    if command != "run" and is_launched:
-        raise S4Error(f"only 's4ext run' divides its work: run 's4ext {command}' without torchrun")
+    if command not in ("run", "train", "evaluate", "search") and is_launched:
+        raise S4Error(f"'s4ext {command}' does not divide its work: run it without torchrun")
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -10,11 +10,8 @@ from rich.console import Console
 from rich.table import Column
 
 from s4ext.cli.output import complain, console
-from s4ext.pipeline.progress import Progress
-from s4ext.pipeline.wording import decision_text, ruled_out_lines
-from s4ext.search import Iteration
+from s4ext.pipeline.progress import LABEL_WIDTH, Progress
 
-_LABEL_WIDTH = 20
 _LEAST_SECONDS_BETWEEN_LINES, _MOST_SECONDS_BETWEEN_LINES = 5, 60
 
 
@@ -55,7 +52,7 @@ class _Log:
                 self._write(f"goes on, after {timedelta(seconds=round(now - self._began))}")
 
     def _write(self, state: str) -> None:
-        self._console.print(f"{self._task:{_LABEL_WIDTH}} {state}", soft_wrap=True)
+        self._console.print(f"{self._task:{LABEL_WIDTH}} {state}", soft_wrap=True)
 
 
 class Bars(Progress):
@@ -81,27 +78,16 @@ class Bars(Progress):
             self._log.advance(done, total)
         self._bar.update(self._bar.task_ids[0], completed=done, total=total)
 
-    def reused(self, task: str) -> None:
-        self._say(f"{task:{_LABEL_WIDTH}} already done")
-
-    def resumed(self, task: str, epochs: int) -> None:
-        self._say(f"{task:{_LABEL_WIDTH}} resumes after epoch {epochs}")
-
     def warned(self, message: str) -> None:
         self._close()
         complain("warning", message)
 
-    def explored(self, number: int, iteration: Iteration) -> None:
-        described = iteration.to_dict()
-        for line in (decision_text(described), *ruled_out_lines(described)):
-            self._say(f"  Space {number}: {line}")
-
-    def _say(self, line: str) -> None:
+    def say(self, line: str) -> None:
         self._close()
         self._console.print(line, soft_wrap=True)
 
     def _open(self, task: str) -> progress.Progress:
-        label = Column(min_width=_LABEL_WIDTH)
+        label = Column(min_width=LABEL_WIDTH)
         bar = progress.Progress(
             progress.TextColumn("{task.description}", markup=False, table_column=label),
             progress.BarColumn(30),

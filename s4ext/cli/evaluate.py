@@ -1,7 +1,6 @@
 """`s4ext evaluate`"""
 
 import sys
-from collections.abc import Sequence
 from csv import DictWriter
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,12 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from s4ext.cli import options
-from s4ext.cli.bars import Bars
-from s4ext.cli.origins import naming_origins
 from s4ext.cli.output import by_class_sections, candidates_table, print_json, print_sections
 from s4ext.errors import S4Error
-from s4ext.pipeline.wording import scored_on_text
-from s4ext.space import Subnet
 
 _RANDOM_HELP = "Draw this many subnets, within any budget.* given by --set."
 
@@ -29,6 +24,7 @@ def evaluate(
     seed: options.Seed = None,
     device: options.Device = None,
     overrides: options.Overrides = None,
+    rank_timeout: options.RankTimeout = options.RANK_TIMEOUT,
     json: options.Json = False,
     csv: Annotated[bool, typer.Option("--csv", help="Print the result as CSV.")] = False,
 ) -> None:
@@ -41,22 +37,33 @@ def evaluate(
     if subnets is not None:
         options.refuse_unused(overrides, ["budget"], "a budget only limits what --random draws")
 
+    from s4ext.cli.launch import launched
+    from s4ext.cli.origins import naming_origins
     from s4ext.config.schema import ScoringConfig
     from s4ext.config.subnet_file import read_subnets
+    from s4ext.pipeline.commands import evaluate_subnets
     from s4ext.pipeline.saved import open_supernet
-    from s4ext.pipeline.scoring_stages import evaluate_subnets
+    from s4ext.pipeline.wording import scored_on_text
     from s4ext.validation import validated
 
-    saved, flags = open_supernet(supernet, space), {"data": data, "seed": seed, "device": device}
-    defaults: dict[str, Any] = saved.settings | {"budget": {}}
-    config = validated(ScoringConfig, options.load_settings(None, overrides, flags, defaults))
-    chosen: Sequence[Subnet]
-    if subnets is None:
-        chosen = saved.supernet.space.sample(random or 0, config.seed, config.budget.build())
-    else:
-        chosen = read_subnets(subnets, saved.supernet.steps)
-    with naming_origins(None, overrides, flags, defaults), Bars() as bars:
-        result = evaluate_subnets(saved, config, chosen, split, bars)
+    flags = {"data": data, "seed": seed, "device": device}
+    with launched(rank_timeout) as (ranks, progress):
+        saved = ranks.from_first(lambda: open_supernet(supernet, space))
+        defaults, network = saved.settings | {"budget": {}}, saved.supernet
+        with ranks.together():
+            settings = options.load_settings(None, overrides, flags, defaults)
+            config = validated(ScoringConfig, settings)
+        chosen = ranks.from_first(
+            lambda: (
+                read_subnets(subnets, network.steps)
+                if subnets
+                else list(network.space.sample(random or 0, config.seed, config.budget.build()))
+            )
+        )
+        with naming_origins(None, overrides, flags, defaults):
+            result = evaluate_subnets(saved, config, chosen, split, progress, ranks)
+    if not ranks.is_first:
+        return
     if json:
         print_json(result)
     elif csv:

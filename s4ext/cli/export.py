@@ -2,17 +2,17 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from s4ext.cli import options
 from s4ext.cli.output import console, print_json, print_sections
 from s4ext.errors import S4Error
-from s4ext.export import export_model
 from s4ext.pipeline import files
-from s4ext.pipeline.final_model import load_model
-from s4ext.supernet import Model
+
+if TYPE_CHECKING:
+    from s4ext.supernet import Model
 
 _SOURCE_HELP = f"A run's folder, for its final model. With --subnet: {options.SUPERNET_HELP}"
 _SUBNET_HELP = f"Export this subnet's inherited weights. {options.SUBNETS_HELP} Or JSON itself."
@@ -39,6 +39,9 @@ def export(
     json: options.Json = False,
 ) -> None:
     """Write a model as safetensors, as a torch.export program and as ONNX."""
+    from s4ext.export import export_model
+    from s4ext.pipeline.folder import load_model
+
     source = source.expanduser()
     if subnet is not None:
         model = _extracted(source, space, subnet)
@@ -59,13 +62,12 @@ def export(
 
 
 def _is_supernet(source: Path) -> bool:
-    name = Path(files.SUPERNET).name
     if source.is_file():
-        return source.name == name or source.suffix == ".pth"
-    return (source / name).exists() and not (source / files.MODEL).exists()
+        return source.name == files.SUPERNET or source.suffix == ".pth"
+    return (source / files.SUPERNET).exists() and not (source / files.MODEL).exists()
 
 
-def _extracted(source: Path, space: Path | None, subnet: str) -> Model:
+def _extracted(source: Path, space: Path | None, subnet: str) -> "Model":
     from s4ext.config.subnet_file import parse_one_subnet, read_one_subnet
     from s4ext.pipeline.saved import open_supernet
 

@@ -30,6 +30,17 @@ Seed = Annotated[int | None, typer.Option("--seed", metavar="N", help="Seeds all
 Device = Annotated[
     str | None, typer.Option("--device", metavar="NAME", help="auto, cpu, cuda or cuda:N.")
 ]
+RankTimeout = Annotated[
+    float,
+    typer.Option(
+        "--rank-timeout",
+        metavar="SECONDS",
+        min=1,
+        max=1e7,
+        help="Under torchrun, the longest that one process waits for another.",
+    ),
+]
+RANK_TIMEOUT = 1800
 Split = Annotated[str, typer.Option("--split", metavar="NAME", help="val, test or train.")]
 SavedSupernet = Annotated[Path, typer.Argument(metavar="SUPERNET", help=SUPERNET_HELP)]
 SpaceYaml = Annotated[

@@ -38,7 +38,7 @@ def predict(
         raise S4Error("pass either --json or --csv, not both")
 
     from s4ext.devices import named_device
-    from s4ext.pipeline.final_model import load_model
+    from s4ext.pipeline.folder import load_model
     from s4ext.prediction import predictions
 
     model = model.expanduser()

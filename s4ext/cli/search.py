@@ -5,11 +5,7 @@ from typing import Annotated
 import typer
 
 from s4ext.cli import options
-from s4ext.cli.bars import Bars
-from s4ext.cli.origins import naming_origins
 from s4ext.cli.output import by_class_sections, candidates_table, print_json, print_sections
-from s4ext.config.digits import SCALES
-from s4ext.pipeline.wording import budget_text, scored_on_text
 
 _PARAMS_HELP = "The most parameters, as in 150k or 30M. The default is the supernet's own budget."
 
@@ -26,21 +22,30 @@ def search(
     seed: options.Seed = None,
     device: options.Device = None,
     overrides: options.Overrides = None,
+    rank_timeout: options.RankTimeout = options.RANK_TIMEOUT,
     json: options.Json = False,
 ) -> None:
     """Find a saved supernet's best subnet within a budget."""
+    from s4ext.cli.launch import launched
+    from s4ext.cli.origins import naming_origins
+    from s4ext.config.digits import SCALES
     from s4ext.config.schema import ScoringConfig
+    from s4ext.pipeline.commands import search_supernet
     from s4ext.pipeline.saved import open_supernet
-    from s4ext.pipeline.scoring_stages import search_supernet
+    from s4ext.pipeline.wording import budget_text, scored_on_text
     from s4ext.validation import validated
 
-    saved = open_supernet(supernet, space)
     flags = {"data": data, "seed": seed, "device": device}
     flags |= {"budget.params": params, "budget.macs": macs}
-    with naming_origins(None, overrides, flags, saved.settings), Bars() as bars:
-        settings = options.load_settings(None, overrides, flags, saved.settings)
-        config = validated(ScoringConfig, settings)
-        result = search_supernet(saved, config, split, bars)
+    with launched(rank_timeout) as (ranks, progress):
+        saved = ranks.from_first(lambda: open_supernet(supernet, space))
+        with naming_origins(None, overrides, flags, saved.settings):
+            with ranks.together():
+                settings = options.load_settings(None, overrides, flags, saved.settings)
+                config = validated(ScoringConfig, settings)
+            result = search_supernet(saved, config, split, progress, ranks)
+    if not ranks.is_first:
+        return
     if json:
         print_json(result)
     else:

@@ -1,4 +1,5 @@
-"""The whole job: its config, its stages and its folder.
+"""The stages of a job, the store that keeps their results, and the folder that shows them.
 
-`import s4ext` passes through here for `load_model`, so this file must not import pydantic.
+`files`, `progress`, `store`, `folder`, `scores` and `training` serve any command. `stages` and
+`job` are those of `s4ext run`, and `commands` runs one stage on its own.
 """

@@ -3,32 +3,47 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from s4ext.config.schema import CommonConfig, Config, EvaluateConfig
+from s4ext.data import Data
 from s4ext.data.demo import DEMO
-from s4ext.data.load import classes_and_channels
-from s4ext.devices import named_dtype
+from s4ext.data.load import Undivided, classes_and_channels, decode_data
+from s4ext.data.target import Target
+from s4ext.devices import named_dtype, total_bytes
 from s4ext.errors import BackendError, BudgetError, S4Error
 from s4ext.evaluation import contenders
+from s4ext.evaluation.backend import default_backend
 from s4ext.families import Family
+from s4ext.geometry import CENTRAL_SQUARE, Geometry
 from s4ext.ops import library
-from s4ext.pipeline.journal import Record
-from s4ext.pipeline.preflight import check_memory
+from s4ext.pipeline.files import Record
+from s4ext.pipeline.progress import Progress
+from s4ext.preprocessing import Preprocessing
 from s4ext.pretrained.pretrained import Pretrained
 from s4ext.ranks import ALONE, Ranks
 from s4ext.search.gradient import check_gradient_arguments
-from s4ext.space import Budget, SearchSpace
+from s4ext.space import Budget, SearchSpace, Subnet
+from s4ext.training.division import divided_batch
+from s4ext.training.recipe import Recipe
+
+# A float32 weight, its gradient and AdamW's two moments.
+_TRAINING_BYTES_A_PARAMETER = 16
+_GIB = 1 << 30
 
 
 @dataclass(frozen=True)
 class Setup:
     config: Config
-    data: str
+    data: Any
+    """Anything that `load_data` takes."""
     space: SearchSpace
     budget: Budget
     device: torch.device
@@ -37,20 +52,39 @@ class Setup:
     pretrained: Pretrained | None
     ranks: Ranks
 
+    @property
+    def recipes(self) -> dict[str, Recipe]:
+        return {"train": self.config.train, "retrain": self.config.retrain}
+
     def borrowed_weights(self) -> str | None:
         """A digest of the pretrained model or the backbone, if the run has either."""
         source = self.pretrained or self.space.family.front_end(self.space.largest)
         return None if source is None else source.digest.hex()
 
-    def resolved(self) -> dict[str, Any]:
-        """The config with every default filled in, in one spelling. It reads back as itself."""
-        settings = self.config.model_dump(exclude={"retrain": {"sampling"}})
-        family = self.space.family.to_dict()
-        settings |= {"data": self.data, "family": family, "space": self.space.to_dict()}
-        if self.config.pretrained:
-            settings["pretrained"] = _absolute(self.config.pretrained)
-        # As the journal will hold it, with lists for tuples.
-        return json.loads(json.dumps(settings))
+    def resolved(self) -> Record:
+        return resolved(self.config, self.space)
+
+    def load(self, progress: Progress, format_1: Record | None = None) -> Data:
+        """With the header of a run of `format_1`, the squares and the splits that it began with."""
+        family, seed = self.space.family, self.config.seed
+        if format_1 is None:
+            geometry = self.pretrained.preprocessing.geometry if self.pretrained else None
+            return load_for(family, self.data, seed, progress, geometry)
+        target = Target(family.in_chans, family.image_size, CENTRAL_SQUARE)
+        images = decoded(family, target, format_1["class_names"], progress, self.data, True)
+        return images.divided(seed, as_format_1=True)
+
+
+def resolved(config: CommonConfig, space: SearchSpace | None = None) -> Record:
+    """The config with every default filled in, in one spelling. It reads back as itself."""
+    settings = config.model_dump(exclude={"retrain": {"sampling"}})
+    settings |= {
+        key: _absolute(settings[key]) for key in ("data", "pretrained") if settings.get(key)
+    }
+    if space:
+        settings |= {"family": space.family.to_dict(), "space": space.to_dict()}
+    # As the journal will hold it, with lists for tuples.
+    return dict(json.loads(json.dumps(settings)))
 
 
 def set_up(
@@ -58,12 +92,14 @@ def set_up(
     splits: tuple[str, ...] = ("train", "test"),
     ranks: Ranks = ALONE,
     format_1: Record | None = None,
+    data: Any = None,
 ) -> Setup:
     """Everything that can be checked without decoding the images.
 
     `format_1` is the header of a run of that format, whose data may now read in another way.
+    `data` takes the place of the config's.
     """
-    data, pretrained = data_source(config), open_pretrained(config)
+    data, pretrained = data_source(config) if data is None else data, open_pretrained(config)
     space, budget = space_on_data(config, pretrained, data, splits, format_1), config.budget.build()
     try:
         space.check_legal(budget)
@@ -91,9 +127,13 @@ def _absolute(source: str) -> str:
     return str(path.resolve()) if path.exists() else source
 
 
+def backend_for(settings: EvaluateConfig, device: torch.device) -> str:
+    """The default does not follow the type: one that our kernels lack is refused."""
+    return settings.backend or default_backend(device, torch.float32)
+
+
 def backend_and_dtype(settings: EvaluateConfig, device: torch.device) -> tuple[str, torch.dtype]:
-    # "auto" reads a clock, and on a CPU a seed should repeat a run exactly.
-    backend = settings.backend or ("native" if device.type == "cpu" else "auto")
+    backend = backend_for(settings, device)
     dtype = named_dtype(settings.dtype) or library.fastest_dtype(device)
     if backend != "auto" and (obstacle := contenders.why_unsupported(backend, device, dtype)):
         raise BackendError(f"{obstacle}. --set evaluate.backend=torch runs anywhere")
@@ -126,7 +166,7 @@ def space_for(config: Config, pretrained: Pretrained | None, **from_data: int) -
 def space_on_data(
     config: Config,
     pretrained: Pretrained | None,
-    data: str,
+    data: Any,
     splits: tuple[str, ...] = (),
     format_1: Record | None = None,
 ) -> SearchSpace:
@@ -139,7 +179,8 @@ def space_on_data(
     family = space.family
     if family.num_classes != classes:
         raise S4Error(
-            f"{data} has {classes} classes, and the config's num_classes is {family.num_classes}: "
+            f"{_named(data)} has {classes} classes, and the config's num_classes is "
+            f"{family.num_classes}: "
             "pass the data that it is for, or use a config that leaves the number to the data"
         )
     if family.in_chans not in (1, 3):
@@ -157,3 +198,78 @@ def _pretrained_family(config: Config, pretrained: Pretrained, classes: int) -> 
                 f"family.{name} is {given}, but {config.pretrained} has {value}: leave it out"
             )
     return family
+
+
+def load_for(
+    family: Family, source: Any, seed: int, progress: Progress, geometry: Geometry | None = None
+) -> Data:
+    """For new networks. The geometry is by default the family's own, or the whole image."""
+    own = Preprocessing(family.image_size, *(family.preprocessing() or ([0], [1]))).geometry
+    target = Target(family.in_chans, family.image_size, geometry or own)
+    return decoded(family, target, None, progress, source).divided(seed)
+
+
+def decoded(
+    family: Family | None,
+    target: Target,
+    class_names: Sequence[str] | None,
+    progress: Progress,
+    source: Any,
+    format_1: bool = False,
+) -> Undivided:
+    """With a trained network's `class_names`, labels count along those."""
+    on_progress = partial(progress.advance, "Decode images")
+    images = decode_data(source, target, class_names, on_progress, format_1)
+    if family and len(images.class_names) != family.num_classes:
+        raise S4Error(
+            f"the supernet has {family.num_classes} classes, and {_named(source)} has "
+            f"{len(images.class_names)}: pass data with the classes that it was trained on"
+        )
+    return images
+
+
+def _named(data: Any) -> str:
+    return str(data) if isinstance(data, str | PathLike) else "the data"
+
+
+def check_memory(space: SearchSpace, device: torch.device) -> None:
+    """The supernet's weights, which need no look at the images."""
+    params, memory = int(space.family.count_params(space.largest)), total_bytes(device)
+    if (needed := params * _TRAINING_BYTES_A_PARAMETER) > memory:
+        raise S4Error(
+            f"training the supernet's {params:,} parameters takes over {needed / _GIB:,.1f} GiB, "
+            f"and {device} has {memory / _GIB:.1f} GiB. It is for {space.family.num_classes:,} "
+            f"classes at {space.family.image_size} px: lower the space's largest choices"
+        )
+
+
+def check_batches(
+    space: SearchSpace,
+    device: torch.device,
+    images: int,
+    recipes: Mapping[str, Recipe],
+    ranks: Ranks = ALONE,
+) -> None:
+    """Each section's recipe, "train" or "retrain", on so many training images."""
+    for section, recipe in recipes.items():
+        try:
+            _, own = divided_batch(recipe, images, ranks)
+        except S4Error as error:
+            raise S4Error(f"{section}: {error}") from None
+        batch = own.stop - own.start
+        # The winner is not known yet, and may be this small.
+        subnet = space.largest if section == "train" else space.smallest
+        needed, memory = batch * least_kept_bytes(space.family, subnet), total_bytes(device)
+        if needed > memory:
+            raise S4Error(
+                f"a training step on {batch:,} images takes over {needed / _GIB:,.1f} GiB at "
+                f"{space.family.image_size} px, and {device} has {memory / _GIB:.1f} GiB: set a "
+                f"lower {section}.batch_size or family.image_size"
+            )
+
+
+def least_kept_bytes(family: Family, subnet: Subnet) -> int:
+    """A floor on what one image holds until the backward pass: itself, and each step's output."""
+    outputs = sum(step.output_elements for step in family.steps(subnet) if step.params)
+    pixels = family.in_chans * family.image_size**2
+    return pixels * torch.float32.itemsize + outputs * torch.bfloat16.itemsize

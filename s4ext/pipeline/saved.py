@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import json
+import os
 import warnings
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,21 +11,13 @@ from typing import Any
 
 from s4ext.config.reading import read_settings
 from s4ext.data import Data
-from s4ext.data.load import Undivided, decode_data
-from s4ext.data.statistics import data_digest
 from s4ext.data.target import Target
 from s4ext.errors import S4Error, S4Warning
-from s4ext.families import Family
-from s4ext.geometry import CENTRAL_SQUARE, Geometry
 from s4ext.pipeline import files
-from s4ext.pipeline.journal import Record
 from s4ext.pipeline.migration import Format1Record, format_1_record
-from s4ext.pipeline.preparation import Setup
+from s4ext.pipeline.preparation import decoded
 from s4ext.pipeline.progress import Progress
-from s4ext.preprocessing import Preprocessing
 from s4ext.supernet import Supernet
-
-_SUPERNET_FILE = Path(files.SUPERNET).name
 
 
 @dataclass(frozen=True)
@@ -34,6 +25,9 @@ class Saved:
     supernet: Supernet
     settings: dict[str, Any]
     """The data, seed, budget and search metric of the s4ext command that trained it, if any."""
+    sha256: str
+    store: Path | None = None
+    """That of the command that trained it, if it can be written to."""
     format_1: Format1Record | None = None
     is_autoformers: bool = False
 
@@ -58,7 +52,7 @@ class Saved:
         """
         target = replace(Target.of(self.supernet.preprocessing), levels=None)
         if self.is_autoformers:
-            return decode_data(source, target, None, _decoding(progress)).divided(seed)
+            return decoded(None, target, None, progress, source).divided(seed)
         return self._load(source, target, "val", seed, progress)[0]
 
     @property
@@ -70,7 +64,7 @@ class Saved:
     ) -> tuple[Data, bool]:
         """With whether it is known what the supernet has seen."""
         supernet = self.supernet
-        decode = partial(_decoded, supernet.family, target, supernet.class_names, progress)
+        decode = partial(decoded, supernet.family, target, supernet.class_names, progress)
         if self.format_1:
             data, found = self.format_1.load(decode, source, split, seed, supernet.seen)
             supernet.record_training(found, None)
@@ -89,76 +83,36 @@ def open_supernet(path: Path, space_yaml: Path | None) -> Saved:
     if space_yaml is not None:
         if path.is_dir():
             raise S4Error(f"--space goes with an AutoFormer checkpoint, and {path} is a folder")
-        return Saved(
-            Supernet.from_autoformer(path, space_yaml.expanduser()), {}, is_autoformers=True
-        )
-    if path.is_file() and path.name != _SUPERNET_FILE:
+        supernet = Supernet.from_autoformer(path, space_yaml.expanduser())
+        digests = files.digest(path) + files.digest(space_yaml.expanduser())
+        return Saved(supernet, {}, digests, is_autoformers=True)
+    if path.is_file() and path.name != files.SUPERNET:
         raise S4Error(
-            f"{path} is not a {_SUPERNET_FILE}: if it is an AutoFormer checkpoint, pass its YAML "
+            f"{path} is not a {files.SUPERNET}: if it is an AutoFormer checkpoint, pass its YAML "
             "file as --space"
         )
     folder = path.parent if path.is_file() else path
-    if (folder / files.JOURNAL).exists():
+    header = files.read_header(folder / files.JOURNAL)
+    if header and not header["command"].startswith("train"):
         folder = _searched(folder)
     run = folder.resolve().parent.parent
-    is_the_runs = (run / files.JOURNAL).exists() and not (folder / files.TRAINING).exists()
-    records = run if is_the_runs else folder
-    settings = _settings(records)
-    return Saved(Supernet.load(folder), settings, format_1_record(records, settings))
-
-
-def record_data(folder: Path, data: Data) -> None:
-    """For a training on its own. A run has this in its journal."""
-    record = {"format": files.TRAINING_FORMAT, "data": data_digest(data)}
-    files.write_whole(folder / files.TRAINING, json.dumps(record) + "\n")
-
-
-def load_for(
-    family: Family, source: str, seed: int, progress: Progress, geometry: Geometry | None = None
-) -> Data:
-    """For new networks. The geometry is by default the family's own, or the whole image."""
-    own = Preprocessing(family.image_size, *(family.preprocessing() or ([0], [1]))).geometry
-    target = Target(family.in_chans, family.image_size, geometry or own)
-    return _decoded(family, target, None, progress, source).divided(seed)
-
-
-def load_for_run(setup: Setup, progress: Progress, format_1: Record | None = None) -> Data:
-    """With the header of a run of `format_1`, the squares and the splits that it began with."""
-    family, seed = setup.space.family, setup.config.seed
-    if format_1 is None:
-        geometry = setup.pretrained.preprocessing.geometry if setup.pretrained else None
-        return load_for(family, setup.data, seed, progress, geometry)
-    target = Target(family.in_chans, family.image_size, CENTRAL_SQUARE)
-    images = _decoded(family, target, format_1["class_names"], progress, setup.data, format_1=True)
-    return images.divided(seed, as_format_1=True)
-
-
-def _decoded(
-    family: Family,
-    target: Target,
-    class_names: Sequence[str] | None,
-    progress: Progress,
-    source: str,
-    format_1: bool = False,
-) -> Undivided:
-    """With a trained network's `class_names`, labels count along those."""
-    images = decode_data(source, target, class_names, _decoding(progress), format_1)
-    if len(images.class_names) != family.num_classes:
-        raise S4Error(
-            f"the supernet has {family.num_classes} classes, and {source} has "
-            f"{len(images.class_names)}: pass data with the classes that it was trained on"
-        )
-    return images
-
-
-def _decoding(progress: Progress) -> Callable[[int, int], object]:
-    return partial(progress.advance, "Decode images")
+    is_the_runs = (run / files.JOURNAL).exists() and not (folder / files.CONFIG).exists()
+    home = run if is_the_runs else folder
+    supernet, settings = Supernet.load(folder), _settings(home)
+    has_store = (home / files.JOURNAL).exists() and os.access(home / files.STORE, os.W_OK)
+    return Saved(
+        supernet,
+        settings,
+        files.digest(folder / files.SUPERNET),
+        home / files.STORE if has_store else None,
+        format_1_record(home, settings),
+    )
 
 
 def _searched(run: Path) -> Path:
     result = files.read_result(run)
     if not (result and result["search"]):
-        example = Path(files.SUPERNET.format(number=1)).parent
+        example = Path(files.NTH_SUPERNET.format(1)).parent
         raise S4Error(
             f"the run in {run} has searched no supernet: name one, such as {run / example}"
         )

@@ -1,7 +1,7 @@
-"""Scores that go through the journal.
+"""Scores and searches that go through the store, and accuracies as results hold them.
 
-The drivers repeat themselves for a seed. So a resumed run simply calls them again, and each
-evaluator call that was made before is answered from the journal.
+`explore` and `evolve` repeat themselves for a seed. So a job that was cut off simply calls them
+again, and each evaluator call that it made before is answered from the store.
 """
 
 from __future__ import annotations
@@ -9,109 +9,170 @@ from __future__ import annotations
 import base64
 import hashlib
 import json
-import time
+import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
+from s4ext.config.schema import ScoringConfig
+from s4ext.data.split import Split
 from s4ext.devices import dtype_name
-from s4ext.evaluation.evaluator import Evaluator
+from s4ext.evaluation import ClassAccuracy, Evaluator
 from s4ext.evaluation.scorer import Quantity, Scorer
-from s4ext.pipeline.clock import Clock
-from s4ext.pipeline.journal import Journal, Record
+from s4ext.pipeline.files import Record
+from s4ext.pipeline.store import Store
 from s4ext.ranks import Ranks
-from s4ext.space import Subnet
+from s4ext.search import evolve
+from s4ext.space import Budget, SearchSpace, Subnet
+from s4ext.supernet import Supernet
 
 
-class JournalledScorer(Scorer):
-    """Scores one saved network on one split. `weights` is the journal's record of its training.
+def scoring_inputs(header: Record, weights: str, split: str, backend: str, dtype: str) -> Record:
+    """What decides a subnet's scores. `header` names the "data" and the "device"."""
+    shared = {name: header[name] for name in ("data", "device")}
+    return shared | {"weights": weights, "split": split, "backend": backend, "dtype": dtype}
 
-    Ranks divide the images. Each runs all the subnets on its own, so they share as much as ever.
+
+def search_inputs(
+    scoring: Record, space: SearchSpace, budget: Budget, config: ScoringConfig
+) -> Record:
+    # The rule decides which spaces are legal, and nothing in a search.
+    limits = {name: limit for name, limit in budget.to_dict().items() if name != "rule"}
+    settings = {"seed": config.seed, "search": config.search.model_dump()}
+    return scoring | settings | {"space": space.to_dict(), "limits": limits}
+
+
+def agreed_evaluator(
+    store: Store, supernet: Supernet, backend: str, dtype: torch.dtype, images: Split
+) -> Evaluator:
+    """Under "auto" a run keeps to what it has chosen, and all ranks follow the first."""
+    choices = store.latest("choices")
+    if backend == "auto" and store.ranks.count > 1:
+        with store.ranks.together():
+            evaluator = Evaluator(supernet, dtype, backend, choices=choices)
+            evaluator.correct(supernet.covering_subnets, images, [0])
+        choices = store.ranks.gathered(evaluator.choices)[0]
+    return Evaluator(supernet, dtype, backend, choices=choices)
+
+
+def divided(
+    ranks: Ranks, scorer: Scorer, quantity: Quantity, subnets: Sequence[Subnet], indices: Any
+) -> NDArray[Any]:
+    """Ranks divide the images. Each runs all the subnets, so those share as much as ever."""
+    with ranks.together():
+        own = scorer.measure(quantity, subnets, indices[ranks.share(len(indices))])
+    return np.concatenate(ranks.gathered(own), axis=1)
+
+
+class StoredScorer(Scorer):
+    """Keeps each call of an evaluator's `scorer`.
+
+    `inputs` are those of `scoring_inputs`, and any more that decide the scores, such as the source
+    of a reference. `name` is what the journal calls the network.
     """
 
     def __init__(
-        self,
-        evaluator: Evaluator,
-        scorer: Scorer,
-        split: str,
-        weights: Record,
-        journal: Journal,
-        clock: Clock,
-        ranks: Ranks,
+        self, store: Store, evaluator: Evaluator, scorer: Scorer, inputs: Record, name: str
     ) -> None:
         super().__init__(scorer.metric, scorer.num_images, scorer.num_classes)
-        self.evaluator, self.weights = evaluator, weights
-        self._scorer, self._split = scorer, split
-        self._journal, self._clock, self._ranks = journal, clock, ranks
-        self.latest: Record | None = None
+        self.evaluator, self.inputs, self.name = evaluator, inputs, name
+        self._store, self._scorer = store, scorer
+        self.scored_by: Record = {}
+        """The "backend" and "dtype" of the latest call."""
 
     @property
     def labels(self) -> NDArray[np.int64]:
         return self._scorer.labels
 
     def measure(self, quantity: Quantity, subnets: Sequence[Subnet], indices: Any) -> NDArray[Any]:
-        return (self.correct if quantity == "correct" else self.losses)(subnets, indices)
-
-    def accuracy(self, subnets: Sequence[Subnet]) -> NDArray[np.float64]:
-        return self.correct(subnets, np.arange(self.num_images)).mean(axis=1)
-
-    def loss(self, subnets: Sequence[Subnet]) -> NDArray[np.float64]:
-        return np.array(self._record("loss", subnets, np.arange(self.num_images))["loss"])
-
-    def correct(self, subnets: Sequence[Subnet], indices: NDArray[np.int64]) -> NDArray[np.bool_]:
-        packed = _decoded(self._record("marks", subnets, indices)["marks"], "u1")
-        marks = np.unpackbits(packed, count=len(subnets) * len(indices))
-        return marks.reshape(len(subnets), len(indices)).astype(np.bool_)
-
-    def losses(self, subnets: Sequence[Subnet], indices: NDArray[np.int64]) -> NDArray[np.float32]:
-        losses = _decoded(self._record("losses", subnets, indices)["losses"], "<f4")
-        return losses.reshape(len(subnets), len(indices))
-
-    def _record(self, field: str, subnets: Sequence[Subnet], indices: NDArray[np.int64]) -> Record:
-        described = [subnet.to_dict() for subnet in subnets]
-        question = [self.weights["sha256"], self._split, described, indices.tolist()]
-        if field != "marks":
-            question.append(field)
+        described, split = [subnet.to_dict() for subnet in subnets], self.inputs["split"]
+        question = [self.inputs["weights"], split, described, indices.tolist()]
+        question += [] if quantity == "correct" else [quantity]
         key = hashlib.sha256(json.dumps(question).encode()).hexdigest()
-        if record := self._journal.get(key):
-            self._clock.add(record["seconds"])
-        else:
-            fields = self._measure(field, subnets, indices) | {"subnets": described}
-            record = self._journal.append("scores", key, fields)
-        self.latest = record
-        return record
+        compute = partial(self._measure, quantity, subnets, indices)
+        found = self._store.stage("scores", self.inputs | {"call": key}, lambda _: compute())
+        record = dict(found.record)
+        packed, shape = base64.b64decode(record.pop("values")), (len(subnets), len(indices))
+        call = {"weights": self.name, "split": split, "seconds": found.seconds}
+        self._store.log("scores", key, call | record | {"subnets": described})
+        self.scored_by = {name: record[name] for name in ("backend", "dtype")}
+        if quantity != "correct":
+            return np.frombuffer(packed, "<f4").reshape(shape)
+        bits = np.unpackbits(np.frombuffer(packed, "u1"), count=math.prod(shape))
+        return bits.reshape(shape).astype(np.bool_)
 
-    def _measure(self, field: str, subnets: Sequence[Subnet], indices: NDArray[np.int64]) -> Record:
-        started, ranks = time.perf_counter(), self._ranks
-        measure = self._scorer.correct if field == "marks" else self._scorer.losses
-        with ranks.together():
-            own = measure(subnets, indices[ranks.share(len(indices))])
-        values: NDArray[Any] = np.concatenate(ranks.gathered(own), axis=1)
+    def search(self, space: SearchSpace, budget: Budget, config: ScoringConfig) -> Record:
+        """The evolution's `SearchResult`, as JSON."""
+        advance = partial(self._store.progress.advance, "Search", total=config.search.generations)
+
+        def compute(_: object) -> Record:
+            advance(0)
+            return evolve(
+                space,
+                budget,
+                self,
+                seed=config.seed,
+                on_generation=lambda generation: advance(generation.index + 1),
+                **config.search.model_dump(exclude={"metric"}),
+            ).to_dict()
+
+        inputs = search_inputs(self.inputs, space, budget, config)
+        return self._store.stage("search", inputs, compute, "Search").record
+
+    def _measure(self, quantity: Quantity, subnets: Sequence[Subnet], indices: Any) -> Record:
+        values = divided(self._store.ranks, self._scorer, quantity, subnets, indices)
         # Racing picks its images to be hard, so the mean of a slice is no score at all.
         is_full = len(np.unique(indices)) == len(indices) == self.num_images
         means = values.mean(axis=1, dtype=np.float64).tolist() if is_full else None
-        record = {
-            "stage": self._clock.current,
-            "weights": self.weights["key"],
-            "split": self._split,
+        if quantity == "correct":
+            figures = {"correct": values.sum(axis=1).tolist(), "accuracy": means}
+        else:
+            figures = {"loss" if quantity == "losses" else "divergence": means}
+        packed = np.packbits(values) if quantity == "correct" else values.astype("<f4")
+        return {
+            "stage": self._store.clock.current,
             "backend": self.evaluator.backend_name,
             "choices": self.evaluator.choices,
             "dtype": dtype_name(self.evaluator.dtype),
-            "seconds": time.perf_counter() - started,
             "images": len(indices),
+            **figures,
+            "values": base64.b64encode(packed.tobytes()).decode(),
         }
-        if field == "marks":
-            correct, marks = values.sum(axis=1).tolist(), _encoded(np.packbits(values))
-            return record | {"correct": correct, "accuracy": means, "marks": marks}
-        losses = _encoded(values.astype("<f4")) if field == "losses" else None
-        return record | {"loss": means, "losses": losses}
 
 
-def _encoded(values: NDArray[Any]) -> str:
-    return base64.b64encode(values.tobytes()).decode()
+def standard_error(accuracy: float, images: int) -> float:
+    return math.sqrt(accuracy * (1 - accuracy) / images)
 
 
-def _decoded(text: str, dtype: str) -> NDArray[Any]:
-    return np.frombuffer(base64.b64decode(text), dtype)
+def split_figures(found: ClassAccuracy) -> dict[str, Any]:
+    """What depends on the labels alone."""
+    return {
+        "images_by_class": found.images.tolist(),
+        "baseline": found.baseline,
+        "balanced_baseline": found.balanced_baseline,
+    }
+
+
+def subnet_figures(found: ClassAccuracy) -> list[dict[str, Any]]:
+    images = int(found.images.sum())
+    columns = found.accuracy, found.balanced_accuracy, found.balanced_standard_error, found.by_class
+    return [
+        {
+            "accuracy": accuracy,
+            "standard_error": standard_error(accuracy, images),
+            "balanced_accuracy": balanced,
+            "balanced_standard_error": error,
+            "accuracy_by_class": [None if math.isnan(own) else own for own in by_class],
+        }
+        for accuracy, balanced, error, by_class in zip(*(c.tolist() for c in columns), strict=True)
+    ]
+
+
+def figures(found: ClassAccuracy) -> dict[str, Any]:
+    """Of one network on one split."""
+    (own,) = subnet_figures(found)
+    return own | split_figures(found)

@@ -90,7 +90,7 @@ def test_an_interruption_or_a_full_device_ends_cleanly(
     def fail(*_, **__):
         raise failure
 
-    monkeypatch.setattr("s4ext.pipeline.building.training", fail)
+    monkeypatch.setattr("s4ext.pipeline.training.training", fail)
     status, _, err = command("run")
     assert status == expected and message in err and "100%" not in err
 

@@ -11,7 +11,9 @@ from pathlib import Path
 import torch
 
 from s4ext.cli import main
-from s4ext.pipeline.clock import Clock
+from s4ext.pipeline.preparation import Setup
+from s4ext.pipeline.progress import Clock
+from s4ext.pipeline.scores import StoredScorer
 from s4ext.training.trainer import Trainer
 
 PATIENCE_SECONDS = 240
@@ -21,6 +23,7 @@ _FORKS.set_forkserver_preload(
     [
         __name__,
         "s4ext.pipeline.job",
+        "s4ext.pipeline.commands",
         "s4ext.report",
         "s4ext.training.batches",
         "timm",
@@ -118,10 +121,9 @@ def signal_in_stage(number, stage, call):
     """Before a training step, an evaluator call or a read of the data in this stage."""
     clocks, begin = [], Clock.__init__
     Clock.__init__ = lambda self: clocks.append(self) or begin(self)
-    job = sys.modules["s4ext.pipeline.job"]
     owner, name = {
-        "load_data": (job, "load_for_run"),
+        "load_data": (Setup, "load"),
         "train_supernets": (Trainer, "_step"),
         "retrain": (Trainer, "_step"),
-    }.get(stage, (job.JournalledScorer, "_measure"))
+    }.get(stage, (StoredScorer, "_measure"))
     signal_at_call(number, owner, name, call, lambda: clocks[-1].current == stage)

@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy
 import s4ext
 from s4ext.cli.output import by_class_sections, print_sections
 from s4ext.config.digits import percent
-from s4ext.pipeline import accuracies
+from s4ext.pipeline import scores as accuracies
 from tests.data.parquet_files import noise, write_split
 from tests.pipeline import tiny
 from tests.pipeline.test_job import searched_supernet

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import s4ext
-from s4ext.pipeline.delivery import Validated, inherited_is_better
 from s4ext.pipeline.progress import Progress
+from s4ext.pipeline.stages import Validated
 from tests.data.parquet_files import noise, write_split
 from tests.pipeline import tiny
 from tests.pipeline.test_job import accuracy, searched_supernet
@@ -43,7 +43,7 @@ def test_inherited_weights_replace_a_failed_retraining_which_is_kept(job, tmp_pa
     assert best["validation"]["retrained"]["accuracy"] == accuracy(kept, data.val) < 0.5
     assert "has the inherited weights" in text(part(report(tmp_path), "weights"))
 
-    # As a kill leaves the folder: with both files in place, between the two, and before both.
+    # As a kill leaves the folder, or as format 2 had it before the choice.
     (tmp_path / "report.html").unlink()
     whole, path = tiny.contents(tmp_path), tmp_path / "model.safetensors"
     for cut in (
@@ -74,8 +74,8 @@ def test_weights_that_only_guess_do_not_win_by_the_commonest_class():
         return Validated(found.accuracy[0], found)
 
     guessing, learnt = validated([900, 0]), validated([820, 70])
-    assert not inherited_is_better(guessing, learnt) and inherited_is_better(learnt, guessing)
-    assert not inherited_is_better(learnt, learnt)
+    assert not guessing.beats(learnt) and learnt.beats(guessing)
+    assert not learnt.beats(learnt)
 
 
 def test_labels_that_fit_no_image_fail_the_run_every_time_and_lose_nothing(command, tmp_path):

@@ -1,16 +1,16 @@
 import json
 import os
 import shutil
-from dataclasses import replace
 
 import pytest
 import torch
 from filelock import FileLock
 
 import s4ext
-from s4ext.pipeline.checkpoint import load_checkpoint
 from s4ext.pipeline.files import write_whole
 from s4ext.pipeline.progress import Progress
+from s4ext.pipeline.training import read_checkpoint
+from s4ext.supernet.storage import save_tensors
 from tests.pipeline import tiny
 from tests.pipeline.tiny import InterruptAt, journal_keys
 from tests.targets import needs_gpu
@@ -52,25 +52,21 @@ def test_a_finished_run_is_returned_as_it_is_even_if_the_data_moved(
     assert tiny.contents(copied) == tiny.contents(finished[0])
 
 
-def test_reused_work_still_counts_in_the_timings(job, copied):
-    journal = copied / "journal.jsonl"
-    header, *records = map(json.loads, journal.read_text().splitlines())
-    lines = [header, *(record | {"seconds": 1000} for record in records)]
-    journal.write_text("".join(json.dumps(line) + "\n" for line in lines))
+def test_reused_work_still_counts_in_the_timings(job, finished, copied):
+    for path in copied.glob("store/*/*/record.json"):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"seconds": 1000}))
     (copied / "result.json").unlink()
-    timings = tiny.run(job, copied)["timings"]
-    work = [record for record in records if record["kind"] in ("training", "scores")]
-    assert sum(timing["seconds"] // 1000 for timing in timings.values()) == len(work)
-    assert (timings["retrain"]["seconds"] // 1000, timings["test"]["seconds"] // 1000) == (1, 4)
+    timings, supernets = tiny.run(job, copied)["timings"], len(finished[1]["training"]) - 1
+    assert [timing["seconds"] // 1000 for timing in timings.values()] == [0, supernets, 1, 1, 1, 5]
     assert sum(timing["share"] for timing in timings.values()) == pytest.approx(1)
 
 
 def test_the_epochs_before_a_cut_count_in_the_timings(job, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         tiny.run(job, tmp_path, progress=InterruptAt("Retrain the winner", 14))
-    path, (*_, search) = tmp_path / "checkpoint.safetensors", tiny.journal(tmp_path, "search")
-    reached = load_checkpoint(path, search["search"]["best"]["subnet"])
-    replace(reached, epochs=[replace(epoch, seconds=1000) for epoch in reached.epochs]).save(path)
+    state, header = read_checkpoint(path := tiny.checkpoint(tmp_path))
+    epochs = [epoch | {"seconds": 1000} for epoch in header["epochs"]]
+    save_tensors(state, path, header | {"epochs": epochs})
     assert tiny.run(job, tmp_path)["timings"]["retrain"]["seconds"] // 1000 == 2
     assert tiny.journal(tmp_path, "training")[-1]["seconds"] // 1000 == 2 and not path.exists()
 
@@ -96,17 +92,28 @@ def test_a_run_on_a_gpu_resumes_within_a_training(job, tmp_path):
     assert resumed["training"][0]["loss"] == pytest.approx(whole["training"][0]["loss"], abs=1e-3)
 
 
-def test_a_deleted_model_is_trained_again(job, finished, copied):
+@pytest.mark.parametrize("is_stored", [True, False])
+def test_a_deleted_model_comes_back_from_the_store_or_is_trained_again(
+    job, finished, copied, is_stored
+):
     (copied / "model.safetensors").unlink()
-    assert tiny.untimed(tiny.run(job, copied)) == tiny.untimed(finished[1])
-    again = [*(f"model.safetensors, epoch {n + 1}" for n in range(4)), "model.safetensors"]
-    assert journal_keys(copied) == [*journal_keys(finished[0]), *again]
+    if not is_stored:
+        shutil.rmtree(copied / "store/model")
+    result = tiny.run(job, copied, progress=(heard := tiny.Listener()))
+    assert tiny.untimed(result) == tiny.untimed(finished[1]) and s4ext.load_model(copied)
+    assert heard.trained == ([] if is_stored else ["Retrain the winner"])
 
 
-def test_weights_that_the_user_replaced_are_neither_used_nor_overwritten(job, copied):
+@pytest.mark.parametrize(
+    ("pattern", "message"),
+    [("supernets/1/*", "is not from this run"), ("store/model/*/model.*", "has changed since")],
+)
+def test_weights_that_the_user_replaced_are_neither_used_nor_overwritten(
+    job, copied, pattern, message
+):
     (copied / "result.json").unlink()
-    shutil.copytree(copied / "supernets/2", copied / "supernets/1", dirs_exist_ok=True)
-    assert_refused_untouched(copied, "has changed since", lambda: tiny.run(job, copied))
+    shutil.copy(copied / "supernets/2/supernet.safetensors", next(copied.glob(pattern)))
+    assert_refused_untouched(copied, message, lambda: tiny.run(job, copied))
 
 
 def test_a_model_that_the_user_saved_in_the_folder_is_not_overwritten(job, finished, tmp_path):
@@ -127,21 +134,7 @@ def test_a_deleted_models_result_does_not_pass_for_the_next_ones(job, copied):
     (copied / "model.safetensors").unlink()
     with pytest.raises(KeyboardInterrupt):
         tiny.run(job, copied, progress=InterruptAt("Test the final model", 0))
-    assert (copied / "model.safetensors").exists() and not (copied / "result.json").exists()
-
-
-def test_a_changed_config_is_refused_with_the_difference(job, copied):
-    message = "train.epochs was 2 and is now 3"
-    assert_refused_untouched(copied, message, lambda: tiny.run(job, copied, "train.epochs=3"))
-
-
-def test_changed_images_are_refused(copied, tmp_path):
-    other = tiny.write_job(tmp_path / "other", seed=1)
-    message = "not those it began with.*same sizes and classes"
-    assert_refused_untouched(copied, message, lambda: tiny.run(other, copied))
-    shutil.copy(other / "data/val.parquet", other / "data/test.parquet")
-    message = "test had 100 images and has 256"
-    assert_refused_untouched(copied, message, lambda: tiny.run(other, copied))
+    assert not (copied / "result.json").exists()
 
 
 @pytest.mark.parametrize("name", ["notes.txt", "config.yaml", "journal.jsonl"])

@@ -6,9 +6,8 @@ import yaml
 
 import s4ext
 from s4ext.cli.options import load_config
-from s4ext.pipeline.clock import Clock
 from s4ext.pipeline.preparation import set_up
-from s4ext.pipeline.progress import Progress
+from s4ext.pipeline.progress import Clock, Progress
 from tests.evaluation.test_auto import InProcess
 from tests.pipeline import tiny
 from tests.pipeline.tiny import journal
@@ -121,7 +120,7 @@ def test_auto_keeps_its_choices_for_a_whole_run(job, tmp_path, monkeypatch):
     assert len(made) == len(dict(made)) and set(dict(made).values()) == {"native", "torch"}
 
 
-def test_a_supernet_that_learnt_nothing_is_doubted_once(job, finished, tmp_path):
+def test_a_supernet_that_learnt_nothing_is_warned_of_once(job, finished, tmp_path):
     class Listener(Progress):
         def warned(self, message):
             heard.append(message)
@@ -129,8 +128,8 @@ def test_a_supernet_that_learnt_nothing_is_doubted_once(job, finished, tmp_path)
     heard = []
     result = tiny.run(job, tmp_path, "train.lr=1e-12", "explore.iterations=1", progress=Listener())
     assert heard == result["warnings"] == [each["message"] for each in journal(tmp_path, "warning")]
-    (doubt,) = (message for message in heard if message.startswith("Supernet 1: "))
-    assert "raise train.epochs" in doubt
+    (warning,) = (message for message in heard if message.startswith("Supernet 1: "))
+    assert "raise train.epochs" in warning
     assert not any(message.startswith("Supernet") for message in finished[1]["warnings"])
 
 
@@ -138,7 +137,7 @@ def test_each_second_counts_towards_the_innermost_stage():
     clock = Clock(iter([0, 1, 3, 10, 14]).__next__)
     with clock.stage("outer"), clock.stage("inner"):
         clock.add(100)
-    assert clock.seconds == {"outer": 2 + 4, "inner": 7 + 100}
+    assert clock.seconds == {"": 1, "outer": 2 + 4, "inner": 7 + 100}
 
 
 @pytest.mark.parametrize(
@@ -152,7 +151,7 @@ def test_each_second_counts_towards_the_innermost_stage():
         ("family.in_chans=4", "1 or 3"),
         ("explore.estimator=paper", "no pair to compare"),
         ("search.method=grid", "'evolution' or 'random'"),
-        ("retrain.epochs=0", "retrain: epochs must be"),
+        ("retrain.epochs=0", "retrain.epochs must be"),
         ("device=gpu", "auto, cpu, cuda or cuda:N"),
         ("device=cuda:99", "no device cuda:99"),
         ("evaluate.dtype=fp16", "evaluate.backend=torch"),

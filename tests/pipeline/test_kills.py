@@ -87,7 +87,7 @@ def test_a_full_disk_leaves_the_last_good_state(job, undisturbed, tmp_path):
     kill = partial(signal_in_stage, signal.SIGKILL, "retrain", 8)
     Process(run_command(job), tmp_path, kill).wait()
     before = tiny.contents(tmp_path)
-    assert_fails("checkpoint.safetensors", len(before["out/checkpoint.safetensors"]) // 2)
+    assert_fails("checkpoint.safetensors", tiny.checkpoint(tmp_path / "out").stat().st_size // 2)
     assert tiny.contents(tmp_path) == before
 
     assert Process(run_command(job), tmp_path).wait()[0] == 0

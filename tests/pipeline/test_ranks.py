@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import s4ext
+from s4ext.cli import main
 from s4ext.families import backbone
 from s4ext.ranks import ALONE, Ranks, joined
 from s4ext.training.division import divided_batch
@@ -82,18 +83,16 @@ def test_ranks_train_the_weights_that_one_process_would(tmp_path, sampling, coun
 
 
 @pytest.mark.parametrize("count", [2, 3])
-def test_ranks_mark_every_image_as_one_process_does(job, finished, tmp_path, count):
-    def marks(folder):
-        return [(each["key"], each["marks"]) for each in tiny.journal(folder, "scores")]
+def test_ranks_score_every_image_as_one_process_does(job, finished, tmp_path, count):
+    def calls(folder):
+        paths = folder.glob("store/scores/*/record.json")
+        return {path.parent.name: json.loads(path.read_text())["record"] for path in paths}
 
     (tmp_path / "rank0").mkdir()
-    out = shutil.copytree(finished[0], tmp_path / "rank0/out")
-    lines = (out / "journal.jsonl").read_text().splitlines(keepends=True)
-    kept = (line for line in lines if json.loads(line)["kind"] not in ("scores", "search"))
-    (out / "journal.jsonl").write_text("".join(kept))
-    (out / "result.json").unlink()
+    scored = shutil.ignore_patterns("scores", "search", "exploration", "result.json")
+    out = shutil.copytree(finished[0], tmp_path / "rank0/out", ignore=scored)
     assert_all_succeed(run_ranks([run_command(job)] * count, tmp_path))
-    assert marks(out) == marks(finished[0]) and marks(out)
+    assert calls(out) == calls(finished[0]) and calls(out)
     assert tiny.untimed(result_in(out.parent)) == tiny.untimed(finished[1])
 
 
@@ -248,7 +247,7 @@ def test_ranks_with_different_backbones_are_refused(job, tmp_path):
     ]
     command = run_command(job, *(f"--set={override}" for override in overrides))
     for status, output in run_ranks([command] * 2, tmp_path, load_other_backbone_weights):
-        assert status == 2 and "weights of" in output and "not those of rank 0" in output
+        assert status == 2 and "the starting weights are not those of rank 0" in output
 
 
 def test_a_launch_that_cannot_work_is_refused(command, monkeypatch):
@@ -258,7 +257,7 @@ def test_a_launch_that_cannot_work_is_refused(command, monkeypatch):
     assert status == 2 and "RANK is not set" in err
     assert command("presets")[0] == 0
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "job")
-    status, _, err = command("train", "demo", "--out", "out")
+    status, _, err = command("export", "out")
     assert status == 2 and "without torchrun" in err
 
 
@@ -275,3 +274,29 @@ def test_each_rank_takes_the_gpu_of_its_number(monkeypatch):
         Ranks(2, 4, 2).device("cuda")
     with pytest.raises(s4ext.S4Error, match="every rank would use cuda:1"):
         Ranks(0, 2, 0).device("cuda:1")
+
+
+def test_each_stage_on_its_own_runs_on_several_ranks(job, command, tmp_path):
+    def on_ranks(*arguments):
+        ends = run_ranks([partial(main, [*map(str, arguments), "--json"])] * 2, tmp_path)
+        assert_all_succeed(ends)
+        assert not ends[1][1] and not list((tmp_path / "rank1").iterdir())
+        return json.loads(ends[0][1][ends[0][1].index("{") :])
+
+    on_ranks("train", job / "tiny.yaml", "--data", job / "data", "--out=S")
+    shutil.copytree("rank0/S", "S")
+    for name, option in [("evaluate", "--random=3"), ("search", "--set=search.generations=1")]:
+        found = on_ranks(name, "S", option)
+        assert found == json.loads(command(name, "S", option, "--json")[1])
+    (tmp_path / "best.json").write_text(json.dumps(found))
+    trained = on_ranks(
+        "train",
+        "--start=S",
+        "--subnet",
+        tmp_path / "best.json",
+        "--out=M",
+        "--set=retrain.epochs=2",
+    )
+    val = s4ext.load_data(job / "data").val
+    hits = s4ext.load_model("rank0/M")(val.images).argmax(1) == val.labels
+    assert trained["epochs"][-1]["validation"] == hits.double().mean() > 0.5

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import s4ext
-from s4ext.pipeline import preflight
+from s4ext.pipeline import preparation
 from s4ext.ranks import Ranks
 from s4ext.training.recipe import Recipe
 from tests.data.parquet_files import encoded, noise, write_split
@@ -125,23 +125,23 @@ def test_a_batch_that_no_memory_holds(section):
     family = s4ext.ViT(image_size=1024)
     space = s4ext.SearchSpace(family, embed_dim=384, depth=12, num_heads=6, mlp_ratio=4)
     recipes = {section: Recipe(batch_size=1_000_000)}
-    preflight.check_batches(space, CPU, 4, recipes)
+    preparation.check_batches(space, CPU, 4, recipes)
     with pytest.raises(s4ext.S4Error, match=f"1,000,000 images .* lower {section}.batch_size"):
-        preflight.check_batches(space, CPU, 2_000_000, recipes)
+        preparation.check_batches(space, CPU, 2_000_000, recipes)
 
 
 def test_a_retraining_batch_too_small_for_the_ranks():
     recipes = {"train": Recipe(), "retrain": Recipe(batch_size=3)}
     with pytest.raises(s4ext.S4Error, match="retrain: 4 ranks need a batch of at least 4"):
-        preflight.check_batches(SPACES["vit"](None), CPU, 1000, recipes, Ranks(0, 4))
+        preparation.check_batches(SPACES["vit"](None), CPU, 1000, recipes, Ranks(0, 4))
 
 
 def test_weights_that_no_memory_holds():
     space = SPACES["vit"](None)
-    preflight.check_memory(space, CPU)
+    preparation.check_memory(space, CPU)
     vast = s4ext.SearchSpace.from_dict(space.family, space.to_dict() | {"embed_dim": 1 << 20})
     with pytest.raises(s4ext.S4Error, match="lower the space's largest choices"):
-        preflight.check_memory(vast, CPU)
+        preparation.check_memory(vast, CPU)
 
 
 @pytest.mark.parametrize("name", SPACES)
@@ -158,4 +158,4 @@ def test_the_floor_on_memory_is_below_what_autograd_keeps(name, tmp_path):
         storages = (tensor.untyped_storage() for tensor in kept)
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
-    assert preflight.least_kept_bytes(family, subnet) <= (kept_bytes(4) - kept_bytes(2)) / 2
+    assert preparation.least_kept_bytes(family, subnet) <= (kept_bytes(4) - kept_bytes(2)) / 2

@@ -110,7 +110,7 @@ def test_a_start_that_the_weights_cannot_fill_is_refused(
 
 
 @pytest.mark.parametrize("use", ["pretrained", "backbone"])
-def test_a_run_is_not_resumed_with_other_weights(job, tmp_path, use):
+def test_a_run_starts_again_with_other_weights(job, tmp_path, use):
     folder = tiny_backbone(tmp_path)
     ladder = [
         f"family={FAMILIES['ladder'].replace('BACKBONE', folder)}",
@@ -121,5 +121,8 @@ def test_a_run_is_not_resumed_with_other_weights(job, tmp_path, use):
     with pytest.raises(KeyboardInterrupt):
         tiny.run(job, out, *overrides, progress=tiny.InterruptAt("Train supernet 1", 1))
     tiny_backbone(tmp_path, seed=1)
-    with pytest.raises(s4ext.S4Error, match=f"weights of {folder} are not those it began with"):
-        tiny.run(job, out, *overrides)
+    heard = tiny.InterruptAt("Train supernet 1", 1)
+    with pytest.raises(KeyboardInterrupt):
+        tiny.run(job, out, *overrides, progress=heard)
+    assert "the starting weights have changed" in heard.lines[0]
+    assert len(list(out.glob("store/supernet/*"))) == 2

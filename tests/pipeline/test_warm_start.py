@@ -36,13 +36,13 @@ def assert_each_starts_from_the_one_before(trained, starts):
 
 
 def save_each_start(replace=setattr):
-    training, numbers = s4ext.pipeline.building.training, count()
+    training, numbers = s4ext.pipeline.training.training, count()
 
     def saving(network, *rest):
         torch.save(network.state_dict(), f"start{next(numbers)}")
         return training(network, *rest)
 
-    replace(s4ext.pipeline.building, "training", saving)
+    replace(s4ext.pipeline.training, "training", saving)
 
 
 def starts_in(folder):
@@ -86,9 +86,9 @@ def test_an_interrupted_run_ends_as_a_whole_one(job, tmp_path):
     assert tiny.untimed(tiny.run(job, tmp_path / "cut", *settings)) == tiny.untimed(whole)
 
 
-def test_a_cold_run_is_not_resumed_warm(job, copied):
-    with pytest.raises(s4ext.S4Error, match="warm_start was false and is now true"):
-        tiny.run(job, copied, WARM)
+def test_a_cold_run_that_is_made_warm_keeps_only_its_first_supernet(job, copied):
+    tiny.run(job, copied, WARM, progress=(heard := tiny.Listener()))
+    assert "Train supernet 2" in heard.trained and "Train supernet 1" not in heard.trained
 
 
 def test_warm_epochs_alone_are_refused(job, tmp_path):

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from s4ext.cli.options import load_config
+from s4ext.cli.options import load_settings
 from s4ext.pipeline.job import run_job
 from s4ext.pipeline.progress import Progress
 from tests.data.parquet_files import noise, write_split
@@ -24,8 +24,26 @@ CLASS_NAMES = ("[red]", "grün", ":blue_heart:")
 IMAGES = {"train": 192, "val": 256, "test": 100}
 
 
-class InterruptAt(Progress):
+class Listener(Progress):
+    """Notes what was worked on, and what was said."""
+
+    def __init__(self):
+        self.tasks, self.lines = set(), []
+
+    def advance(self, task, done=0, total=None):
+        self.tasks.add(task)
+
+    def say(self, line):
+        self.lines.append(" ".join(line.split()))
+
+    @property
+    def trained(self):
+        return sorted(task for task in self.tasks if "supernet" in task or "winner" in task)
+
+
+class InterruptAt(Listener):
     def __init__(self, task, done):
+        super().__init__()
         self.point = task, done
 
     def advance(self, task, done=0, total=None):
@@ -45,13 +63,19 @@ def write_job(folder, seed=0):
 
 
 def run(job, out, *overrides, progress=None):
-    config = load_config(str(job / "tiny.yaml"), list(overrides), data=str(job / "data"))
-    return run_job(config, out, progress or Progress())
+    flags = {"data": str(job / "data")}
+    settings = load_settings(str(job / "tiny.yaml"), list(overrides), flags, {})
+    return run_job(settings, out, progress or Progress())
 
 
 def contents(folder):
     files = (path for path in folder.rglob("*") if path.is_file() and path.name != ".s4ext.lock")
     return {str(path.relative_to(folder)): path.read_bytes() for path in files}
+
+
+def checkpoint(folder):
+    (path,) = folder.glob("store/*/*/checkpoint.safetensors")
+    return path
 
 
 def journal(folder, kind=None):
@@ -71,5 +95,5 @@ def outcome(folder):
     """The result, and each file that holds no timing."""
     files = contents(folder / "out")
     result = untimed(json.loads(files["result.json"]))
-    timed = ("result.json", "journal.jsonl", "report.html")
-    return result, {name: None if name in timed else held for name, held in files.items()}
+    timed = ("result.json", "journal.jsonl", "report.html", "record.json")
+    return result, {name: None if name.endswith(timed) else held for name, held in files.items()}

@@ -13,7 +13,7 @@ import torch
 
 import s4ext
 from s4ext.cli import main
-from s4ext.cli.options import load_config
+from s4ext.config.reading import read_settings
 from s4ext.pipeline.job import run_job
 from tests.pipeline.tiny import InterruptAt
 
@@ -65,11 +65,11 @@ def make():
     command("export", "finished", "--out", "exported", "--format", "safetensors")
     with contextlib.suppress(KeyboardInterrupt):
         cut = InterruptAt("Retrain the winner", 6)
-        run_job(load_config("config.yaml", None), Path("unfinished"), cut)
+        run_job(read_settings("config.yaml"), Path("unfinished"), cut)
     Path("logits.json").write_text(json.dumps(logits()) + "\n")
     for path in [*Path().rglob(".s4ext.lock"), *Path().rglob("report.html")]:
         path.unlink()
-    for path in [*Path().rglob("*.yaml"), *Path().rglob("*.jsonl")]:
+    for path in [*Path().rglob("*.yaml"), *Path().rglob("*.json*")]:
         path.write_text(path.read_text().replace(f"{Path.cwd()}/", ""))
 
 

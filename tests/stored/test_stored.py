@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import s4ext
 from s4ext.config import schema as config
-from s4ext.pipeline import checkpoint, files, journal
+from s4ext.pipeline import files, store, training
 from s4ext.supernet import storage
 from tests.pipeline import tiny
 from tests.stored import make
@@ -31,8 +31,8 @@ def read(path):
 
 
 def test_the_newest_version_has_a_folder():
-    formats = [module.FORMAT for module in (checkpoint, config, journal, storage)]
-    newest = max(*formats, files.RESULT_FORMAT, files.TRAINING_FORMAT)
+    formats = [module.FORMAT for module in (store, config, storage)] + [training.CHECKPOINT_FORMAT]
+    newest = max(*formats, files.JOURNAL_FORMAT, files.RESULT_FORMAT, files.TRAINING_FORMAT)
     assert {folder.name for folder in VERSIONS} == {f"format-{n + 1}" for n in range(newest)}
 
 
@@ -69,15 +69,42 @@ def test_an_unfinished_run_carries_on_from_its_checkpoint(s4ext_command):
     ("spoil", "message"), [("newer", "has format 99"), ("cut", "is damaged: delete it")]
 )
 def test_a_checkpoint_that_cannot_be_read_is_named_and_kept(s4ext_command, spoil, message):
-    path = Path("unfinished/checkpoint.safetensors")
+    (path,) = Path("unfinished").rglob("checkpoint.safetensors")
     if spoil == "newer":
         with safe_open(path, "pt") as file:
             header = json.loads(file.metadata()["s4ext"]) | {"format": 99}
         save_file(load_file(path), path, {"s4ext": json.dumps(header)})
     else:
         path.write_bytes(path.read_bytes()[:-9])
-    before = tiny.contents(path.parent)
+    before = path.read_bytes()
     status, _, err = s4ext_command("run", "config.yaml", "--out", "unfinished")
     assert status == 2 and f"{path} {message}" in err
-    after = tiny.contents(path.parent)
-    assert after.pop("journal.jsonl").startswith(before.pop("journal.jsonl")) and after == before
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("folder", "task"), [("exploring", "Train supernet 2"), ("retraining", "Fine-tune the winner")]
+)
+def test_a_run_of_format_2_that_moved_and_started_warm_carries_on(command, tmp_path, folder, task):
+    shutil.copytree(Path(__file__).with_name("warm-start"), tmp_path, dirs_exist_ok=True)
+    status, out, err = command("run", "config.yaml", "--out", folder, "--json")
+    said = " ".join(err.split())
+    assert status == 0 and f"{task} resumes after epoch 1" in said and "Changed" not in said
+    result, expected = json.loads(out), read("finished/result.json")
+    for key in ("space", "reached", "backtracks", "stop_reason", "warnings"):
+        assert result[key] == expected[key]
+    assert result["best"]["subnet"] == expected["best"]["subnet"]
+    for ours, theirs in zip(result["training"], expected["training"], strict=True):
+        assert ours["loss"] == pytest.approx(theirs["loss"], abs=1e-3)
+
+
+def test_an_older_run_is_reused_after_a_change_and_kept_whole(s4ext_command):
+    before = tiny.contents(Path("finished"))
+    arguments = ["run", "config.yaml", "--out=finished"]
+    status, _, err = s4ext_command(*arguments, "--set=retrain.lr=0.02")
+    assert status == 0 and err.count("already done") == 3 and "Retrain the winner   begins" in err
+    kept = tiny.contents(Path("finished/earlier/1"))
+    for name in before.keys() - {"config.yaml", "journal.jsonl"}:
+        assert name.startswith("store") or kept[name] == before[name]
+    assert s4ext_command("report", "finished/earlier/1")[0] == 0
+    assert s4ext_command(*arguments)[2].count("already done") == 4
