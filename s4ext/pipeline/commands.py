@@ -153,7 +153,7 @@ def evaluate_subnets(
     with _scoring(saved, config, split, progress, ranks) as (scorer, data):
         progress.advance("Score the subnets")
         family, found = saved.supernet.family, scorer.by_class(subnets)
-    costs = {name: count(family, subnets, name).tolist() for name in ("params", "macs")}
+    costs = {name: count(family, subnets, name).tolist() for name in family.costs}
     rows = [
         {"subnet": subnet.to_dict(), **{name: own[i] for name, own in costs.items()}, **accuracies}
         for i, (subnet, accuracies) in enumerate(zip(subnets, subnet_figures(found), strict=True))

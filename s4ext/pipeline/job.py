@@ -14,7 +14,7 @@ from s4ext.pipeline import files
 from s4ext.pipeline.files import Record
 from s4ext.pipeline.folder import claimed
 from s4ext.pipeline.migration import format_1_header, migrate, store_seen, with_former_defaults
-from s4ext.pipeline.preparation import check_batches, set_up
+from s4ext.pipeline.preparation import Setup, check_batches, set_up
 from s4ext.pipeline.progress import Progress
 from s4ext.pipeline.stages import Stages
 from s4ext.ranks import ALONE, Ranks
@@ -46,7 +46,7 @@ def run_job(
             if format_1 and data.train.seen:
                 ranks.from_first(partial(store_seen, out, format_1["data"], data.train.seen))
             ranks.from_first(partial(migrate, out))
-            folder.begin(data, weights, setup.device, setup.dtype)
+            folder.begin(data, weights, setup.device, setup.dtype, dimensions=_scopes(setup))
         if result := folder.result():
             return result
         with Stages(setup, data, folder) as stages:
@@ -66,6 +66,7 @@ def run_stages(stages: Stages) -> Record:
         **stages.scored_by,
         "budget": setup.budget.to_dict(),
         "metric": setup.config.search.metric,
+        "dimensions": _scopes(setup),
         "best": outcome["best"],
         "failure": outcome["failure"],
         "warnings": list(stages.warnings.values()),
@@ -76,6 +77,10 @@ def run_stages(stages: Stages) -> Record:
         "search": outcome["search"],
         "training": [_curves(name, made.record) for name, made in stages.trainings.items()],
     }
+
+
+def _scopes(setup: Setup) -> dict[str, str]:
+    return {name: each.scope for name, each in setup.space.family.declared.items()}
 
 
 def _curves(name: str, training: Record) -> Record:

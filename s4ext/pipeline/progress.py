@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from s4ext.pipeline.files import Record
+from s4ext.pipeline.wording import reason_lines
 
 LABEL_WIDTH = 20
 
@@ -28,7 +29,8 @@ class Progress:
 
     def explored(self, number: int, iteration: Record) -> None:
         """An iteration of the exploration has ended. It is as result.json holds it."""
-        self.say(f"  Space {number}: {iteration.get('reason')}")
+        for line in reason_lines(iteration):
+            self.say(f"  Space {number}: {line}")
 
     def reused(self, task: str) -> None:
         self.say(f"{task:{LABEL_WIDTH}} already done")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
@@ -16,6 +17,7 @@ from s4ext.data.statistics import data_digest
 from s4ext.devices import dtype_name
 from s4ext.evaluation import ClassAccuracy
 from s4ext.evaluation.features import keeping_features
+from s4ext.families import Family
 from s4ext.pipeline import files, warnings
 from s4ext.pipeline.files import Record
 from s4ext.pipeline.folder import Folder
@@ -32,6 +34,8 @@ from s4ext.pipeline.training import FINAL_MODEL, Builder, Training, model_scorer
 from s4ext.search import Iteration, explore
 from s4ext.search.records import listed_choices
 from s4ext.space import Budget, SearchSpace, Subnet
+from s4ext.space.steps import resolved
+from s4ext.space.values import MAX_BLOCKS
 from s4ext.supernet import Model, Supernet
 
 
@@ -108,6 +112,12 @@ def path_of(start: SearchSpace, iterations: Sequence[Record]) -> list[SearchSpac
     for direction in filter(None, (iteration["direction"] for iteration in iterations)):
         path.append(path[-1].shifted(tuple(direction.values())))
     return path
+
+
+def blocks_by_stage(family: Family, subnet: Subnet) -> list[int] | None:
+    """None for a family of one stage."""
+    counts = Counter(number // MAX_BLOCKS for number in resolved(family, subnet)[0].blocks)
+    return list(counts.values()) if len(counts) > 1 else None
 
 
 class Stages(ExitStack):
@@ -238,7 +248,7 @@ class Stages(ExitStack):
         candidate = search.pop("best")
         subnet, supernet = Subnet.from_dict(candidate["subnet"]), self.supernet(space)
         best = {name: own for name, own in candidate.items() if name not in ("score", "generation")}
-        best["standard_error"] = {}
+        best |= {"stages": blocks_by_stage(space.family, subnet), "standard_error": {}}
 
         def measured(name: str, found: ClassAccuracy) -> None:
             best[name] = accuracy = float(found.accuracy[0])

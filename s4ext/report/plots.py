@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal
 
-from s4ext.pipeline.files import MODEL
-from s4ext.pipeline.journal import Record
+from s4ext.pipeline.files import MODEL, Record
 from s4ext.pipeline.wording import (
     by_block,
     choices_text,

@@ -11,7 +11,7 @@ from typing import Any
 from s4ext.config.digits import SCALES, Scale
 from s4ext.errors import S4Error
 from s4ext.pipeline import files
-from s4ext.pipeline.journal import Record, read_header, read_records
+from s4ext.pipeline.files import Record, read_header, read_records
 from s4ext.pipeline.wording import counted, network_name
 
 

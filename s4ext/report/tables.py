@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 from s4ext.config.digits import error_points, percent, percent_and_error
-from s4ext.pipeline.journal import Record
+from s4ext.pipeline.files import Record
 from s4ext.pipeline.wording import (
     ACCURACIES,
     by_block,

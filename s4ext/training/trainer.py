@@ -23,6 +23,7 @@ from s4ext.seeding import derive_seed, seeded
 from s4ext.space import Subnet
 from s4ext.space.values import checked_seed
 from s4ext.steps.front_end import Features
+from s4ext.steps.step import Branch, Step, is_norm
 from s4ext.supernet import Model, Supernet
 from s4ext.training.augment import Augmentation
 from s4ext.training.batches import Batches
@@ -106,6 +107,12 @@ def _source_for(network: Supernet | Model, data: Any, recipe: Recipe) -> ImageSo
     )
 
 
+def _width(steps: Sequence[Step]) -> int:
+    """Of the stream where the first branch reads it, through its norm."""
+    shapes = (step.shapes() for step in steps if isinstance(step, Branch))
+    return next((shape[0] for own in shapes for name, shape in own.items() if is_norm(name)), 0)
+
+
 class Trainer:
     """An epoch's randomness depends on the seed and its number alone, not on earlier epochs.
 
@@ -131,7 +138,7 @@ class Trainer:
         self._augment = Augmentation(recipe, network, device)
         typical = network.space.center if isinstance(network, Supernet) else network.subnet
         front_end = network.front_end
-        width = max(typical.embed_dim, front_end.shape[-1] if front_end else 0)
+        width = max(_width(network.steps(typical)), front_end.shape[-1] if front_end else 0)
         self._bf16 = trains_in_bf16(recipe.precision, device, width)
         self._feature_dtype = torch.bfloat16 if self._bf16 else self._parameters[0].dtype
         read_again = self.epochs > 1 or is_keeping_features()

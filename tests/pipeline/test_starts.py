@@ -46,6 +46,8 @@ def test_a_family_with_no_choice_of_heads_runs_and_resumes(job, tmp_path, backbo
     hits = model(test.images).argmax(1) == test.labels
     assert result["best"]["test_accuracy"] == hits.double().mean()
     assert list(result["best"]["subnet"]) == ["embed_dim", "depth", "mlp_ratio"]
+    stages = {"swin": [2, 2, 1, 2], "shunted": [2, 1, 3, 1], "ladder": None}[name]
+    assert result["best"]["stages"] == stages
     assert (model.preprocessing.mean == MEAN) is (name == "ladder")
     assert tiny.run(job, tmp_path, *overrides) == result
     stored = tmp_path / "config.yaml"
