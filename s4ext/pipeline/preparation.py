@@ -147,7 +147,7 @@ def open_pretrained(config: Config) -> Pretrained | None:
 def beyond_weights(pretrained: Pretrained | None, space: SearchSpace) -> str | None:
     """Why the pretrained weights cannot fill this space's supernet, if they cannot."""
     for name, limit in pretrained.limits.items() if pretrained else ():
-        if (largest := space.choices[name][-1]) > limit:
+        if (largest := space.values[name][-1]) > limit:
             return f"{name} {largest:g} is past the {limit:g} of the pretrained weights"
     return None
 
