@@ -28,7 +28,7 @@ from .search import evolve as evolve
 from .search import explore as explore
 from .space import Budget as Budget
 from .space import Dimension as Dimension
-from .space import SearchSpace as SearchSpace
+from .families import SearchSpace as SearchSpace
 from .space import Subnet as Subnet
 from .space import Subnets as Subnets
 from .supernet import Model as Model

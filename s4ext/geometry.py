@@ -15,14 +15,22 @@ INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos", "box", "hamming")
 class Geometry:
     """Resize to `image_size / crop_pct`, then crop `image_size` from the centre.
 
-    `mode` is one of:
+    Args:
+        mode: "whole" resizes both sides and cuts nothing off, for training from scratch. "squash"
+            and "center" resize both sides, or the shorter one, exactly as timm does. "square"
+            resizes the central square, and reads files as networks of format 1 did.
+        crop_pct: the share of the resized side that is kept, under "squash" and "center".
+        interpolation: a filter of Pillow's. For tensors, "lanczos" becomes "bicubic", and "box"
+            and "hamming" become "bilinear".
+        round_down: a crop that starts between two pixels goes to the first, as in transformers,
+            and not to the even one, as in timm.
 
-    - "whole": resize both sides, so that nothing is cut off. It is for training from scratch.
-    - "squash" and "center": resize both sides, or the shorter one, exactly as timm does.
-    - "square": resize the central square, and read files as networks of format 1 did.
+    Raises:
+        S4Error: a value is unknown or out of range.
 
-    `interpolation` names a filter of Pillow's. A crop that starts between two pixels goes to the
-    even one, as in timm, or with `round_down` to the first, as in transformers.
+    Example:
+        >>> Geometry("center", crop_pct=0.875).resized_side(224)
+        256
     """
 
     mode: str = "whole"
@@ -49,12 +57,12 @@ class Geometry:
         return self.mode in ("center", "square")
 
     def resized_side(self, image_size: int) -> int:
-        """The shorter side before the crop."""
+        """The shorter side before the crop to `image_size`."""
         # The margin lets a crop_pct of 224 / 249 give 249.
         return math.floor(image_size / self.crop_pct + 1e-9)
 
     def crop_start(self, length: int, image_size: int) -> int:
-        """In whole-number arithmetic, which an export can trace."""
+        """Of `image_size` pixels among `length`, in arithmetic that an export can trace."""
         margin = length - image_size
         return margin // 2 if self.round_down else (margin + margin // 2 % 2) // 2
 

@@ -32,10 +32,21 @@ _TORCH_FILTERS = {
 class Preprocessing:
     """Fit an image to `image_size` by `geometry`, scale it to [0, 1] and normalise.
 
-    `mean` and `std` hold one value for each channel. `levels` are the values that become 0 and 255
-    when files of more than 8 bits are read, if the network was trained on such files.
-    `is_assumed` marks the default of a network that has not trained on uint8 images, whose floats
-    may have any scale.
+    Args:
+        image_size: the side of the network's input.
+        mean: one value for each channel, which is subtracted.
+        std: one value for each channel, which divides.
+        geometry: how other shapes become that square.
+        levels: the values that become 0 and 255 when files of more than 8 bits are read.
+        is_assumed: marks the default of a network that has not trained on uint8 images, whose
+            floats may have any scale.
+
+    Raises:
+        S4Error: the statistics are not finite, or differ in length.
+
+    Example:
+        >>> Preprocessing(32, [0.5] * 3, [0.25] * 3)(torch.zeros(1, 3, 48, 64).byte()).shape
+        torch.Size([1, 3, 32, 32])
     """
 
     image_size: int
@@ -78,18 +89,22 @@ class Preprocessing:
         return self.normalised(self.fitted(images))
 
     def fitted(self, images: Tensor) -> Tensor:
-        """Pixels from 0 to 255 at `image_size`: uint8 if they were only cropped, else float32."""
+        """`images` at `image_size`, from 0 to 255: uint8 if only cropped, and else float32."""
         if images.shape[-2:] != (self.resized_side,) * 2:
             return self.resampled(images)
         start = self.geometry.crop_start(self.resized_side, self.image_size)
         return images[..., start : start + self.image_size, start : start + self.image_size]
 
     def normalised(self, pixels: Tensor) -> Tensor:
+        """The network's input, from `pixels` that run from 0 to 255."""
         scale, shift = self._affine(pixels.device)
         return (pixels * scale).sub_(shift)
 
     def resampled(self, images: Tensor, rounded: bool = True) -> Tensor:
-        """`fitted` with no branch on the images' size, so that one trace serves them all."""
+        """`fitted` with no branch on the images' size, so that one trace serves them all.
+
+        `rounded` keeps whole levels after each pass, as Pillow does.
+        """
         geometry, side = self.geometry, self.resized_side
         height, width = images.shape[-2:]
         short = cast(int, torch.sym_min(height, width))

@@ -65,6 +65,10 @@ def load_data(
 
     Raises:
         S4Error: the layout has no reading or two, or an image is broken.
+
+    Example:
+        >>> load_data("builtin:demo").train.images.shape
+        torch.Size([9000, 1, 28, 28])
     """
     target = _target(image_size, channels, preprocessing)
     seed = checked_integer("seed", seed, 0)

@@ -16,9 +16,14 @@ from s4ext.seen import Seen
 class Data:
     """Decoded splits that share one list of classes. Asking for a missing one raises `S4Error`.
 
-    Each split has `.images`, uint8 of shape [images, channels, side, side], and `.labels`.
-    `splits` maps the names of those that exist to them, and `held_out` names those that were
-    taken from the training images.
+    Attributes:
+        train, val, test: each has `.images`, uint8 of shape [images, channels, side, side], int64
+            `.labels`, `.class_names`, and `.read(positions)` for some images and their labels.
+        splits: those that exist, by name.
+        held_out: the names of those that were taken from the training images.
+        class_names: what the labels count along. It is empty if there are no labels.
+        channels: 1 or 3.
+        geometry: how the images became squares.
     """
 
     def __init__(

@@ -32,14 +32,26 @@ def export_model(
     resize: bool = True,
     overwrite: bool = False,
 ) -> dict[str, Path]:
-    """Write the model and its config.json to a folder. Returns each file's path by its format.
+    """Write a model and its config.json. No file appears until all give the model's logits.
 
-    `formats` are "safetensors", "pt2" (a `torch.export` program) and "onnx"; the default is all
-    that are installed. The last two run without s4ext. They take uint8 images of the shape
-    [batch, channels, height, width], preprocess them, and give float32 logits. With
-    `resize=False` they take only images of the model's own size.
+    Args:
+        model: such as `load_model(folder)` or `supernet.extract(subnet)`.
+        folder: where the files go. It is made if need be.
+        formats: any of "safetensors", "pt2" (a `torch.export` program) and "onnx". The default is
+            all, or the first two with a warning if ONNX is not installed. The last two run without
+            s4ext, from uint8 images [batch, channels, height, width] to float32 logits.
+        resize: False makes those take only images of the model's own size.
+        overwrite: replace files of the same names.
 
-    No file appears until all are written and give the model's logits.
+    Returns:
+        Each file's path, by its format or "config".
+
+    Raises:
+        S4Error: a file is in the way, or an exported graph gives other logits.
+
+    Example:
+        >>> export_model(load_model("runs/demo"), "small", "onnx")["onnx"]
+        PosixPath('small/model.onnx')
     """
     if not isinstance(model, Model):
         raise S4Error(

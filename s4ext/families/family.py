@@ -13,11 +13,12 @@ from numpy.typing import NDArray
 from s4ext.errors import S4Error
 from s4ext.families.paper import paper_count
 from s4ext.space import Layout, Subnet, Value, count, steps_of
+from s4ext.space.layout import REGISTERED
 from s4ext.space.values import checked_integer, shown
 from s4ext.steps.front_end import FrontEnd
 from s4ext.steps.step import Step
 
-FAMILIES: dict[str, type[Family]] = {}
+FAMILIES: dict[str, type[Family]] = REGISTERED
 MAX_IMAGE_SIZE = 8192
 
 

@@ -20,11 +20,13 @@ from s4ext.errors import S4Error, S4Warning
 from s4ext.families import ViT
 from s4ext.geometry import Geometry
 from s4ext.ops.operands import MAX_OFFSET, OFFSET_ENTRIES
-from s4ext.pretrained.autoformer import PUBLISHED, dimensions_of, read_space, read_subnet, read_yaml
 from s4ext.pretrained.filling import check_within, filled
 from s4ext.pretrained.weight_files import OF_THE_TRAINING, prefix_of, read_checkpoint
-from s4ext.space import SearchSpace
+from s4ext.space import SearchSpace, Subnet, autoformer
+from s4ext.space.autoformer import dimensions_of, read_yaml
 from s4ext.supernet import Preprocessing, Supernet
+
+PUBLISHED = ViT(**autoformer.PUBLISHED)
 
 # AutoFormer normalises every data set with ImageNet's statistics.
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -121,10 +123,10 @@ def _pool(options: Mapping[str, Any], weights: dict[str, Tensor], origin: str) -
 
 def _space(yaml: str | PathLike[str], family: ViT) -> SearchSpace:
     """The file's, grown only if the supernet would otherwise lack weights for its RETRAIN."""
-    space = read_space(yaml, family)
+    space = SearchSpace.from_autoformer(yaml, family)
     if "RETRAIN" not in read_yaml(yaml):
         return space
-    subnet, choices = read_subnet(yaml), space.choices
+    subnet, choices = Subnet.from_autoformer(yaml), space.choices
     for name, own in choices.items():
         needed = np.max(getattr(subnet, name)).item()
         if needed > own[-1] or (name == "embed_dim" and needed not in own):

@@ -12,6 +12,9 @@ from s4ext.errors import S4Error
 from s4ext.space.dimension import STANDARD, Dimension
 from s4ext.space.values import Value, shown
 
+REGISTERED: dict[str, Any] = {}
+"""Families by name. They lie above this package, and enter themselves when they are defined."""
+
 
 class SizedStep(ABC):
     """An immutable, hashable piece of a subnet whose costs add to those of the others."""

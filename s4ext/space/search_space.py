@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from itertools import product
 from numbers import Real
 from os import PathLike
@@ -12,10 +13,11 @@ from typing import Any
 from s4ext import _space
 from s4ext.errors import BudgetError, S4Error
 from s4ext.space import moves, refusals
+from s4ext.space.autoformer import PUBLISHED, read_space
 from s4ext.space.budget import Budget, checked_budget
 from s4ext.space.choices import Choices, Direction, check_names
 from s4ext.space.enumerator import Loss, cheapest_of, fitting_of
-from s4ext.space.layout import Layout
+from s4ext.space.layout import REGISTERED, Layout
 from s4ext.space.subnet import Subnet
 from s4ext.space.subnets import Subnets
 from s4ext.space.values import checked_integer, checked_seed, shown
@@ -177,9 +179,7 @@ class SearchSpace(Choices):
         path: str | PathLike[str], family: Layout[Any] | None = None
     ) -> SearchSpace:
         """The `SEARCH_SPACE` of a YAML file. The family is by default AutoFormer's for ImageNet."""
-        from s4ext.pretrained.autoformer import read_space
-
-        return read_space(path, family)
+        return read_space(path, partial(SearchSpace, family or REGISTERED["vit"](**PUBLISHED)))
 
     def _most_rows(self) -> int:
         return _space.MAX_ROW_BYTES // len(self._encoding.radices)

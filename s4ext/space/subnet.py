@@ -9,6 +9,7 @@ from os import PathLike
 from typing import Any
 
 from s4ext.errors import S4Error
+from s4ext.space.autoformer import read_subnet
 from s4ext.space.dimension import BLOCK_COUNT, STANDARD, Dimension
 from s4ext.space.values import MAX_BLOCKS, is_collection, shown
 
@@ -72,9 +73,7 @@ class Subnet:
     @staticmethod
     def from_autoformer(source: str | PathLike[str] | Mapping[str, Any]) -> Subnet:
         """From a YAML file with a `RETRAIN` block, that block, or a config dict (`layer_num`)."""
-        from s4ext.pretrained.autoformer import read_subnet
-
-        return read_subnet(source)
+        return read_subnet(source, Subnet)
 
     def _collapsed(self) -> dict[str, Any]:
         return {

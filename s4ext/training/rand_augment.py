@@ -3,6 +3,8 @@
 The operations are drawn on the host, which thus knows how many images each one gets. It runs once,
 on just those, and nothing waits for the device. Each takes pixels from 0 to 255 as floats, and a
 strength for each image from -1 to 1, whose sign is the direction. They round as Pillow does.
+
+kornia and torchvision do not serve, since they pick the operations once for a whole batch.
 """
 
 from __future__ import annotations

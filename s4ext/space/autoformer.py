@@ -1,44 +1,45 @@
-"""AutoFormer's YAML files and config dicts, as spaces and subnets."""
+"""AutoFormer's YAML files and config dicts, as the arguments of spaces and subnets."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from s4ext import yaml_text
 from s4ext.errors import S4Error
-from s4ext.families import ViT
-from s4ext.space import Layout, SearchSpace, Subnet
 from s4ext.space.dimension import STANDARD
 from s4ext.space.values import MAX_BLOCKS, is_collection, shown
+from s4ext.yaml_text import read_yaml as read_file
 
-PUBLISHED = ViT(relative_position=True, pool="mean", moving_qkv_bias=True)
-"""The family of AutoFormer's ImageNet models."""
+T = TypeVar("T")
+
+PUBLISHED: dict[str, Any] = {"relative_position": True, "pool": "mean", "moving_qkv_bias": True}
+"""The options of the ViT family that AutoFormer's ImageNet models have."""
+_DIMENSIONS = {"embed_dim", "depth", "num_heads", "mlp_ratio"}
 
 
-def read_space(path: str | PathLike[str], family: Layout[Any] | None = None) -> SearchSpace:
-    """The file's `SEARCH_SPACE`, for `family` or else for that of the published models."""
+def read_space(path: str | PathLike[str], build: Callable[..., T]) -> T:
+    """The file's `SEARCH_SPACE`, as the keywords of `build`."""
     document = read_yaml(path)
     with _naming(path):
-        return SearchSpace(family or PUBLISHED, **dimensions_of(document, "SEARCH_SPACE"))
+        return build(**dimensions_of(document, "SEARCH_SPACE"))
 
 
-def read_subnet(source: str | PathLike[str] | Mapping[str, Any]) -> Subnet:
+def read_subnet(source: str | PathLike[str] | Mapping[str, Any], build: Callable[..., T]) -> T:
     """The `RETRAIN` block of a file or a mapping, that block alone, or a config dict."""
     if isinstance(source, Mapping):
-        return _subnet(source if "RETRAIN" in source else {"RETRAIN": source})
+        return build(**_subnet(source if "RETRAIN" in source else {"RETRAIN": source}))
     document = read_yaml(source)
     with _naming(source):
-        return _subnet(document)
+        return build(**_subnet(document))
 
 
 def read_yaml(path: str | PathLike[str]) -> Any:
     if not isinstance(path, str | PathLike):
         raise S4Error(f"expected the path of an AutoFormer YAML file, not {shown(path)}")
-    return yaml_text.read_yaml(Path(path))
+    return read_file(Path(path))
 
 
 def dimensions_of(document: Any, block: str) -> dict[str, Any]:
@@ -48,7 +49,7 @@ def dimensions_of(document: Any, block: str) -> dict[str, Any]:
         raise S4Error(f"there is no {block} block with settings under it, only {shown(found)}")
     given = document[block]
     values = {str(key).lower().replace("layer_num", "depth"): v for key, v in given.items()}
-    if len(values) != len(given) or values.keys() != set(PUBLISHED.declared):
+    if len(values) != len(given) or values.keys() != _DIMENSIONS:
         raise S4Error(
             f"{block} takes EMBED_DIM, DEPTH (or layer_num), NUM_HEADS and MLP_RATIO, "
             f"not {', '.join(map(repr, given))}"
@@ -66,7 +67,7 @@ def _numbers(value: Any) -> Any:
     return value
 
 
-def _subnet(document: Any) -> Subnet:
+def _subnet(document: Any) -> dict[str, Any]:
     values = dimensions_of(document, "RETRAIN")
     depth = int(STANDARD["depth"].checked(values.pop("depth")))
     # AutoFormer ignores the values of blocks past the depth.
@@ -79,7 +80,7 @@ def _subnet(document: Any) -> Subnet:
     width, *others = set(STANDARD["embed_dim"].checked_each(used.pop("embed_dim"), MAX_BLOCKS))
     if others:
         raise S4Error(f"all blocks must share one embed_dim, not {shown(values['embed_dim'])}")
-    return Subnet(int(width), depth, **used)
+    return {"embed_dim": int(width), "depth": depth, **used}
 
 
 @contextmanager
