@@ -29,7 +29,7 @@ class Side:
     units: float
     """How many of the contest's units one `work()` stands for."""
     flops: float
-    """The arithmetic in matrix products that one `work()` executes."""
+    """The arithmetic in matrix multiplications that one `work()` executes."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Row:
     arithmetic_saved: float
     """The baseline's arithmetic for a unit over ours: what sharing gains."""
     share_of_product: float
-    """The arithmetic executed, as a share of a large matrix product's rate: kernel quality."""
+    """The share of peak matrix-multiply rate: what the kernels gain."""
     baseline_share_of_product: float
     product_gflops: float
     details: dict[str, object]

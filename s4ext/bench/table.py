@@ -8,14 +8,14 @@ from rich.table import Column, Table
 
 from s4ext.bench.contest import Row
 
-_FIGURES = ("Ours\n/s", "Theirs\n/s", "Ratio", "Range", "Work\nsaved", "Of product\nours, theirs")
+_FIGURES = ("Ours\n/s", "Theirs\n/s", "Ratio", "Range", "Work\nsaved", "Of peak\nours, theirs")
 
 
 def table(machine: Mapping[str, object], rows: Sequence[Row]) -> Table:
     notes = [
         "Rates are subnet-images a second, or images for an operator.",
         "Work saved: their arithmetic over ours.",
-        "Of product: arithmetic executed, as a share of a large matrix product's rate.",
+        "Of peak: the share of peak matrix-multiply rate.",
     ]
     for against in dict.fromkeys(row.against for row in rows):
         names = ", ".join(row.name for row in rows if row.against == against)

@@ -150,7 +150,7 @@ class Kernels:
         return out
 
     def convolve(self, maps: Tensor, layer: Layer, out_features: int, stencil: Stencil) -> Tensor:
-        """As a product on gathered patches: PyTorch's own convolution rounds by the batch size."""
+        """As a GEMM on gathered patches: PyTorch's own convolution rounds by the batch size."""
         return self.linear(patches(maps, stencil), layer, out_features)
 
     def add_bias(self, x: Tensor, bias: Tensor) -> Tensor:

@@ -85,7 +85,12 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
 
 
 def build_info() -> dict[str, Any]:
-    """What was compiled, and which CPU code path is in use."""
+    """What was compiled.
+
+    Returns:
+        "cuda": whether the CUDA kernels were. "instruction_set": the CPU code path in use.
+        "instruction_sets": all that this machine runs, fastest first.
+    """
     return {
         "cuda": torch.ops.s4ext.built_with_cuda(),
         "instruction_set": instruction_set(),

@@ -85,4 +85,4 @@ class Operators(Protocol):
         """All that remains of a skipped branch: x + bias[:width]."""
 
     def gelu(self, x: Tensor) -> Tensor:
-        """For the rare GELU that follows no product."""
+        """For the rare GELU that follows no linear layer."""

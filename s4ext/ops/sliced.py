@@ -180,14 +180,42 @@ def _checked(x: Tensor, dims: int, *weights: Tensor | None, **sizes: int) -> lis
 
 
 def sliced_linear(x: Tensor, weight: Tensor, bias: Tensor | None, out_features: int) -> Tensor:
-    """`F.linear(x, weight[:out_features, :x.shape[-1]], bias[:out_features])`."""
+    """`F.linear(x, weight[:out_features, :x.shape[-1]], bias[:out_features])`.
+
+    Args:
+        x: [..., width].
+        weight: at least [out_features, width].
+        bias: at least [out_features], or None.
+        out_features: how many rows of `weight` to use.
+
+    Returns:
+        [..., out_features].
+
+    Raises:
+        S4Error: a slice does not fit its tensor, or the kernels do not take this type or device.
+    """
     return torch.ops.s4ext.sliced_linear(*_checked(x, 1, weight, bias, out_features=out_features))
 
 
 def sliced_mlp(
     x: Tensor, w1: Tensor, b1: Tensor | None, w2: Tensor, b2: Tensor | None, hidden: int
 ) -> Tensor:
-    """A sliced linear layer to `hidden` channels, exact GELU, and another back to x's width."""
+    """A sliced linear layer to `hidden` channels, exact GELU, and another back to x's width.
+
+    Args:
+        x: [..., width].
+        w1: the first layer's weight, at least [hidden, width].
+        b1: its bias, at least [hidden], or None.
+        w2: the second layer's weight, at least [width, hidden].
+        b2: its bias, at least [width], or None.
+        hidden: how many hidden channels to use.
+
+    Returns:
+        A tensor of x's shape.
+
+    Raises:
+        S4Error: a slice does not fit its tensor, or the kernels do not take this type or device.
+    """
     return torch.ops.s4ext.sliced_mlp(*_checked(x, 1, w1, b1, w2, b2, hidden=hidden))
 
 
@@ -200,9 +228,23 @@ def sliced_attention(
     num_heads: int,
     head_dim: int,
 ) -> Tensor:
-    """Self-attention over x's [..., tokens, width], with its projections, on the first heads.
+    """Self-attention on the first heads, with its projections, and no mask or dropout.
 
-    The rows of `w_qkv` are ordered [head, q/k/v, channel], so that fewer heads are a prefix.
+    Args:
+        x: [..., tokens, width].
+        w_qkv: at least [3 * num_heads * head_dim, width]. Its rows are ordered
+            [head, q/k/v, channel], so that fewer heads are a prefix.
+        b_qkv: its bias, in the same order, or None.
+        w_out: the output projection, at least [width, num_heads * head_dim].
+        b_out: its bias, at least [width], or None.
+        num_heads: how many heads to use.
+        head_dim: the channels of one head, 128 at most.
+
+    Returns:
+        A tensor of x's shape.
+
+    Raises:
+        S4Error: a slice does not fit its tensor, or the kernels do not take this type or device.
     """
     return torch.ops.s4ext.sliced_attention(
         *_checked(x, 2, w_qkv, b_qkv, w_out, b_out, num_heads=num_heads, head_dim=head_dim)

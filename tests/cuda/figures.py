@@ -1,4 +1,4 @@
-"""Prints the tables of docs/cuda.md: `python -m tests.cuda.figures`."""
+"""Prints the kernels' memory traffic and resources: `python -m tests.cuda.figures`."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""Compiles the variants with no card. Run as a module, it prints the table in docs/triton.md."""
+"""Compiles the variants with no card. Run as a module, it prints their resources."""
 
 import re
 import subprocess
