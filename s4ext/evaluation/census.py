@@ -14,8 +14,11 @@ from s4ext.evaluation.plan import StepTable, first_shape
 from s4ext.evaluation.walk import walk
 from s4ext.evaluation.weights import PreparedWeights
 from s4ext.ops.kernels import Kernels
+from s4ext.ops.operands import Layer
 from s4ext.ops.operators import Operators
 from s4ext.space import Subnet
+from s4ext.steps.refit import Refit
+from s4ext.steps.slices import Slice
 from s4ext.supernet import Supernet
 from s4ext.supernet.network import Network
 
@@ -36,6 +39,12 @@ class _Idle(Kernels):
         return x.new_zeros(shape, dtype=dtype)
 
 
+class _Unsolved(PreparedWeights):
+    def sliced(self, layer: Slice | Refit) -> Layer:
+        """A call's shape does not depend on a refitted layer's, and solving them all is slow."""
+        return self.layer(layer.name) if isinstance(layer, Refit) else super().sliced(layer)
+
+
 @torch.no_grad()
 def census(
     network: Network, widths: Iterable[int], dtype: torch.dtype, share: bool
@@ -51,7 +60,7 @@ def census(
         return idle
 
     x = next(network.parameters()).new_zeros((1, *first_shape(network)), dtype=dtype)
-    weights = PreparedWeights(network, cast(Operators, ByShape(count)), dtype)
+    weights = _Unsolved(network, cast(Operators, ByShape(count)), dtype)
     # A plan for each, since beside a larger sibling a step is no call of its own.
     for subnets in _with_every_step(network, widths):
         for plan in StepTable(network, subnets).plans(share):

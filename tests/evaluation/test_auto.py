@@ -13,10 +13,11 @@ import torch
 import s4ext
 from s4ext.evaluation import probe, probe_child, verdicts
 from s4ext.evaluation.batching import preferred_batch
-from s4ext.evaluation.call_shapes import ByShape
+from s4ext.evaluation.call_shapes import ByShape, CallShape
 from s4ext.evaluation.census import census
 from s4ext.evaluation.plan import StepTable
 from s4ext.evaluation.program import Program
+from s4ext.evaluation.trial import Trial
 from s4ext.evaluation.walk import walk
 from s4ext.evaluation.weights import PreparedWeights
 from s4ext.ops import triton_operators
@@ -99,6 +100,37 @@ def test_the_kernels_stay_unless_pytorch_clearly_wins(probed, torch_seconds):
     assert (evaluator.choices, evaluator.backend_name) == (None, "auto-cpu")
     assert torch.equal(logits(evaluator), logits(s4ext.Evaluator(SUPERNET, torch.float32)))
     assert evaluator.backend_name == "native-cpu"
+
+
+def test_every_option_of_a_refitted_supernet_is_checked_and_runs_mixed(probed):
+    choices = {"embed_dim": 24, "depth": 2, "num_heads": [0, 1, 2], "mlp_channels": [0, 8, 24]}
+    options = dict.fromkeys(("by_channels", "refit", "gated", "qk_norm", "fc_norm"), True)
+    supernet = small_supernet(choices, activation="silu", pool="mean", **options)
+    probed.torch_seconds = lambda shape: 0.1 if "hidden=8" in shape else 2.0
+    evaluator, subnets = auto(supernet), supernet.space.sample(12, seed=0)
+    with torch.no_grad():
+        expected = [supernet(random_images(supernet.family, 4), each) for each in subnets]
+    torch.testing.assert_close(logits(evaluator, subnets), torch.stack(expected), rtol=0, atol=1e-4)
+    assert on_torch(evaluator) == {"mlp 10x24 hidden=8 bias norm add_input refit gated silu"}
+    assert evaluator.choices.keys() >= {
+        "attention 10x24 heads=2 head_dim=8 bias norm add_input refit qk_norm",
+        "add_bias 10x24",
+        "norm 9x24 mean_only",
+    }
+
+
+def test_a_fault_in_a_smaller_refitted_sibling_is_caught(monkeypatch):
+    shape = CallShape.of("mlp", (10, 24), hidden=32, bias=True, refit=True)
+    trial, mlp = Trial(shape, torch.device("cpu"), torch.float32), Kernels.mlp
+    error, allowed = trial.check(Kernels(), 3)
+    assert error <= allowed
+
+    def sharing(kernels, x, fc1, fc2, hidden, **options):
+        return mlp(kernels, x, fc1, fc2[-1], hidden, **options)
+
+    monkeypatch.setattr(Kernels, "mlp", sharing)
+    error, allowed = trial.check(Kernels(), 3)
+    assert error > allowed
 
 
 def test_each_shape_gets_its_own_winner_and_choices_repeat(probed, tmp_path, monkeypatch):

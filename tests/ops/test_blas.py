@@ -8,6 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from s4ext.ops import pytorch
 from s4ext.ops.blas import BLAS
+from s4ext.ops.operands import ACTIVATIONS
 from tests import reference
 from tests.ops.cases import AttentionCase, LinearCase, MlpCase, WindowCase
 from tests.targets import Target, needs_gpu
@@ -42,8 +43,9 @@ def test_any_siblings_meet_the_tolerance(target, hidden, fused):
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("tokens", [17, (3, 4)])
 @pytest.mark.parametrize("queries", [None, 1, 3])
-def test_attention(target, fused, tokens, queries):
-    case = AttentionCase(target, 6, tokens, 54, [1, 2, 4], 12, fused=fused)
+@pytest.mark.parametrize("options", [{}, {"refit": True}, {"qk_norm": True}], ids=str)
+def test_attention(target, fused, tokens, queries, options):
+    case = AttentionCase(target, 6, tokens, 54, [1, 2, 4], 12, fused=fused, **options)
     for heads, out in zip(case.heads, case.run(queries=queries), strict=True):
         reference.assert_within_tolerance(
             out, lambda dtype, heads=heads: case.expected(heads, dtype)[:, :queries], target.dtype
@@ -53,6 +55,12 @@ def test_attention(target, fused, tokens, queries):
 @pytest.mark.parametrize(("side", "shift"), [(8, 0), (7, 2)])
 def test_windows(target, side, shift):
     WindowCase(target, 2, side, 4, shift, 24, [3], 8).check()
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("gated", [False, True])
+def test_activations_and_refitted_siblings(target, activation, gated):
+    MlpCase(target, 13, 54, [5, 47], activation=activation, gated=gated, refit=gated).check()
 
 
 def flops(work):

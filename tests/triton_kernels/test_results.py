@@ -83,6 +83,13 @@ def test_siblings_need_no_bias_or_residual(target, bias, residual):
     SumsCase(target, 19, [24, 48], 40, bias=bias, residual=residual).check()
 
 
+@pytest.mark.parametrize("layout", ["prepared", "misaligned"])
+def test_refitted_siblings_a_gate_and_normed_heads(target, layout):
+    case = {"refit": True, "layout": layout}
+    MlpCase(target, 9, 24, [8, 21], activation="silu", gated=True, **case).check()
+    AttentionCase(target, 2, 5, 24, [1, 2], 8, qk_norm=True, **case).check()
+
+
 def _large_mean(case):
     case.x = case.random(*case.x.shape, shift=100.0)
 
