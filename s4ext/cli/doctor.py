@@ -100,11 +100,11 @@ def _print(report: dict[str, Any]) -> None:
         state = device["unsupported"] or f"scores in {device['dtype']}"
         backends.add_row(device["device"], f"{device['name']}; {state}")
 
-    operators = dict.fromkeys(check["operator"] for check in report["checks"])
-    kernels = table("Kernels against float64 PyTorch", "Target", "Type", *operators)
+    kernels = table("Kernels against float64 PyTorch", "Target", "Type", "Checks")
     for row, checks in groupby(report["checks"], lambda check: (check["target"], check["dtype"])):
-        states = {check["operator"]: "ok" if check["passed"] else "FAILED" for check in checks}
-        kernels.add_row(*row, *(states.get(operator, "") for operator in operators))
+        passed = {check["operator"]: check["passed"] for check in checks}
+        failed = ", ".join(operator for operator in passed if not passed[operator])
+        kernels.add_row(*row, f"FAILED: {failed}" if failed else f"{len(passed)} passed")
 
     failures = [
         f"{check['operator']} on {check['target']} in {check['dtype']}: {_cause(check)}"
