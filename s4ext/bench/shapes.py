@@ -27,8 +27,8 @@ class ShapeRow:
 
 def time_shapes(workload: Workload, setting: Setting) -> list[ShapeRow]:
     """Anew, whatever verdicts are kept."""
-    device, dtype, widths = setting.device, setting.dtype, workload.space.choices["embed_dim"]
-    uses = census(workload.supernet(device), widths, dtype, share=True)
+    device, dtype, supernet = setting.device, setting.dtype, workload.supernet(setting.device)
+    uses = census(supernet, supernet.covering_subnets, dtype, share=True)
     images = workload.sizes(device).images_for_many
     batches = {shape: images * uses[shape].batch_per_image for shape in sorted(uses)}
     try:

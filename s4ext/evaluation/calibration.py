@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import sys
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 
 import torch
 
 from s4ext.errors import BackendError, S4Warning
 from s4ext.evaluation.call_shapes import CallShape
-from s4ext.evaluation.census import Use, census
+from s4ext.evaluation.census import Use, census, width_of
 from s4ext.evaluation.contenders import CONTENDERS
 from s4ext.evaluation.probe import ProbeError, Verdict
 from s4ext.evaluation.verdicts import BATCH_SLACK, verdicts, verdicts_path
+from s4ext.space import Subnet
 from s4ext.supernet.network import Network
 
 # Only the native kernels give the same bits in every batch, and run with no Python between steps.
@@ -45,20 +46,21 @@ class Calibration:
         """PyTorch runs these for now, which is no choice for another evaluator to repeat."""
         self._verdicts: dict[CallShape, Verdict] = {}
         self._uses: dict[CallShape, Use] = {}
-        self._asked: dict[int, int] = {}
-        self._checked: dict[int, int] = {}
+        self._asked: dict[Hashable, int] = {}
+        self._checked: dict[Hashable, int] = {}
         self._warned: set[object] = set()
         self._can_probe = True
 
-    def cover(self, network: Network, widths: Collection[int], images: int, share: bool) -> int:
-        """Choose for all subnets of these widths, for batches of about so many images.
+    def cover(self, network: Network, subnets: Iterable[Subnet], images: int, share: bool) -> int:
+        """Choose for all subnets as wide as one of these, for batches of about so many images.
 
         Returns the largest batch on which their kernels have been checked.
         """
-        if new := [width for width in widths if BATCH_SLACK * self._asked.get(width, 0) < images]:
-            every = [subnet.embed_dim for subnet in network.covering_subnets]
+        widths = {width_of(network, subnet): subnet for subnet in subnets}
+        if new := {w: s for w, s in widths.items() if BATCH_SLACK * self._asked.get(w, 0) < images}:
+            every = {width_of(network, subnet): subnet for subnet in network.covering_subnets}
             new = every if len(every) <= _WIDTHS_AT_ONCE else new
-            checked = self._choose(census(network, new, self._dtype, share), images)
+            checked = self._choose(census(network, new.values(), self._dtype, share), images)
             self._asked |= dict.fromkeys(new, max(checked, images))
             self._checked |= dict.fromkeys(new, checked)
         return min(self._checked[width] for width in widths)

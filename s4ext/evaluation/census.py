@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, cast
 
 import torch
@@ -47,9 +49,9 @@ class _Unsolved(PreparedWeights):
 
 @torch.no_grad()
 def census(
-    network: Network, widths: Iterable[int], dtype: torch.dtype, share: bool
+    network: Network, widths: Iterable[Subnet], dtype: torch.dtype, share: bool
 ) -> dict[CallShape, Use]:
-    """All the shapes that subnets of these widths can call."""
+    """All the shapes that can be called at the width of one of these subnets."""
     uses: dict[CallShape, Use] = {}
     idle = _Idle()
 
@@ -68,14 +70,28 @@ def census(
     return uses
 
 
-def _with_every_step(network: Network, widths: Iterable[int]) -> list[list[Subnet]]:
+def _with_every_step(network: Network, widths: Iterable[Subnet]) -> Iterator[list[Subnet]]:
     """For each width and each choice of a block, the subnets of all depths that always take it."""
     if not isinstance(network, Supernet):
-        return [list(network.covering_subnets)]
-    per_block: dict[str, Any] = dict(network.space.choices)
-    depths, _ = per_block.pop("depth"), per_block.pop("embed_dim")
-    picks = [
-        {name: choices[min(i, len(choices) - 1)] for name, choices in per_block.items()}
-        for i in range(max(map(len, per_block.values())))
-    ]
-    return [[Subnet(w, depth, **pick) for depth in depths] for w in widths for pick in picks]
+        yield list(network.covering_subnets)
+        return
+    encoding = network.space._encoding
+    genes = encoding.genes[len(encoding.network) :]
+    tops = [len(gene.choices) - 1 for gene in genes]
+    picks = [[min(i, top) for top in tops] for i in range(max(tops, default=0) + 1)]
+    if any(0 in gene.choices for gene in genes):
+        # A skipped branch reads every token only if a later branch is not skipped.
+        lasts = {gene.dimension: gene for gene in genes}.values()
+        picks.append([top * (gene in lasts) for gene, top in zip(genes, tops, strict=True)])
+    starts = defaultdict(list)
+    for start in encoding.shapes:
+        starts[width_of(network, encoding.decode([*start, *picks[0]]))].append(start)
+    for subnet, pick in product(widths, picks):
+        yield [encoding.decode([*start, *pick]) for start in starts[width_of(network, subnet)]]
+
+
+def width_of(network: Network, subnet: Subnet) -> Hashable:
+    """Its values for the whole network, but for its depth, which changes no call's shape."""
+    declared = network.family.declared.values()
+    names = (each.name for each in declared if each.scope == "network" and each.name != "depth")
+    return tuple(getattr(subnet, name) for name in names)

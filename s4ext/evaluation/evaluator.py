@@ -321,8 +321,7 @@ class Evaluator:
         most = self._memory(session).largest_batch(plan, images.image_elements())
         most = min(wanted, most, max(len(images.source), images.count))
         if backend.calibration:
-            widths = {subnet.embed_dim for subnet in subnets}
-            most = min(most, backend.calibration.cover(network, widths, most, self._share))
+            most = min(most, backend.calibration.cover(network, subnets, most, self._share))
         return even_batch(images.count, most, backend.device)
 
     def _run_plan(

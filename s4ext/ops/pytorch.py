@@ -260,4 +260,3 @@ class PyTorchOperators:
 
 
 PYTORCH = PyTorchOperators()
-mlp_inner, attention_inner = PYTORCH.mlp_inner, PYTORCH.attention_inner

@@ -303,8 +303,19 @@ def test_a_kernel_that_crashes_ends_only_the_child(tmp_path, monkeypatch):
 @pytest.mark.parametrize("share", [True, False])
 @pytest.mark.parametrize("family", SPACES)
 def test_the_census_finds_every_shape_that_subnets_call(family, share, tmp_path):
-    supernet = randomise(s4ext.Supernet(SPACES[family](tmp_path))).eval()
-    uses, called = census(supernet, supernet.space.choices["embed_dim"], torch.float32, share), {}
+    assert_census_is_whole(randomise(s4ext.Supernet(SPACES[family](tmp_path))).eval(), share)
+
+
+def test_the_census_takes_skipped_branches_and_choices_for_each_block():
+    choices = {"num_heads": [[0, 2], [1, 3]], "mlp_channels": [0, 8, 24]}
+    options = {"by_channels": True, "refit": True}
+    assert_census_is_whole(small_supernet(choices | {"embed_dim": [16, 24], "depth": 2}, **options))
+    choices = {"embed_dim": 16, "depth": [1, 3], "num_heads": [0, 2], "mlp_channels": [0, 8]}
+    assert_census_is_whole(small_supernet(choices, **options))
+
+
+def assert_census_is_whole(supernet, share=True):
+    uses, called = census(supernet, supernet.covering_subnets, torch.float32, share), {}
     ops = ByShape(
         lambda shape, x: called.update({shape: max(len(x), called.get(shape, 0))}) or BLAS
     )
