@@ -12,6 +12,7 @@ from .evaluation import ClassAccuracy as ClassAccuracy
 from .evaluation import Evaluator as Evaluator
 from .export import export_model as export_model
 from .families import LadderDecoder as LadderDecoder
+from .families import SearchSpace as SearchSpace
 from .families import Shunted as Shunted
 from .families import Swin as Swin
 from .families import ViT as ViT
@@ -19,6 +20,7 @@ from .geometry import Geometry as Geometry
 from .jobs import run as run
 from .pipeline.folder import load_model as load_model
 from .pretrained.pretrained import Pretrained as Pretrained
+from .pretrained.pretrained import Supernet as Supernet
 from .search import Candidate as Candidate
 from .search import Exploration as Exploration
 from .search import Generation as Generation
@@ -28,12 +30,10 @@ from .search import evolve as evolve
 from .search import explore as explore
 from .space import Budget as Budget
 from .space import Dimension as Dimension
-from .families import SearchSpace as SearchSpace
 from .space import Subnet as Subnet
 from .space import Subnets as Subnets
 from .supernet import Model as Model
 from .supernet import Preprocessing as Preprocessing
-from .supernet import Supernet as Supernet
 from .training import Epoch as Epoch
 from .training import train as train
 

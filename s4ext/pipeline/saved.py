@@ -17,6 +17,7 @@ from s4ext.pipeline import files
 from s4ext.pipeline.migration import Format1Record, format_1_record
 from s4ext.pipeline.preparation import decoded
 from s4ext.pipeline.progress import Progress
+from s4ext.pretrained.autoformer_checkpoint import read_supernet
 from s4ext.supernet import Supernet
 
 
@@ -83,7 +84,7 @@ def open_supernet(path: Path, space_yaml: Path | None) -> Saved:
     if space_yaml is not None:
         if path.is_dir():
             raise S4Error(f"--space goes with an AutoFormer checkpoint, and {path} is a folder")
-        supernet = Supernet.from_autoformer(path, space_yaml.expanduser())
+        supernet = read_supernet(Supernet, path, space_yaml.expanduser(), None)
         digests = files.digest(path) + files.digest(space_yaml.expanduser())
         return Saved(supernet, {}, digests, is_autoformers=True)
     if path.is_file() and path.name != files.SUPERNET:

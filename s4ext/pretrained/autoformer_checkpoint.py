@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -25,6 +25,8 @@ from s4ext.pretrained.weight_files import OF_THE_TRAINING, prefix_of, read_check
 from s4ext.space import SearchSpace, Subnet, autoformer
 from s4ext.space.autoformer import dimensions_of, read_yaml
 from s4ext.supernet import Preprocessing, Supernet
+
+SupernetT = TypeVar("SupernetT", bound=Supernet)
 
 PUBLISHED = ViT(**autoformer.PUBLISHED)
 
@@ -51,8 +53,11 @@ _FIRST_TABLE = "blocks.0.attn.rel_pos_embed_k.embeddings_table_v"
 
 
 def read_supernet(
-    checkpoint: str | PathLike[str], yaml: str | PathLike[str], pool: str | None = None
-) -> Supernet:
+    kind: type[SupernetT],
+    checkpoint: str | PathLike[str],
+    yaml: str | PathLike[str],
+    pool: str | None,
+) -> SupernetT:
     """See `Supernet.from_autoformer`."""
     origin = str(checkpoint)
     weights, options = _load(checkpoint)
@@ -68,7 +73,7 @@ def read_supernet(
     _check_stored_sizes(yaml, limits, origin)
     check_within(space, limits, origin)
     preprocessing, names = _preprocessing(family), _class_names(family, options)
-    return filled(lambda: Supernet(space, preprocessing, names), tensors, origin)
+    return filled(lambda: kind(space, preprocessing, names), tensors, origin)
 
 
 def _load(path: str | PathLike[str]) -> tuple[dict[str, Tensor], Mapping[str, Any]]:

@@ -15,12 +15,14 @@ from s4ext.data import as_source
 from s4ext.errors import S4Error
 from s4ext.families import Swin, ViT
 from s4ext.pretrained import importance
+from s4ext.pretrained.autoformer_checkpoint import read_supernet
 from s4ext.pretrained.filling import check_within, filled
 from s4ext.pretrained.heads import head_for, known_rows
 from s4ext.pretrained.original import classifying, shapes_of
 from s4ext.space import SearchSpace, Subnet
 from s4ext.space.values import Number, shown
-from s4ext.supernet import Model, Preprocessing, Supernet
+from s4ext.supernet import Model, Preprocessing
+from s4ext.supernet import Supernet as PlainSupernet
 
 _MOST_IMAGES, _SYNTHETIC_IMAGES = 32, 8
 
@@ -233,6 +235,68 @@ class Pretrained:
         if not (len(inputs) and inputs.isfinite().all()):
             raise S4Error("ordering needs at least one image, with no NaN or infinity")
         return importance.ordered(model, inputs)
+
+
+class Supernet(PlainSupernet):
+    # This is `s4ext.Supernet`. The readers build on the plain class, which so cannot call them.
+    __doc__ = PlainSupernet.__doc__
+
+    @staticmethod
+    def from_pretrained(
+        name: str | PathLike[str] | nn.Module | Mapping[str, Any],
+        *,
+        architecture: str | PathLike[str] | None = None,
+        num_classes: int | None = None,
+        image_size: int | None = None,
+        class_names: Sequence[str] | None = None,
+        order: bool = True,
+        images: Any = None,
+        **choices: Any,
+    ) -> Supernet:
+        """A supernet that starts from a model of timm or transformers.
+
+        Args:
+            name: a model's name, folder, checkpoint, state dict or module, as for `Pretrained`.
+            architecture: the model that a checkpoint or an adapter was trained from, if it does not
+                record that.
+            num_classes: by default the number of `class_names`, or else the model's own.
+            image_size: by default the model's own. Positions are resampled as its library does.
+            class_names: the classifier keeps the model's rows for those that it knows.
+            order: put each block's most important heads and channels first.
+            images: a tensor, or any data that an evaluator takes, to order by. The default is
+                synthetic ones.
+            **choices: as for `SearchSpace`. A dimension left out has the model's own size.
+
+        Returns:
+            The supernet, on the CPU and in evaluation mode, with the model's preprocessing.
+
+        Raises:
+            S4Error: if the model cannot be read, or a choice is larger than it.
+
+        Example:
+            >>> Supernet.from_pretrained("vit_small_patch16_224", num_heads=[3, 6], depth=[6, 12])
+        """
+        if num_classes is None and class_names is not None:
+            num_classes = len(class_names)
+        pretrained = Pretrained(name, architecture)
+        space = pretrained.space(num_classes, image_size, **choices)
+        return pretrained.supernet(space, class_names, order, images)
+
+    @staticmethod
+    def from_autoformer(
+        checkpoint: str | PathLike[str], yaml: str | PathLike[str], *, pool: str | None = None
+    ) -> Supernet:
+        """One of AutoFormer's supernets.
+
+        Args:
+            checkpoint: its file, of which only the weights are loaded.
+            yaml: the file with its `SEARCH_SPACE`.
+            pool: "mean" (`--gp`) or "cls", for a checkpoint that does not record its options.
+
+        Raises:
+            S4Error: if the two files disagree, or it was trained with options that s4ext lacks.
+        """
+        return read_supernet(Supernet, checkpoint, yaml, pool)
 
 
 def _options(family: ViT | Swin) -> dict[str, Any]:

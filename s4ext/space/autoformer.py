@@ -80,6 +80,9 @@ def _subnet(document: Any) -> dict[str, Any]:
     width, *others = set(STANDARD["embed_dim"].checked_each(used.pop("embed_dim"), MAX_BLOCKS))
     if others:
         raise S4Error(f"all blocks must share one embed_dim, not {shown(values['embed_dim'])}")
+    for name, own in used.items():
+        if is_collection(own) and len(own) < depth:
+            raise S4Error(f"{name} has {len(own)} values for {depth} blocks")
     return {"embed_dim": int(width), "depth": depth, **used}
 
 

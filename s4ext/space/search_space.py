@@ -178,7 +178,7 @@ class SearchSpace(Choices):
     def from_autoformer(
         path: str | PathLike[str], family: Layout[Any] | None = None
     ) -> SearchSpace:
-        """The `SEARCH_SPACE` of a YAML file. The family is by default AutoFormer's for ImageNet."""
+        """The `SEARCH_SPACE` of the YAML file at `path`. `family` is by default AutoFormer's."""
         return read_space(path, partial(SearchSpace, family or REGISTERED["vit"](**PUBLISHED)))
 
     def _most_rows(self) -> int:

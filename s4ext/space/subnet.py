@@ -72,7 +72,7 @@ class Subnet:
 
     @staticmethod
     def from_autoformer(source: str | PathLike[str] | Mapping[str, Any]) -> Subnet:
-        """From a YAML file with a `RETRAIN` block, that block, or a config dict (`layer_num`)."""
+        """`source` is a YAML file with a `RETRAIN` block, that block, or a config dict."""
         return read_subnet(source, Subnet)
 
     def _collapsed(self) -> dict[str, Any]:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Any, cast
+from typing import Self, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from s4ext.errors import S4Error
 from s4ext.families import Family
@@ -139,7 +139,7 @@ class Supernet(Network):
         model._adopt(tensors)
         return model.train(self.training)
 
-    def narrowed(self, space: SearchSpace) -> Supernet:
+    def narrowed(self, space: SearchSpace) -> Self:
         """A copy that holds only what a smaller space needs.
 
         Args:
@@ -154,7 +154,7 @@ class Supernet(Network):
         """
         self._check_family(space.family)
         with torch.device("meta"):
-            supernet = Supernet(space, self.preprocessing, self.class_names)
+            supernet = type(self)(space, self.preprocessing, self.class_names)
         for subnet in supernet.covering_subnets:
             self.steps(subnet)
         supernet._adopt(self._refitted(self.steps(space.largest)))
@@ -190,7 +190,7 @@ class Supernet(Network):
         save_network(self, Path(folder, _FILE), {"space": self.space.to_dict()}, self.seen)
 
     @classmethod
-    def load(cls, folder: str | PathLike[str]) -> Supernet:
+    def load(cls, folder: str | PathLike[str]) -> Self:
         """The supernet that `save` wrote to `folder`, on the CPU and in evaluation mode.
 
         Raises:
@@ -202,43 +202,6 @@ class Supernet(Network):
                 SearchSpace.from_dict(family, header["space"]), *rest
             ),
         ).eval()
-
-    @staticmethod
-    def from_autoformer(
-        checkpoint: str | PathLike[str], yaml: str | PathLike[str], *, pool: str | None = None
-    ) -> Supernet:
-        """An AutoFormer checkpoint with the space of its YAML file. Only weights are loaded.
-
-        `pool` is "mean" (`--gp`) or "cls", for a checkpoint that does not record its options.
-        """
-        from s4ext.pretrained.autoformer_checkpoint import read_supernet
-
-        return read_supernet(checkpoint, yaml, pool)
-
-    @staticmethod
-    def from_pretrained(
-        name: str | PathLike[str] | nn.Module | Mapping[str, Any],
-        *,
-        architecture: str | PathLike[str] | None = None,
-        num_classes: int | None = None,
-        image_size: int | None = None,
-        class_names: Sequence[str] | None = None,
-        order: bool = True,
-        images: Any = None,
-        **choices: Any,
-    ) -> Supernet:
-        """Start from a ViT of timm or transformers: any that `Pretrained` takes.
-
-        `choices` are those of `SearchSpace`. Whatever is left out is the model's own, and
-        `class_names` imply `num_classes`. `Pretrained.supernet` describes `order` and `images`.
-        """
-        from s4ext.pretrained.pretrained import Pretrained
-
-        if num_classes is None and class_names is not None:
-            num_classes = len(class_names)
-        pretrained = Pretrained(name, architecture)
-        space = pretrained.space(num_classes, image_size, **choices)
-        return pretrained.supernet(space, class_names, order, images)
 
     def extra_repr(self) -> str:
         return repr(self.space)
