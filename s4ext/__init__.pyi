@@ -22,6 +22,7 @@ from .pipeline.folder import load_model as load_model
 from .pretrained.pretrained import Pretrained as Pretrained
 from .pretrained.pretrained import Supernet as Supernet
 from .search import Candidate as Candidate
+from .search import Evolution as Evolution
 from .search import Exploration as Exploration
 from .search import Generation as Generation
 from .search import Iteration as Iteration

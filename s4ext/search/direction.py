@@ -20,6 +20,8 @@ _PRECEDENCE = 3
 # Cosines this close differ only by rounding.
 _TIE = 1e-9
 _NO_ASCENT = -1
+# With more axes that can move, the neighbours are too many to list, and each draw takes a knapsack.
+_MOST_LISTED_AXES, _DRAWS_IF_UNLISTED = 8, 20
 
 
 @dataclass(frozen=True)
@@ -38,14 +40,18 @@ RuleOut = Callable[[SearchSpace], str | None]
 """Gives the reason why a space must not be moved to, or None."""
 
 
+def lists_neighbors(space: SearchSpace) -> bool:
+    return sum(map(bool, space.steps.values())) <= _MOST_LISTED_AXES
+
+
 def ruled_out_moves(space: SearchSpace, rule_out: RuleOut | None) -> dict[Direction, str]:
     """The moves that the family can build, but that `rule_out` or the space's limits forbid."""
     reasons = {}
-    for direction, other in _buildable(space).items():
+    for direction, other in (_buildable(space) if lists_neighbors(space) else {}).items():
         past = (
-            f"{name} {other.choices[name][-1]:g} is past the space's limit of {limit:g}"
+            f"{name} {other.values[name][-1]:g} is past the space's limit of {limit:g}"
             for name, limit in space.limits.items()
-            if other.choices[name][-1] > limit
+            if other.values[name][-1] > limit
         )
         if reason := next(past, None) or (rule_out and rule_out(other)):
             reasons[direction] = str(reason)
@@ -83,6 +89,29 @@ def choose_move(
     if legal[allowed[pick]] in visited:
         return Move(None, "revisit", cosine, confidence, preferred, blocked)
     return Move(allowed[pick], None, cosine, confidence, preferred, blocked)
+
+
+def choose_among_many(
+    space: SearchSpace,
+    budget: Budget,
+    gradient: Gradient,
+    visited: Collection[SearchSpace],
+    rule_out: RuleOut | None,
+) -> Move:
+    """The paper's rule, where the neighbours are too many to list."""
+    accept = rule_out and (lambda other: not rule_out(other))
+    direction, *draws = (
+        space.best_move(dict(zip(space.axes, gains, strict=True)), budget, accept)
+        for gains in [gradient.gain.values(), *gradient._bootstrap[:_DRAWS_IF_UNLISTED]]
+    )
+    confidence, preferred = draws.count(direction) / len(draws), space.best_move(gradient.gain)
+    if direction is None:
+        stop = "no_ascent" if any(gradient.gain.values()) else "zero_gradient"
+        return Move(None, stop, None, confidence, preferred, ())
+    cosine = _cosines(np.array([list(gradient.gain.values())]), [direction]).item()
+    if space.shifted(direction) in visited:
+        return Move(None, "revisit", cosine, confidence, preferred, ())
+    return Move(direction, None, cosine, confidence, preferred, ())
 
 
 def _buildable(space: SearchSpace) -> dict[Direction, SearchSpace]:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,99 +10,172 @@ import numpy as np
 from s4ext.errors import BudgetError, S4Error
 from s4ext.search import scoring
 from s4ext.search.breeding import Breeder
-from s4ext.search.pareto import pareto_front
 from s4ext.search.racing import Race
-from s4ext.search.scoring import ImageScorer, Score
+from s4ext.search.records import costs_of
+from s4ext.search.results import Candidate, Generation, SearchResult
+from s4ext.search.scoring import Meter, Score
 from s4ext.space import Budget, SearchSpace, Subnet, Subnets, count
 from s4ext.space.budget import checked_budget
 from s4ext.space.encoding import Genes
-from s4ext.space.values import checked_integer, checked_seed, shown
+from s4ext.space.values import checked_integer, checked_seed, is_collection, shown
 
-METHODS = ("evolution", "random")
+METHODS = ("evolution", "random", "trades")
 MAX_POPULATION = 100_000
 MAX_CANDIDATES = 10_000_000
 
 
-@dataclass(frozen=True)
-class Candidate:
-    """A subnet with its full score."""
+class Evolution:
+    """The evolutionary search, for a loop of your own: `ask` for subnets, and `tell` their scores.
 
-    subnet: Subnet
-    score: float
-    params: int
-    macs: int
-    generation: int
+    The first generation is random, and each later one is bred from the best so far. If no more
+    than `generations * population` subnets fit, each is asked for instead. None comes twice.
+    It can be pickled at any point, if `accept` can.
 
-    def to_dict(self) -> dict[str, Any]:
-        return {**vars(self), "subnet": self.subnet.to_dict()}
+    Args:
+        space: where to search.
+        budget: what every subnet must fit.
+        generations: the most rounds.
+        population: the subnets in a round.
+        seed: the same seed and scores give the same subnets.
+        parents: how many of the best subnets breed.
+        method: "evolution"; "random", where no generation is bred; or "trades", whose mutations
+            grow one decision and shrink others, for a `start` that already fills the budget.
+        start: one subnet or several, to score first. The rest of that generation is bred from them.
+        accept: a limit of your own. It is called once with a subnet, before `ask` gives it out.
 
+    Raises:
+        S4Error: an argument is wrong.
+        BudgetError: nothing fits the budget, a start does not, or `accept` refuses all.
 
-@dataclass(frozen=True)
-class Generation:
-    """One round of the search."""
+    Example:
+        >>> search = Evolution(space, budget, generations=5)
+        >>> while subnets := search.ask():
+        ...     search.tell(subnets, [my_score(subnet) for subnet in subnets])
+        >>> search.result.best
+    """
 
-    index: int
-    best: Candidate
-    """The best so far."""
-    scored: tuple[Candidate, ...] = field(repr=False)
-    dropped: Subnets = field(repr=False)
-    """Those that racing stopped early. They have no score."""
-    subnet_images: int | None
-    """The work done: images run, summed over subnets. None for a plain function."""
+    def __init__(
+        self,
+        space: SearchSpace,
+        budget: Budget,
+        generations: int = 20,
+        population: int = 50,
+        seed: int = 0,
+        *,
+        parents: int = 10,
+        method: str = "evolution",
+        start: Subnet | Sequence[Subnet] | None = None,
+        accept: Callable[[Subnet], object] | None = None,
+    ) -> None:
+        scoring.check_space(space)
+        scoring.check_callable("accept", accept, optional=True)
+        scoring.check_option("method", method, METHODS)
+        population = checked_integer("population", population, 1, MAX_POPULATION)
+        generations = checked_integer("generations", generations, 1, MAX_CANDIDATES // population)
+        self._generations, self._population, self._method = generations, population, method
+        self._parents = min(checked_integer("parents", parents, 1), population)
+        self._space, self._budget = space, checked_budget(budget)
+        starts = [] if start is None else _listed(start)
+        for subnet in starts:
+            scoring.check_start(subnet, space, self._budget)
 
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "index": self.index,
-            "best_score": self.best.score,
-            "scored": len(self.scored),
-            "dropped": len(self.dropped),
-            "subnet_images": self.subnet_images,
-        }
+        breeding_rng, self._racing_rng = np.random.default_rng(checked_seed(seed)).spawn(2)
+        self._breeder = Breeder(space, self._budget, accept, breeding_rng)
+        # Counting what fits takes a large table, which a search from a start can do without.
+        may_list = not starts or space.num_subnets <= generations * population
+        self._everything = self._breeder.everything(generations * population) if may_list else None
+        self._index, self._work = 0, 0
+        self._done: list[Generation] = []
+        self._leaders: list[tuple[Candidate, Genes]] = []
+        self._told: dict[Subnet, float] = {}
+        self._begin(self._breeder.given(starts))
+        if not self._asked:
+            tried = self._breeder.tried
+            raise BudgetError(f"accept refused all {tried:,} subnets tried within {self._budget}")
 
+    def ask(self) -> Subnets:
+        """The subnets of this generation that have no score yet, or none once the search is over.
 
-@dataclass(frozen=True, repr=False)
-class SearchResult:
-    """What `evolve` found. Every score in it is a full one."""
+        Score them in one call if you can, so that they share work.
+        """
+        return self._asked[[i for subnet, i in self._places.items() if subnet not in self._told]]
 
-    generations: tuple[Generation, ...]
-    exhaustive: bool
-    """Whether the space was small enough to score every subnet that fits."""
+    def tell(
+        self, subnets: Subnet | Sequence[Subnet], scores: Any, *, subnet_images: int | None = None
+    ) -> Generation | None:
+        """Record the scores of some or all of the subnets that `ask` gave, in any order.
+
+        Args:
+            subnets: one subnet, or several.
+            scores: a finite number for each, higher being better; None for one that failed.
+            subnet_images: the work that they took, for the record.
+
+        Returns:
+            The generation, if this completed it and some subnet has a score by now.
+
+        Raises:
+            S4Error: a subnet is not waiting for a score, or a score is wrong. Nothing is recorded.
+        """
+        subnets = _listed(subnets)
+        scores = _listed(scores.tolist() if hasattr(scores, "tolist") else scores)
+        if len(scores) != len(subnets):
+            raise S4Error(f"tell() got {len(scores)} scores for {len(subnets)} subnets")
+        values = scoring.checked_scores([0 if s is None else s for s in scores], subnets)
+        work = checked_integer("subnet_images", subnet_images or 0, 0)
+        told: dict[Subnet, float] = {}
+        for subnet, given, value in zip(subnets, scores, values.tolist(), strict=True):
+            if not isinstance(subnet, Subnet) or subnet not in self._places:
+                raise S4Error(f"{shown(subnet)} is not among the subnets that ask() last gave")
+            if subnet in told or subnet in self._told:
+                raise S4Error(f"{subnet} has been told its score already")
+            told[subnet] = np.nan if given is None else value
+        self._told |= told
+        self._work += work
+        return self._finish() if told and len(self._told) == len(self._asked) else None
 
     @property
-    def winner(self) -> Candidate:
-        """The highest score. A tie goes to fewer parameters."""
-        return self.generations[-1].best
+    def result(self) -> SearchResult:
+        """What the complete generations found. Raises `S4Error` while they hold no score."""
+        if not self._done:
+            raise S4Error("there is no result until tell() has the scores of a whole generation")
+        return SearchResult(tuple(self._done), self._everything is not None)
 
-    @property
-    def best(self) -> Subnet:
-        return self.winner.subnet
+    def _begin(self, starts: Genes) -> None:
+        index, size = self._index, self._population
+        parents = np.stack([row for _, row in self._leaders]) if self._leaders else starts
+        wanted = max(size - len(starts), 0)
+        if index == self._generations:
+            genes = starts
+        elif self._everything is not None:
+            genes = self._everything[index * size : (index + 1) * size]
+        elif self._method == "random" or not len(parents):
+            genes = np.concatenate([starts, self._breeder.samples(wanted)])
+        else:
+            children = self._breeder.children(parents, wanted, self._method == "trades")
+            genes = np.concatenate([starts, children])
+        self._asked = Subnets(self._space._encoding, genes)
+        self._places = {subnet: place for place, subnet in enumerate(self._asked)}
+        self._told, self._work = {}, 0
 
-    @property
-    def score(self) -> float:
-        return self.winner.score
-
-    @property
-    def history(self) -> tuple[Candidate, ...]:
-        """All candidates that were scored in full, in order."""
-        return tuple(candidate for each in self.generations for candidate in each.scored)
-
-    @property
-    def pareto(self) -> tuple[Candidate, ...]:
-        """Those of `history` that outscore all with no more parameters, smallest first."""
-        by_size = sorted(self.history, key=lambda c: (c.params, _rank(c)))
-        return tuple(pareto_front(by_size, lambda candidate: candidate.score))
-
-    def to_dict(self) -> dict[str, Any]:
-        return {
-            "best": self.winner.to_dict(),
-            "exhaustive": self.exhaustive,
-            "generations": [generation.to_dict() for generation in self.generations],
-            "pareto": [candidate.to_dict() for candidate in self.pareto],
-            "history": [candidate.to_dict() for candidate in self.history],
-        }
-
-    def __repr__(self) -> str:
-        return f"SearchResult(best={self.best}, score={self.score}, params={self.winner.params:_})"
+    def _finish(self) -> Generation | None:
+        scores = np.array([self._told[subnet] for subnet in self._places])
+        subnets, dropped = self._asked[~np.isnan(scores)], self._asked[np.isnan(scores)]
+        costs = {c: count(self._space.family, subnets, c).tolist() for c in costs_of(self._budget)}
+        scored = []
+        for place, subnet in enumerate(subnets):
+            own = {name: values[place] for name, values in costs.items()}
+            sizes = own.pop("params"), own.pop("macs")
+            scored.append(Candidate(subnet, self._told[subnet], *sizes, self._index, own))
+        leaders = [*self._leaders, *zip(scored, subnets._genes, strict=True)]
+        self._leaders = sorted(leaders, key=lambda leader: leader[0].rank)[: self._parents]
+        generation = None
+        if self._leaders:
+            best, work = self._leaders[0][0], self._work or None
+            generation = Generation(self._index, best, tuple(scored), dropped, work)
+            self._done.append(generation)
+        self._index += 1
+        self._begin(subnets._genes[:0])
+        return generation
 
 
 def evolve(
@@ -116,86 +188,64 @@ def evolve(
     *,
     parents: int = 10,
     method: str = "evolution",
+    start: Subnet | Sequence[Subnet] | None = None,
     racing: bool = True,
     accept: Callable[[Subnet], object] | None = None,
     on_generation: Callable[[Generation], object] | None = None,
 ) -> SearchResult:
     """Find the subnet with the highest score among those that fit the budget.
 
-    The first generation is random, and each later one is bred from the best `parents` so far;
-    with `method="random"` all are random. If no more than `generations * population` subnets fit,
-    each is scored in full instead. No subnet is scored twice.
+    This is a loop over an `Evolution`.
 
-    `racing` stops scoring candidates that trail both the parents and the Pareto front, which
-    leaves them out of `history`; it needs an `ImageScorer`. `accept(subnet)` adds a limit of the
-    caller's own, and is asked once about a subnet, before that is scored.
+    Args:
+        space: where to search.
+        budget: what every subnet must fit.
+        score: a function from subnets to one finite number each, or an evaluator's scorer.
+        generations: the most rounds.
+        population: the subnets in a round.
+        seed: decides the subnets that are tried, and the order of the images.
+        parents: how many of the best subnets breed.
+        method: "evolution", "random" or "trades": see `Evolution`.
+        start: one subnet or several, to score first and to breed from.
+        racing: with a scorer, stop early on a subnet that trails the parents and, except under
+            "trades", the Pareto front. It is then left out of `history`.
+        accept: a limit of your own. It is called once with a subnet, before that is scored.
+        on_generation: is called with each `Generation` when it ends.
+
+    Returns:
+        The best subnet, the Pareto front and the history.
+
+    Raises:
+        S4Error: an argument or a score is wrong.
+        BudgetError: nothing fits the budget, a start does not, or `accept` refuses all.
+
+    Example:
+        >>> evolve(space, Budget(params="5M"), evaluator.scorer(data.val)).best
     """
-    scoring.check_space(space)
-    scoring.check_callable("score", score)
-    scoring.check_callable("accept", accept, optional=True)
+    meter = Meter(score)
     scoring.check_callable("on_generation", on_generation, optional=True)
-    scoring.check_option("method", method, METHODS)
-    population = checked_integer("population", population, 1, MAX_POPULATION)
-    generations = checked_integer("generations", generations, 1, MAX_CANDIDATES // population)
-    parents = min(checked_integer("parents", parents, 1), population)
     if not isinstance(racing, bool):
         raise S4Error(f"racing must be True or False, not {shown(racing)}")
-    breeding_rng, racing_rng = np.random.default_rng(checked_seed(seed)).spawn(2)
-
-    budget = checked_budget(budget)
-    breeder = Breeder(space, budget, accept, breeding_rng)
-    everything = breeder.everything(generations * population)
+    options: dict[str, Any] = {"method": method, "start": start, "accept": accept}
+    search = Evolution(space, budget, generations, population, seed, parents=parents, **options)
     race = None
-    if racing and everything is None and isinstance(score, ImageScorer):
-        race = Race(score, parents, racing_rng)
+    if racing and meter.by_image and search._everything is None:
+        race = Race(meter, search._parents, search._racing_rng)
+    # Trades all lie at the budget, where there is no front to find.
+    fronts = [] if method == "trades" else list({"params": None} | search._budget.limits)
 
-    done: list[Generation] = []
-    leaders: list[tuple[Candidate, Genes]] = []
-    for index in range(generations):
-        if everything is not None:
-            genes = everything[index * population : (index + 1) * population]
-        elif method == "random" or not leaders:
-            genes = breeder.samples(population)
+    while subnets := search.ask():
+        if race:
+            sizes = np.array([count(space.family, subnets, cost) for cost in fronts], np.int64)
+            scores = race.run(subnets, sizes.reshape(-1, len(subnets)).T)
         else:
-            genes = breeder.children(np.stack([row for _, row in leaders]), population)
-        if not len(genes):
-            break
-
-        subnets = Subnets(space._encoding, genes)
-        scores, work = _run(subnets, score, race, budget)
-        finished = ~np.isnan(scores)
-        scored = _candidates(space, subnets[finished], scores[finished].tolist(), index)
-        leaders += zip(scored, genes[finished], strict=True)
-        leaders = sorted(leaders, key=lambda leader: _rank(leader[0]))[:parents]
-        done.append(Generation(index, leaders[0][0], scored, subnets[~finished], work))
-        if on_generation is not None:
-            on_generation(done[-1])
-
-    if not done:
-        raise BudgetError(f"accept refused all {breeder.tried:,} subnets tried within {budget}")
-    return SearchResult(tuple(done), everything is not None)
+            scores = meter.scores(subnets)
+        told = [None if np.isnan(value) else value for value in scores]
+        generation = search.tell(subnets, told, subnet_images=meter.take_work())
+        if generation and on_generation is not None:
+            on_generation(generation)
+    return search.result
 
 
-def _run(
-    subnets: Subnets, score: Score, race: Race | None, budget: Budget
-) -> tuple[np.ndarray, int | None]:
-    """Full scores, with NaN for a dropped subnet, and the subnet-images that they took."""
-    if race is not None:
-        measures = ("params", "macs") if budget.macs else ("params",)
-        sizes = [count(subnets._encoding.family, subnets, what) for what in measures]
-        outcome = race.run(subnets, np.stack(sizes, axis=1))
-        return outcome.scores, int(outcome.images.sum())
-    work = len(subnets) * scoring.num_images(score) if isinstance(score, ImageScorer) else None
-    return scoring.scores(score, subnets), work
-
-
-def _candidates(
-    space: SearchSpace, subnets: Subnets, scores: list[float], generation: int
-) -> tuple[Candidate, ...]:
-    params, macs = (count(space.family, subnets, what).tolist() for what in ("params", "macs"))
-    rows = zip(subnets, scores, params, macs, strict=True)
-    return tuple(Candidate(*row, generation) for row in rows)
-
-
-def _rank(candidate: Candidate) -> tuple[float, int, int]:
-    return -candidate.score, candidate.params, candidate.macs
+def _listed(values: Any) -> list[Any]:
+    return list(values) if is_collection(values) else [values]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from numbers import Real
 from statistics import fmean
 from typing import Any
@@ -13,18 +14,28 @@ import numpy as np
 from s4ext.errors import S4Error
 from s4ext.evaluation.by_class import weighted_sums
 from s4ext.search import scoring
-from s4ext.search.direction import MOVES, RuleOut, choose_move, ruled_out_moves
+from s4ext.search.direction import (
+    MOVES,
+    RuleOut,
+    choose_among_many,
+    choose_move,
+    lists_neighbors,
+    ruled_out_moves,
+)
 from s4ext.search.gradient import MAX_SAMPLES, accuracy_gradient, check_gradient_arguments
-from s4ext.search.records import listed_choices, listed_reasons, named
+from s4ext.search.local import Climb
+from s4ext.search.reasons import reason_for
+from s4ext.search.records import costs_of, listed_choices, listed_reasons, named
 from s4ext.search.s3 import THRESHOLD, s3_gradient, s3_move
-from s4ext.search.scoring import ImageScorer, Score
-from s4ext.space import Budget, SearchSpace, Subnets, count
+from s4ext.search.scoring import Meter, Score
+from s4ext.space import Budget, SearchSpace, Subnet, Subnets, count
 from s4ext.space.budget import checked_budget
 from s4ext.space.search_space import Direction
 from s4ext.space.values import checked_integer, checked_seed, shown
 
 METHODS = ("s4", "s3", "s3-backtrack", "fixed")
 
+_SURVEY = 300
 _SURVEY_SHARE = 0.1
 _MIN_SURVEY_IMAGES = 200
 
@@ -37,6 +48,7 @@ class Survey:
     scores: tuple[float, ...] = field(repr=False)
     images: int | None
     """The size of the slice behind each score. None for a plain function, which scores in full."""
+    budget: Budget = field(repr=False)
 
     @property
     def mean(self) -> float:
@@ -44,36 +56,49 @@ class Survey:
 
     def to_dict(self) -> dict[str, Any]:
         family = self.subnets._encoding.family
-        sizes = {what: count(family, self.subnets, what).tolist() for what in ("params", "macs")}
-        return {"images": self.images, "mean": self.mean, "scores": list(self.scores), **sizes}
+        return {
+            "images": self.images,
+            "mean": self.mean,
+            "scores": list(self.scores),
+            "fits": self.budget.allows(family, self.subnets).tolist(),
+            **{cost: count(family, self.subnets, cost).tolist() for cost in costs_of(self.budget)},
+        }
 
 
 @dataclass(frozen=True)
 class Iteration:
-    """What was measured in one space, and what followed. Directions are keys of its `neighbors`."""
+    """What was measured in one space, and what followed. A direction has a step for each axis."""
 
     space: SearchSpace
     share_within: float
     """The share of its random subnets that fit the budget. Under S3 it can be 0."""
     gradient: dict[str, float]
-    """The score gained per step along each dimension: under S3, the E-T score."""
+    """The score gained per step along each axis: under S3, the E-T score."""
     standard_error: dict[str, float]
     direction: Direction | None
     """None where the exploration stopped."""
     stop_reason: str | None
-    """None if it moved. Else "no_legal_neighbor", "zero_gradient", "no_ascent", "revisit" or,
-    under S3, "below_threshold"."""
+    """None if it moved. Else "no_legal_neighbor", "zero_gradient", "no_ascent", "revisit",
+    "no_gain" or "below_threshold"."""
+    reason: str = field(compare=False)
+    """A sentence on why it moved as it did, or stopped."""
     cosine: float | None
-    """Between the gradient and the best legal direction. None under S3."""
+    """Between the gradient and the best legal direction. None under S3, or from a start subnet."""
     confidence: float
-    """The share of bootstrap draws that pick the same legal neighbour, or likewise pick none."""
+    """The share of bootstrap draws that pick the same legal neighbour, or likewise pick none.
+    From a start subnet: the chance that more images would judge the move as these did."""
     preferred: Direction | None
     """Where the gradient would lead with no budget and nothing ruled out."""
     blocked: tuple[Direction, ...] = field(repr=False)
-    """The neighbours that the family can build but the budget rules out."""
+    """The neighbours that the family can build but the budget rules out. This and `ruled_out` are
+    empty if more than 8 axes can move, or from a start subnet."""
     ruled_out: dict[Direction, str] = field(repr=False)
     """The neighbours that `rule_out` or the space's limits forbid, with the reasons."""
     survey: Survey | None = field(repr=False)
+    subnet: Subnet | None = field(repr=False)
+    """Where the gradient was measured, if S4 had a start subnet. `direction` is then its move."""
+    subnet_images: int | None
+    """The work done: images run, summed over subnets. None for a plain function."""
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -83,12 +108,15 @@ class Iteration:
             "standard_error": dict(self.standard_error),
             "direction": named(self.space, self.direction),
             "stop_reason": self.stop_reason,
+            "reason": self.reason,
             "cosine": self.cosine,
             "confidence": self.confidence,
             "preferred": named(self.space, self.preferred),
             "blocked": [named(self.space, direction) for direction in self.blocked],
             "ruled_out": listed_reasons(self.space, self.ruled_out),
             "survey": None if self.survey is None else self.survey.to_dict(),
+            "subnet": None if self.subnet is None else self.subnet.to_dict(),
+            "subnet_images": self.subnet_images,
         }
 
 
@@ -108,6 +136,13 @@ class Exploration:
     """The steps from `reached` back to `space`."""
     fits: bool
     """Whether any subnet of `space` fits the budget. Only "s3" can end where none does."""
+    subnet: Subnet | None = field(repr=False)
+    """Where S4 took `start`; under other methods, `start` itself if `space` holds it. Else None."""
+
+    @property
+    def subnet_images(self) -> int:
+        """The work of all iterations. A plain function's counts as 0."""
+        return sum(iteration.subnet_images or 0 for iteration in self.iterations)
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -132,22 +167,47 @@ def explore(
     *,
     estimator: str = "default",
     move: str = "cosine",
-    survey: int = 300,
+    survey: int | None = None,
     threshold: float = THRESHOLD,
+    start: Subnet | None = None,
+    images: int | None = None,
     rule_out: RuleOut | None = None,
     on_iteration: Callable[[Iteration], object] | None = None,
 ) -> Exploration:
-    """Move `space` up the accuracy gradient, one legal step for each of at most `iterations`.
+    """Move a space up the gradient of its score, one step at a time, within a budget.
 
-    `fit(space)` returns the score for that space's subnets, as a rule by training a supernet.
-    `samples` and `estimator` go to `accuracy_gradient`. Each iteration also scores `survey` random
-    subnets, and is passed to `on_iteration` when it ends. All arguments are checked before the
-    first `fit`. `move="cosine"` is the paper's choice of a neighbour. "steepest" prefers any that
-    climbs the dimension with the largest gain, at whatever cost to the others.
+    Args:
+        space: where to start.
+        budget: what the spaces on the way must fit.
+        fit: gives the score for a space's subnets, as a rule by training a supernet.
+        method: "s4", or a baseline. "s3" moves each axis whose slope passes `threshold`, whatever
+            the budget; "s3-backtrack" then returns to the latest space in which something fits;
+            "fixed" stays where it is.
+        iterations: the most moves.
+        samples: how many random subnets a gradient averages over.
+        seed: decides those subnets, and the images.
+        estimator: "default", or "paper", which runs every variant on all images.
+        move: "cosine" is the paper's choice of a neighbour. "steepest" prefers any that climbs the
+            axis with the largest gain, at whatever cost to the others.
+        survey: how many random subnets each iteration scores, only for the record. The default is
+            300, or 0 with a `start`.
+        threshold: the least gain a step for which S3 moves an axis.
+        start: a good subnet that fits. S4 then measures at that subnet alone, and moves it while
+            its score rises, with the space following. `samples`, `estimator` and `move` are unused.
+        images: how many of a scorer's images a gradient runs on, others each time. By default all.
+        rule_out: forbids a space by returning the reason, and allows it by returning None.
+        on_iteration: is called with each `Iteration` when it ends.
 
-    That is the method "s4". "s3" moves each dimension whose slope passes `threshold`, whatever the
-    budget, and "s3-backtrack" then returns to the latest space in which something fits. "fixed"
-    stays where it is. Under any of them `rule_out(space)` forbids a space by returning the reason.
+    Returns:
+        The path that the space took, and the space to search.
+
+    Raises:
+        S4Error: an argument is wrong. All are checked before the first `fit`.
+        BudgetError: the start does not fit the budget.
+
+    Example:
+        >>> found = explore(space, budget, lambda _: scorer, start=guess, images=64)
+        >>> evolve(found.space, budget, scorer, method="trades", start=found.subnet)
     """
     check_gradient_arguments(space, samples, estimator)
     budget = checked_budget(budget)
@@ -157,72 +217,102 @@ def explore(
     scoring.check_option("method", method, METHODS)
     scoring.check_option("move", move, MOVES)
     checked_integer("iterations", iterations, 0)
+    survey = (0 if start else _SURVEY) if survey is None else survey
     checked_integer("survey", survey, 0, MAX_SAMPLES)
+    images = None if images is None else checked_integer("images", images, 1)
     if isinstance(threshold, bool) or not (isinstance(threshold, Real) and float(threshold) >= 0):
         raise S4Error(f"threshold must be a number of at least 0, not {shown(threshold)}")
+    if move == "steepest" and not lists_neighbors(space):
+        raise S4Error("move='steepest' lists every neighbour, and this space has too many axes")
     seeds = np.random.default_rng(checked_seed(seed))
-    space.check_legal(budget)
+    if start is None:
+        space.check_legal(budget)
+    else:
+        scoring.check_start(start, space, budget)
     if rule_out and (reason := rule_out(space)):
         raise S4Error(f"the start space is ruled out: {reason}")
     if method == "fixed":
-        return _ended(method, [], space, budget, "fixed")
+        return _ended(method, [], space, start, budget, "fixed")
 
+    climb = Climb(space, budget, start, rule_out) if start and method == "s4" else None
     slice_seed = _next_seed(seeds)
     done: list[Iteration] = []
-    for _ in range(iterations):
+    for index in range(iterations):
         gradient_seed, survey_seed = _next_seed(seeds), _next_seed(seeds)
-        score = fit(space)
-        scoring.check_callable("what fit returns", score)
-        ruled_out = ruled_out_moves(space, rule_out)
-        if method == "s4":
-            gradient = accuracy_gradient(space, score, samples, gradient_seed, estimator)
+        meter = sliced = Meter(fit(space), "what fit returns")
+        if images and images < len(meter.images):
+            order = np.random.default_rng(slice_seed).permutation(meter.images)
+            sliced = meter.limited_to(np.roll(order, -index * images)[:images])
+        ruled_out = {} if climb else ruled_out_moves(space, rule_out)
+        if climb:
+            gradient, step = climb.step(meter, sliced)
+        elif method == "s4":
+            gradient = accuracy_gradient(space, sliced, samples, gradient_seed, estimator)
             visited = [past.space for past in done]
-            step = choose_move(space, budget, gradient, visited, ruled_out, move)
+            if lists_neighbors(space):
+                step = choose_move(space, budget, gradient, visited, ruled_out, move)
+            else:
+                step = choose_among_many(space, budget, gradient, visited, rule_out)
         else:
-            gradient = s3_gradient(space, budget, score, samples, gradient_seed)
-            step = s3_move(gradient, threshold, space.neighbors().keys() - ruled_out.keys())
-        surveyed = _survey(space.sample(survey, survey_seed), score, slice_seed) if survey else None
-        # The score may hold a supernet, which must not stay in memory beside the next one.
-        del score
+            gradient = s3_gradient(space, budget, sliced, samples, gradient_seed)
+            step = s3_move(gradient, threshold, partial(_is_possible, space, rule_out))
+        sample = space.sample(survey, survey_seed) if survey else None
         done.append(
             Iteration(
                 space,
                 space.share_within(budget),
                 gradient.gain,
                 gradient.standard_error,
+                reason=reason_for(step, gradient.gain, ruled_out, is_tried=bool(climb)),
                 ruled_out=ruled_out,
-                survey=surveyed,
+                survey=_survey(sample, budget, meter, slice_seed) if sample else None,
+                subnet=start if climb else None,
+                subnet_images=meter.take_work(),
                 **vars(step),
             )
         )
+        # The score may hold a supernet, which must not stay in memory beside the next one.
+        del meter, sliced
         if on_iteration is not None:
             on_iteration(done[-1])
         if step.direction is None:
-            return _ended(method, done, space, budget, str(step.stop_reason))
-        space = space.shifted(step.direction)
-    return _ended(method, done, space, budget, "iterations")
+            return _ended(method, done, space, start, budget, str(step.stop_reason))
+        space, start = (
+            (climb.space, climb.subnet) if climb else (space.shifted(step.direction), start)
+        )
+    return _ended(method, done, space, start, budget, "iterations")
+
+
+def _is_possible(space: SearchSpace, rule_out: RuleOut | None, direction: Direction) -> bool:
+    try:
+        moved = space.shifted(direction)
+    except S4Error:
+        return False
+    return not (rule_out and rule_out(moved))
 
 
 def _ended(
-    method: str, done: list[Iteration], reached: SearchSpace, budget: Budget, stop_reason: str
+    method: str,
+    done: list[Iteration],
+    reached: SearchSpace,
+    subnet: Subnet | None,
+    budget: Budget,
+    stop_reason: str,
 ) -> Exploration:
     way_back = [reached, *(past.space for past in reversed(done) if past.direction)]
     fits = [space.share_within(budget) > 0 for space in way_back]
-    # The start space is legal, so the way back ends there at the latest.
+    # Something fits in the start space, so the way back ends there at the latest.
     steps = fits.index(True) if method == "s3-backtrack" else 0
-    return Exploration(
-        way_back[steps], tuple(done), stop_reason, method, reached, steps, fits[steps]
-    )
+    space = way_back[steps]
+    subnet = subnet if subnet in space else None
+    return Exploration(space, tuple(done), stop_reason, method, reached, steps, fits[steps], subnet)
 
 
-def _survey(subnets: Subnets, score: Score, slice_seed: int) -> Survey:
+def _survey(subnets: Subnets, budget: Budget, meter: Meter, slice_seed: int) -> Survey:
     """Every iteration uses the same images, so that their surveys can be compared."""
-    if not isinstance(score, ImageScorer):
-        return Survey(subnets, tuple(scoring.scores(score, subnets).tolist()), None)
-    images = scoring.num_images(score)
+    images, weights = len(meter.images), meter.weights
     size = max(round(images * _SURVEY_SHARE), _MIN_SURVEY_IMAGES)
     # Images are drawn by weight, so that a balanced score's slice does not miss a rare class.
-    weights = scoring.image_weights(score)
     ranks = np.argsort(np.random.default_rng(slice_seed).permutation(images)) + 1
     priorities = weights / ranks
     order = np.argsort(-priorities, kind="stable")
@@ -231,9 +321,9 @@ def _survey(subnets: Subnets, score: Score, slice_seed: int) -> Survey:
     cutoff = priorities[order[size]] * images if size < images else 0.0
     counts = np.maximum(weights[indices], cutoff)
     counts /= counts.max()
-    totals = weighted_sums(scoring.image_scores(score, subnets, indices), counts)
+    totals = weighted_sums(meter.image_scores(subnets, indices), counts)
     scores = totals / weighted_sums(np.ones((1, len(indices))), counts)
-    return Survey(subnets, tuple(scores.tolist()), len(indices))
+    return Survey(subnets, tuple(scores.tolist()), len(indices) if meter.by_image else None, budget)
 
 
 def _next_seed(seeds: np.random.Generator) -> int:

@@ -1,4 +1,4 @@
-"""The accuracy gradient: how much a score gains for one step along each dimension."""
+"""The accuracy gradient: how much a score gains for one step along each axis."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from s4ext.errors import S4Error
 from s4ext.search import scoring
-from s4ext.search.scoring import ImageScorer, Score
+from s4ext.search.scoring import Meter, Score
 from s4ext.search.uncertainty import Floats, Margins, estimate
 from s4ext.space import SearchSpace, Subnets
 from s4ext.space.encoding import Genes
@@ -31,61 +31,58 @@ _MIN_IMAGES_A_SLICE = 16
 
 @dataclass(frozen=True)
 class Gradient:
-    """The score gained per step along each dimension. A fixed dimension has 0."""
+    """The score gained per step along each axis of a space. A fixed axis has 0."""
 
     gain: dict[str, float]
     standard_error: dict[str, float]
     """Covers the draw of subnets and, for an `ImageScorer`, that of the validation images."""
     _bootstrap: Floats = field(repr=False, compare=False)
-    """[draws, dimensions]"""
+    """[draws, axes]"""
 
-    def to_dict(self) -> dict[str, Any]:
-        return {"gradient": dict(self.gain), "standard_error": dict(self.standard_error)}
+    @classmethod
+    def of(cls, space: SearchSpace, gain: Floats, error: Floats, bootstrap: Floats) -> Gradient:
+        gains, errors = (dict(zip(space.axes, own.tolist(), strict=True)) for own in (gain, error))
+        return cls(gains, errors, bootstrap)
 
 
 def accuracy_gradient(
     space: SearchSpace,
-    score: Score,
+    score: Score | Meter,
     samples: int = 100,
     seed: int = 0,
     estimator: str = "default",
 ) -> Gradient:
-    """Draw `samples` subnets, vary one dimension at a time, and average the slopes of the score.
+    """Draw subnets, vary one axis at a time, and average the slopes of the score.
 
-    The default estimator runs only the variants that carry weight, and gives each drawn subnet one
-    slice of an `ImageScorer`'s images. "paper" is line 8 of the paper's Algorithm 1, on all images.
-    Both have the same expectation.
+    Args:
+        space: where the subnets are drawn.
+        score: a function from subnets to numbers, or an evaluator's scorer.
+        samples: how many subnets to draw.
+        seed: decides the subnets, and their images.
+        estimator: "default" runs only the variants that carry weight, and gives each drawn subnet
+            one slice of the images. "paper" is line 8 of the paper's Algorithm 1, on all images.
+            Both have the same expectation.
     """
     check_gradient_arguments(space, samples, estimator)
-    scoring.check_callable("score", score)
-    rng = np.random.default_rng(checked_seed(seed))
+    meter, rng = Meter.of(score), np.random.default_rng(checked_seed(seed))
     drawn = space._encoding.random(samples, rng)
-    weights = [_weights(space, k, drawn, estimator) for k in range(len(space.dimensions))]
+    weights = [_weights(space, k, drawn, estimator) for k in range(len(space.axes))]
 
-    slices: Sequence[NDArray[np.int64] | None] = [None]
-    if isinstance(score, ImageScorer):
-        images = scoring.num_images(score)
-        most = min(_MAX_SLICES, samples // _MIN_SUBNETS_A_SLICE, images // _MIN_IMAGES_A_SLICE)
-        count = 1 if estimator == "paper" else max(most, 1)
-        slices = [np.sort(part) for part in np.array_split(rng.permutation(images), count)]
-    turns = [slice(first, None, len(slices)) for first in range(len(slices))]
+    images = rng.permutation(meter.images)
+    most = min(_MAX_SLICES, samples // _MIN_SUBNETS_A_SLICE, len(images) // _MIN_IMAGES_A_SLICE)
+    count = 1 if estimator == "paper" else max(most, 1)
     tables = [
-        _slopes(space, score, drawn[turn], [w[turn] for w in weights], indices)
-        for turn, indices in zip(turns, slices, strict=True)
+        _slopes(space, meter, drawn[n::count], [w[n::count] for w in weights], np.sort(part))
+        for n, part in enumerate(np.array_split(images, count))
     ]
-    gain, error, bootstrap = estimate(tables, rng)
-    return Gradient(
-        dict(zip(space.dimensions, gain.tolist(), strict=True)),
-        dict(zip(space.dimensions, error.tolist(), strict=True)),
-        bootstrap,
-    )
+    return Gradient.of(space, *estimate(tables, rng))
 
 
 def check_gradient_arguments(space: SearchSpace, samples: int, estimator: str) -> None:
     scoring.check_space(space)
     checked_integer("samples", samples, 2, MAX_SAMPLES)
     scoring.check_option("estimator", estimator, ESTIMATORS)
-    for name, choices in space.choices.items():
+    for name, choices in space.axes.items():
         if estimator == "paper" and len(choices) == 2:
             raise S4Error(
                 f"estimator='paper' leaves out one choice, so {name}={list(choices)} has no pair "
@@ -95,8 +92,8 @@ def check_gradient_arguments(space: SearchSpace, samples: int, estimator: str) -
 
 def _weights(space: SearchSpace, k: int, drawn: Genes, estimator: str) -> Floats:
     """[drawn, choices]: the factor of each variant's score in its subnet's slope along `k`."""
-    name = space.dimensions[k]
-    choices, step = space.choices[name], space.steps[name]
+    axis, choices = list(space.axes.items())[k]
+    step = space.steps[axis]
     if estimator == "default" or len(choices) == 1:
         return np.tile(_slope_weights(choices, step), (len(drawn), 1))
     # A block's own choice is uniform too, so the first block's serves a per-block dimension.
@@ -121,10 +118,10 @@ def _slope_weights(choices: tuple[Number, ...], step: Number) -> Floats:
 
 def _slopes(
     space: SearchSpace,
-    score: Any,
+    meter: Meter,
     drawn: Genes,
     weights: Sequence[Floats],
-    indices: NDArray[np.int64] | None,
+    indices: NDArray[np.int64],
 ) -> Margins:
     """Scores all variants of these drawn subnets in one call, so that they can share work."""
     encoding = space._encoding
@@ -137,12 +134,9 @@ def _slopes(
     distinct, places = np.unique(np.concatenate(variants), axis=0, return_inverse=True)
 
     results: NDArray[Any] = np.zeros((0, 1))
-    image_weights = np.ones(1)
-    if len(distinct) and indices is None:
-        results = scoring.scores(score, Subnets(encoding, distinct))[:, None]
-    elif len(distinct) and indices is not None:
-        results = scoring.image_scores(score, Subnets(encoding, distinct), indices)
-        image_weights = scoring.image_weights(score)[indices]
+    if len(distinct):
+        results = meter.image_scores(Subnets(encoding, distinct), indices)
+    image_weights = meter.weights[indices]
 
     margins = Margins(
         np.zeros((len(drawn), len(weights))),

@@ -11,35 +11,27 @@ find them cheaply:
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from s4ext.evaluation.by_class import weighted_sums
-from s4ext.search import scoring
-from s4ext.search.scoring import ImageScorer
+from s4ext.search.scoring import Meter
 from s4ext.search.uncertainty import Floats
 from s4ext.space import Subnets
 
 _MAX_HALVINGS = 4
 _MIN_IMAGES = 64
+# A divergence differs a little on every image, so that far fewer tell two subnets apart.
+_MIN_IMAGES_OF_DIVERGENCE = 16
 _PANEL_SIZE = 24
 _ERRORS_FROM_A_PLACE = 2
 # Losing one parent of many costs little, but a gap in the front is a wrong result.
 _ERRORS_FROM_THE_FRONT = 3
 
 Sizes = NDArray[np.int64]
-"""[candidates, measures]. Each measure has a front of its own."""
-
-
-@dataclass(frozen=True)
-class Outcome:
-    scores: Floats
-    """The score on all images, or NaN for a candidate that was dropped."""
-    images: NDArray[np.int64]
-    """How many images each candidate ran on."""
+"""[candidates, measures]. Each measure has a front of its own. There may be none."""
 
 
 class Race:
@@ -48,31 +40,31 @@ class Race:
     Inside, a score is a weighted total over the images.
     """
 
-    def __init__(self, scorer: ImageScorer, places: int, rng: np.random.Generator) -> None:
-        self._scorer, self._places = scorer, places
-        images = scoring.num_images(scorer)
-        self._weights, self._shuffled = scoring.image_weights(scorer), rng.permutation(images)
+    def __init__(self, meter: Meter, places: int, rng: np.random.Generator) -> None:
+        self._meter, self._places, images = meter, places, len(meter.images)
+        self._weights, self._shuffled = meter.weights, rng.permutation(images)
+        self._is_smooth = meter.metric == "divergence"
+        least = _MIN_IMAGES_OF_DIVERGENCE if self._is_smooth else _MIN_IMAGES
         shorter = (images >> halvings for halvings in range(_MAX_HALVINGS, 0, -1))
-        self._stops = [*(stop for stop in shorter if stop >= _MIN_IMAGES), images]
+        self._stops = [*(stop for stop in shorter if stop >= least), images]
         # The best finishers' scores on each image, best first.
         self._panel: NDArray[Any] = np.zeros((0, images), dtype=np.bool_)
         self._totals: list[Floats] = []
         self._sizes: list[Sizes] = []
 
-    def run(self, subnets: Subnets, sizes: Sizes) -> Outcome:
+    def run(self, subnets: Subnets, sizes: Sizes) -> Floats:
+        """Each score on all images, or NaN for a candidate that was dropped."""
         # A test needs a score to beat, so the places are filled first.
         unopposed = max(self._places - len(self._panel), 0)
-        totals, images = np.zeros(len(subnets)), np.full(len(subnets), len(self._weights))
+        totals = np.zeros(len(subnets))
         if first := subnets[:unopposed]:
-            values = scoring.image_scores(self._scorer, first, np.arange(len(self._weights)))
+            values = self._meter.image_scores(first, self._meter.images)
             totals[:unopposed] = self._finish(values, sizes[:unopposed])
         if rest := subnets[unopposed:]:
-            totals[unopposed:], images[unopposed:] = self._heat(rest, sizes[unopposed:])
-        return Outcome(
-            totals / weighted_sums(np.ones((1, len(self._weights))), self._weights), images
-        )
+            totals[unopposed:] = self._heat(rest, sizes[unopposed:])
+        return totals / weighted_sums(np.ones((1, len(self._weights))), self._weights)
 
-    def _heat(self, subnets: Subnets, sizes: Sizes) -> tuple[Floats, NDArray[np.int64]]:
+    def _heat(self, subnets: Subnets, sizes: Sizes) -> Floats:
         """A stopped candidate runs on if the rivals that stopped it fall short of forecast."""
         forecast = _Forecast(self._panel, self._weights, self._shuffled)
         values = np.zeros((len(subnets), len(self._weights)), dtype=self._panel.dtype)
@@ -84,17 +76,15 @@ class Race:
             stop = next(stop for stop in self._stops if stop > start)
             rows = np.flatnonzero(running & (images == start))
             indices = np.sort(forecast.order[start:stop])
-            values[np.ix_(rows, indices)] = scoring.image_scores(
-                self._scorer, subnets[rows], indices
-            )
+            values[np.ix_(rows, indices)] = self._meter.image_scores(subnets[rows], indices)
             images[rows] = stop
-            totals[rows], errors[rows] = forecast.after(values[rows], stop)
+            totals[rows], errors[rows] = forecast.after(values[rows], stop, self._is_smooth)
             finished = images == len(self._weights)
             running = ~finished & (
                 self._may_place(totals, errors) | self._may_reach_front(totals, errors, sizes)
             )
         self._finish(values[finished], sizes[finished])
-        return np.where(finished, totals, np.nan), images
+        return np.where(finished, totals, np.nan)
 
     def _finish(self, values: NDArray[Any], sizes: Sizes) -> Floats:
         self._totals.append(weighted_sums(values, self._weights))
@@ -135,7 +125,7 @@ class _Forecast:
         self._priorities = self._spreads * len(weights) / (np.argsort(shuffled) + 1)
         self.order = np.argsort(-self._priorities, kind="stable")
 
-    def after(self, values: NDArray[Any], images: int) -> tuple[Floats, Floats]:
+    def after(self, values: NDArray[Any], images: int, is_smooth: bool) -> tuple[Floats, Floats]:
         """Each total and its standard error, from the first `images` of the order."""
         if images == len(self.order):
             return weighted_sums(values, self._weights), np.zeros(len(values))
@@ -146,7 +136,9 @@ class _Forecast:
         differences, noise = values[:, seen] - self._average[seen], counts**2 * (1 - chances)
         totals = (self._average * self._weights).sum() + (differences * counts).sum(axis=1)
         # One more difference than was seen: agreeing so far does not prove agreeing everywhere.
-        return totals, np.sqrt((np.square(differences) * noise).sum(axis=1) + noise.max())
+        squares = np.square(differences)
+        unseen = squares.max(axis=1) if is_smooth else 1
+        return totals, np.sqrt((squares * noise).sum(axis=1) + unseen * noise.max())
 
 
 def _disagreement(panel: NDArray[np.bool_]) -> Floats:

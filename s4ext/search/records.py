@@ -1,20 +1,36 @@
-"""Spaces and directions as results hold them in JSON."""
+"""Spaces and directions by axis, and as results hold them in JSON."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from s4ext.space import SearchSpace
+from s4ext.space import Budget, SearchSpace
 from s4ext.space.search_space import Direction
 
 
+def with_axes(space: SearchSpace, choices: Mapping[str, Sequence[Any]]) -> SearchSpace:
+    """The space with other choices on these axes."""
+    fields = space.to_dict()
+    for axis, own in choices.items():
+        name, _, block = axis.partition(".")
+        holder, key = (fields[name], int(block)) if block else (fields, name)
+        holder[key] = list(own)
+    return SearchSpace.from_dict(space.family, fields)
+
+
+def costs_of(budget: Budget) -> list[str]:
+    """Those that results give."""
+    return list(dict.fromkeys(["params", "macs", *budget.limits]))
+
+
 def listed_choices(space: SearchSpace) -> dict[str, list[Any]]:
-    return {name: list(choices) for name, choices in space.choices.items()}
+    fields = space.to_dict()
+    return {name: fields[name] for name in space.dimensions}
 
 
 def named(space: SearchSpace, direction: Direction | None) -> dict[str, int] | None:
-    return None if direction is None else dict(zip(space.dimensions, direction, strict=True))
+    return None if direction is None else dict(zip(space.axes, direction, strict=True))
 
 
 def listed_reasons(space: SearchSpace, reasons: Mapping[Direction, str]) -> list[dict[str, Any]]:

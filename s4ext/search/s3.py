@@ -1,15 +1,16 @@
-"""S3, the baseline: each dimension follows its own E-T error, wherever that takes the budget."""
+"""S3, the baseline: each axis follows its own E-T error, wherever that takes the budget."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 
-from s4ext.search import scoring
 from s4ext.search.direction import Move
 from s4ext.search.gradient import Gradient
-from s4ext.search.scoring import Score
+from s4ext.search.records import with_axes
+from s4ext.search.scoring import Meter, Score
 from s4ext.search.uncertainty import Floats
 from s4ext.space import Budget, SearchSpace, Subnet, Subnets
 from s4ext.space.encoding import Genes
@@ -23,14 +24,14 @@ _BOOTSTRAP_DRAWS = 200
 
 
 def s3_gradient(
-    space: SearchSpace, budget: Budget, score: Score, samples: int, seed: int
+    space: SearchSpace, budget: Budget, score: Score | Meter, samples: int, seed: int
 ) -> Gradient:
-    """The E-T score gained per step along each dimension, by least squares over its choices."""
+    """The E-T score gained per step along each axis, by least squares over its choices."""
     rng = np.random.default_rng(seed)
     drawn = space._encoding.random(samples, rng)
-    groups = [_by_choice(space, budget, k, drawn, rng) for k in range(len(space.dimensions))]
+    groups = [_by_choice(space, budget, k, drawn, rng) for k in range(len(space.axes))]
     distinct = list(dict.fromkeys(s for own in groups for group in own.values() for s in group))
-    scores = scoring.scores(score, distinct) if distinct else ()
+    scores = Meter.of(score).scores(distinct) if distinct else ()
     known = dict(zip(distinct, scores, strict=True))
     tables = [np.array([[known[s] for s in group] for group in own.values()]) for own in groups]
 
@@ -42,15 +43,12 @@ def s3_gradient(
 
     resampled = (rng.integers(samples, size=samples) for _ in range(_BOOTSTRAP_DRAWS))
     bootstrap = np.array(list(map(slopes, resampled)))
-    return Gradient(
-        dict(zip(space.dimensions, slopes(np.arange(samples)), strict=True)),
-        dict(zip(space.dimensions, bootstrap.std(axis=0).tolist(), strict=True)),
-        bootstrap,
-    )
+    gain = np.array(slopes(np.arange(samples)))
+    return Gradient.of(space, gain, bootstrap.std(axis=0), bootstrap)
 
 
-def s3_move(gradient: Gradient, threshold: float, possible: Collection[Direction]) -> Move:
-    gain = np.array(list(gradient.gain.values()))
+def s3_move(gradient: Gradient, threshold: float, possible: Callable[[Direction], bool]) -> Move:
+    gain, possible = np.array(list(gradient.gain.values())), cache(possible)
     direction, wanted = _possible_part(gain, threshold, possible), _signs(gain, threshold)
     agree = [_possible_part(draw, threshold, possible) == direction for draw in gradient._bootstrap]
     stop = None if direction else "no_legal_neighbor" if any(wanted) else "below_threshold"
@@ -60,15 +58,14 @@ def s3_move(gradient: Gradient, threshold: float, possible: Collection[Direction
 def _by_choice(
     space: SearchSpace, budget: Budget, k: int, drawn: Genes, rng: np.random.Generator
 ) -> dict[Number, list[Subnet]]:
-    """Random subnets with dimension `k` fixed at each choice, within the budget if it leaves two.
+    """Random subnets with axis `k` fixed at each choice, within the budget if it leaves two.
 
     The choices share their other decisions where those fit, so that these add no noise to a slope.
     """
-    name, encoding = space.dimensions[k], space._encoding
-    choices = space.choices[name]
+    (axis, choices), encoding = list(space.axes.items())[k], space._encoding
     if len(choices) == 1:
         return {}
-    parts = {v: SearchSpace.from_dict(space.family, space.to_dict() | {name: v}) for v in choices}
+    parts = {v: with_axes(space, {axis: [v]}) for v in choices}
     compared = [v for v in choices if parts[v].share_within(budget)]
     if len(compared) < 2:
         budget, compared = Budget(), list(choices)
@@ -101,13 +98,13 @@ def _signs(gain: Floats, threshold: float) -> Direction:
 
 
 def _possible_part(
-    gain: Floats, threshold: float, possible: Collection[Direction]
+    gain: Floats, threshold: float, possible: Callable[[Direction], bool]
 ) -> Direction | None:
     """The steps that pass the threshold, taken steepest first while the move stays possible."""
     wanted, direction = _signs(gain, threshold), (0,) * len(gain)
-    if wanted in possible:
+    if any(wanted) and possible(wanted):
         return wanted
     for k in np.argsort(-np.abs(gain), kind="stable"):
-        if (further := (*direction[:k], wanted[k], *direction[k + 1 :])) in possible:
+        if wanted[k] and possible(further := (*direction[:k], wanted[k], *direction[k + 1 :])):
             direction = further
     return direction if any(direction) else None

@@ -1,0 +1,135 @@
+"""S4 around one good subnet: cheap enough for spaces with an axis for each block.
+
+Each step scores the subnet with one axis at a time at its next choice down and up. Those variants
+share their first blocks, so one call runs about half of each. The differences nearly add up, so the
+best set of changes within the budget is a knapsack. It is kept only if it does score higher.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from contextlib import suppress
+from statistics import NormalDist
+from typing import Any
+
+import numpy as np
+
+from s4ext.errors import S4Error
+from s4ext.search.direction import Move, RuleOut
+from s4ext.search.gradient import Gradient
+from s4ext.search.scoring import Meter
+from s4ext.search.uncertainty import Floats
+from s4ext.space import Budget, SearchSpace, Subnet
+
+# One proposal for each: a change counts for its gain less so many margins.
+_CAUTIONS = (0, 0.5, 1.5)
+# A margin is the standard error and this share of the gain, for what does not add up.
+_INTERACTION = 0.1
+
+Changes = dict[str, dict[Any, tuple[float, float]]]
+"""For each axis, the gain and its standard error at the subnet's choice and those beside it."""
+
+
+class Climb:
+    """A subnet that moves by at most one choice on each axis, and the space that follows it."""
+
+    def __init__(
+        self, space: SearchSpace, budget: Budget, start: Subnet, rule_out: RuleOut | None
+    ) -> None:
+        for (axis, choices), genes in zip(space.axes.items(), space._encoding.columns, strict=True):
+            if len(genes) > 1 and len(choices) > 1:
+                raise S4Error(
+                    f"to move from a start subnet, give {axis} a list of choices for each block"
+                )
+        self.space, self.subnet = space, start
+        self._budget, self._rule_out = budget, rule_out
+        # By axis and pair of choices: what the higher one gained on each image, in any iteration.
+        self._gains: dict[tuple[str, Any, Any], dict[int, float]] = defaultdict(dict)
+
+    def step(self, meter: Meter, sliced: Meter) -> tuple[Gradient, Move]:
+        """Measures the changes on the images of `sliced`, and judges the proposals on all."""
+        space, here = self.space, self._values(self.subnet)
+        changes = self._measure(here, sliced)
+        gradient = self._gradient(changes)
+        best = {axis: max(own, key=lambda value: own[value][0]) for axis, own in changes.items()}
+        preferred = _signs(here, best)
+        proposals = [self._proposal(changes, caution) for caution in _CAUTIONS]
+        subnets = list(dict.fromkeys([self.subnet, *proposals]))
+        if len(subnets) == 1:
+            return gradient, Move(None, "no_ascent", None, 1.0, preferred, ())
+        values = meter.image_scores(subnets, meter.images) * meter.weights
+        gains = [_mean_and_error(own - values[0]) for own in values[1:]]
+        (gain, error), subnet = max(zip(gains, subnets[1:], strict=True), key=lambda x: x[0][0])
+        confidence = NormalDist().cdf(abs(gain) / error) if error else 1.0
+        if gain <= 0:
+            return gradient, Move(None, "no_gain", None, confidence, preferred, ())
+        there = self._values(subnet)
+        self.space, self.subnet = self._following(space, there), subnet
+        return gradient, Move(_signs(here, there), None, None, confidence, preferred, ())
+
+    def _values(self, subnet: Subnet) -> dict[str, Any]:
+        encoding, axes = self.space._encoding, self.space.axes.items()
+        row = encoding.encode(subnet)
+        columns = zip(axes, encoding.columns, strict=True)
+        return {axis: choices[row[genes.start]] for (axis, choices), genes in columns}
+
+    def _measure(self, here: dict[str, Any], meter: Meter) -> Changes:
+        beside = [
+            (axis, value)
+            for axis, choices in self.space.axes.items()
+            for place, value in enumerate(choices)
+            if abs(place - choices.index(here[axis])) == 1
+        ]
+        variants = [self.space.with_choice(self.subnet, axis, value) for axis, value in beside]
+        values = meter.image_scores([self.subnet, *variants], meter.images)
+        values = values * meter.weights[meter.images]
+        changes = {axis: {value: (0.0, 0.0)} for axis, value in here.items()}
+        for (axis, value), own in zip(beside, values[1:], strict=True):
+            sign = 1 if value > here[axis] else -1
+            known = self._gains[axis, min(value, here[axis]), max(value, here[axis])]
+            known.update(zip(meter.images.tolist(), sign * (own - values[0]), strict=True))
+            changes[axis][value] = _mean_and_error(sign * np.array(list(known.values())))
+        return changes
+
+    def _gradient(self, changes: Changes) -> Gradient:
+        gains, errors = np.zeros((2, len(changes)))
+        for k, (axis, own) in enumerate(changes.items()):
+            if steps := (max(own) - min(own)) / (self.space.steps[axis] or 1):
+                (low, low_error), (high, high_error) = own[min(own)], own[max(own)]
+                gains[k], errors[k] = (
+                    (high - low) / steps,
+                    math.hypot(low_error, high_error) / steps,
+                )
+        return Gradient.of(self.space, gains, errors, gains[None])
+
+    def _proposal(self, changes: Changes, caution: float) -> Subnet:
+        def loss(dimension: str, block: int | None, value: Any) -> float:
+            own = changes.get(f"{dimension}.{block}") or changes[dimension]
+            if value not in own:
+                return math.inf
+            gain, error = own[value]
+            return caution * (error + _INTERACTION * abs(gain)) - gain
+
+        return self.space.cheapest(loss, self._budget)[0]
+
+    def _following(self, space: SearchSpace, values: dict[str, Any]) -> SearchSpace:
+        """Each axis shifts to have its value nearer the middle, unless it is at a limit."""
+        for axis, value in values.items():
+            choices, step = space.axes[axis], space.steps[axis]
+            offset = value - (choices[0] + choices[-1]) / 2
+            if abs(offset) > step / 2:
+                with suppress(S4Error):
+                    moved = space.shifted({axis: 1 if offset > 0 else -1})
+                    if value in moved.axes[axis] and not (self._rule_out and self._rule_out(moved)):
+                        space = moved
+        return space
+
+
+def _signs(here: dict[str, Any], there: dict[str, Any]) -> tuple[int, ...] | None:
+    signs = tuple(int(np.sign(there[axis] - value)) for axis, value in here.items())
+    return signs if any(signs) else None
+
+
+def _mean_and_error(values: Floats) -> tuple[float, float]:
+    return float(values.mean()), float(values.std() / math.sqrt(max(len(values) - 1, 1)))

@@ -1,0 +1,105 @@
+"""What the evolutionary search found."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from s4ext.search.pareto import pareto_front
+from s4ext.space import Subnet, Subnets
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A subnet with its full score."""
+
+    subnet: Subnet
+    score: float
+    params: int
+    macs: int
+    generation: int
+    other_costs: dict[str, int] = field(default_factory=dict, hash=False)
+    """Those that the budget limits, by name."""
+
+    @property
+    def rank(self) -> tuple[float, int, int]:
+        """Lower is better."""
+        return -self.score, self.params, self.macs
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = {**vars(self), "subnet": self.subnet.to_dict(), **self.other_costs}
+        del fields["other_costs"]
+        return fields
+
+
+@dataclass(frozen=True)
+class Generation:
+    """One round of the search."""
+
+    index: int
+    best: Candidate
+    """The best so far."""
+    scored: tuple[Candidate, ...] = field(repr=False)
+    dropped: Subnets = field(repr=False)
+    """Those with no score: racing stopped them early, or `tell` was given None."""
+    subnet_images: int | None
+    """The work done: images run, summed over subnets. None for a plain function."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "index": self.index,
+            "best_score": self.best.score,
+            "scored": len(self.scored),
+            "dropped": len(self.dropped),
+            "subnet_images": self.subnet_images,
+        }
+
+
+@dataclass(frozen=True, repr=False)
+class SearchResult:
+    """What `evolve` or an `Evolution` found. Every score in it is a full one."""
+
+    generations: tuple[Generation, ...]
+    exhaustive: bool
+    """Whether the space was small enough to score every subnet that fits."""
+
+    @property
+    def winner(self) -> Candidate:
+        """The highest score. A tie goes to fewer parameters."""
+        return self.generations[-1].best
+
+    @property
+    def best(self) -> Subnet:
+        return self.winner.subnet
+
+    @property
+    def score(self) -> float:
+        return self.winner.score
+
+    @property
+    def subnet_images(self) -> int:
+        """The work of all generations. A plain function's counts as 0."""
+        return sum(generation.subnet_images or 0 for generation in self.generations)
+
+    @property
+    def history(self) -> tuple[Candidate, ...]:
+        """All candidates that were scored in full, in order."""
+        return tuple(candidate for each in self.generations for candidate in each.scored)
+
+    @property
+    def pareto(self) -> tuple[Candidate, ...]:
+        """Those of `history` that outscore all with no more parameters, smallest first."""
+        by_size = sorted(self.history, key=lambda c: (c.params, c.rank))
+        return tuple(pareto_front(by_size, lambda candidate: candidate.score))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "best": self.winner.to_dict(),
+            "exhaustive": self.exhaustive,
+            "generations": [generation.to_dict() for generation in self.generations],
+            "pareto": [candidate.to_dict() for candidate in self.pareto],
+            "history": [candidate.to_dict() for candidate in self.history],
+        }
+
+    def __repr__(self) -> str:
+        return f"SearchResult(best={self.best}, score={self.score}, params={self.winner.params:_})"
