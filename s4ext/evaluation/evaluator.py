@@ -44,14 +44,26 @@ class Evaluator:
 
     Args:
         supernet: a `Supernet`, or a `Model` to score as its own subnet.
-        dtype: the type to compute in. The default is the device's fastest.
+        dtype: the type to compute in, by default the device's fastest. Our kernels take bfloat16
+            and float32 on a CPU, and bfloat16 and float16 on a GPU.
         backend: "native" (our kernels), "triton" or "torch", each of which runs or raises; or
             "auto", which checks and times them all on first use, and keeps the fastest for each
             shape. The default is "native" on a CPU, and "auto" on a GPU.
-        memory_limit: bytes of working memory on the device, results aside.
-        batch_size: the most images to run at once. The default suits the device.
-        choices: an earlier evaluator's `choices`, for "auto" to repeat whatever the timing.
+        memory_limit: bytes for prepared weights, activations and images kept on a GPU. Results
+            are extra, as is the child process in which "auto" checks the kernels. The default,
+            beside the weights, is 4 GiB on a CPU (a quarter of a smaller machine or container),
+            and half of a GPU's free memory.
+        batch_size: the most images to run at once. The default is a `DataLoader`'s own, or what
+            suits the device.
+        choices: an earlier evaluator's `choices`. "auto" repeats each that passes its check here,
+            whatever the timing.
         share: False runs each subnet alone and in full, for comparison.
+
+    Raises:
+        BackendError: the back end cannot run in that type on this device.
+
+    Example:
+        >>> Evaluator(supernet).accuracy(supernet.space.sample(100), data.val)
     """
 
     def __init__(

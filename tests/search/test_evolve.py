@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from s4ext.errors import BudgetError, S4Error
-from s4ext.search import evolve
+from s4ext.search import Evolution, evolve
 from s4ext.space import Budget, Subnet
 from tests.search.scorers import Recorder, linear
 from tests.space.layouts import distribution, fits, plain_space, size, staged_space
@@ -129,6 +129,55 @@ def test_a_seed_repeats_and_the_result_can_be_stored():
     assert Subnet.from_dict(stored["best"]["subnet"]) == result.best
 
 
+def test_ask_and_tell_in_any_order_and_across_a_pickle_equals_evolve():
+    score, search = linear(num_heads=1, depth=0.3), Evolution(plain_space(), LOOSE, 3, 5, seed=4)
+    reported = []
+    while waiting := search.ask():
+        assert search.ask() == waiting
+        reported.append(search.tell(waiting[-1], score([waiting[-1]])[0]))
+        search = pickle.loads(pickle.dumps(search))
+    assert search.result == evolve(plain_space(), LOOSE, score, 3, 5, seed=4)
+    assert reported == [x for each in search.result.generations for x in (*[None] * 4, each)]
+
+
+def test_failed_subnets_are_dropped_even_if_a_whole_generation_fails():
+    search = Evolution(plain_space(), LOOSE, 2, 3)
+    assert search.tell(search.ask(), [None] * 3) is None
+    with pytest.raises(S4Error, match="no result until"):
+        _ = search.result
+    subnets = search.ask()
+    generation = search.tell(subnets, [-1, None, -2], subnet_images=7)
+    assert (search.result.best, list(generation.dropped)) == (subnets[0], [subnets[1]])
+    assert search.result.subnet_images == 7 and not search.ask()
+
+
+def test_a_wrong_tell_is_named_and_records_nothing():
+    search = Evolution(plain_space(), LOOSE, 1, 3)
+    a, b, c = search.ask()
+    search.tell(a, 1)
+    for subnets, scores, message in [
+        ([b, c], [1], "1 scores for 2 subnets"),
+        ([b, c], [1, float("nan")], "is nan"),
+        ([b, c], [1, "good"], "must return numbers"),
+        ([b, a], [1, 1], "told its score already"),
+        ([b, b], [1, 1], "told its score already"),
+        ([b, plain_space().largest], [1, 1], "not among the subnets"),
+        ([b, "c"], [1, 1], "not among the subnets"),
+    ]:
+        with pytest.raises(S4Error, match=message):
+            search.tell(subnets, scores)
+        assert list(search.ask()) == [b, c]
+
+
+@pytest.mark.parametrize("method", ["evolution", "random", "trades"])
+def test_start_subnets_are_scored_first_and_once(method):
+    space = plain_space()
+    start, score = [space.center, space.smallest], closeness_to(space.center)
+    result = evolve(space, LOOSE, score, 2, 6, method=method, start=[*start, space.center])
+    subnets = [candidate.subnet for candidate in result.history]
+    assert subnets[:2] == start and len(set(subnets)) == 12 and result.best == space.center
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -136,6 +185,8 @@ def test_a_seed_repeats_and_the_result_can_be_stored():
         ({"population": 2.5}, "population .* not 2.5"),
         ({"parents": 0}, "parents .* not 0"),
         ({"method": "grid"}, "not 'grid'"),
+        ({"start": Subnet(33, 3, 2, 2)}, "start must be a subnet of the space"),
+        ({"start": plain_space().largest, "budget": Budget(20_000)}, "start subnet does not fit"),
         ({"racing": "no"}, "not 'no'"),
         ({"accept": 5}, "accept must be a function"),
         ({"score": lambda subnets: [float("inf")] * len(subnets)}, "is inf"),

@@ -41,6 +41,10 @@ def test_a_binding_budget_trades_one_dimension_for_another():
     first = run(space, budget, linear(embed_dim=0.1, depth=0.01)).iterations[0]
     assert (first.preferred, first.direction) == ((1, 0, 0, 0), (1, -1, 0, 0))
     assert first.blocked == ((0, 1, 0, 0), (1, 0, 0, 0), (1, 1, 0, 0))
+    assert first.to_dict()["reason"] == (
+        "Moved embed_dim up and depth down, because the score gains most from raising embed_dim; "
+        "the budget does not allow embed_dim up."
+    )
 
 
 @pytest.mark.parametrize("space", [plain_space(), staged_space()])
@@ -82,6 +86,7 @@ def test_stops_when_every_legal_move_loses():
     space = only_depth([3, 4, 5])
     result = run(space, exactly_the_center(space), linear(depth=1))
     assert (result.stop_reason, result.iterations[0].cosine) == ("no_ascent", -1)
+    assert result.iterations[0].reason.startswith("Stopped, because no allowed move")
 
 
 def test_stops_when_the_best_legal_move_gains_nothing():
@@ -140,6 +145,7 @@ def test_surveys_share_one_slice_and_change_nothing_else():
     without = rerun(survey=0)[0].iterations
     assert [it.gradient for it in without] == [it.gradient for it in result.iterations]
     assert without[0].survey is None
+    assert result.subnet_images == scorer.work
 
 
 def test_the_result_can_be_stored():

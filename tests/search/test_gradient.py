@@ -115,7 +115,7 @@ def test_a_wrong_score_is_refused_by_name(score, message):
         accuracy_gradient(plain_space(), score)
 
 
-def test_marks_of_the_wrong_shape_are_refused():
+def test_answers_of_the_wrong_shape_are_refused():
     class Transposed(Thresholds):
         def correct(self, subnets, indices):
             return super().correct(subnets, indices).T

@@ -126,6 +126,7 @@ def test_moves_that_are_ruled_out_are_recorded_and_not_taken(method):
     assert (second.preferred, second.direction) == ((1, 1, 0, 0), (1, 0, 0, 0))
     assert second.ruled_out == {(width, 1, 0, 0): "too deep" for width in (-1, 0, 1)}
     assert second.to_dict()["ruled_out"][0]["direction"]["depth"] == 1
+    assert second.reason.endswith("; embed_dim up and depth up is ruled out: too deep.")
 
 
 @pytest.mark.parametrize("method", ["s4", "s3"])

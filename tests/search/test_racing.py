@@ -3,6 +3,7 @@ import pytest
 
 from s4ext.search import evolve
 from s4ext.search.racing import Race
+from s4ext.search.scoring import Meter
 from s4ext.space import Budget
 from tests.search.scorers import SharedWeights, Thresholds
 from tests.space.layouts import plain_space, size
@@ -58,30 +59,32 @@ def race_after_a_level_field(accuracies):
     """Ten places are held at an accuracy near 0.6 when these candidates arrive."""
     subnets = SPACE.all_subnets(BUDGET)[: 10 + len(accuracies)]
     truth = dict(zip(subnets, [0.6] * 10 + accuracies, strict=True))
-    race = Race(Thresholds(truth.get, 4096, seed=0), 10, np.random.default_rng(0))
+    scorer = Thresholds(truth.get, 4096, seed=0)
+    race = Race(Meter(scorer), 10, np.random.default_rng(0))
     race.run(subnets[:10], one_size(subnets[:10]))
-    return race.run(subnets[10:], one_size(accuracies))
+    scores, seen = race.run(subnets[10:], one_size(accuracies)), scorer.images_by_subnet()
+    return scores, [len(seen[subnet]) for subnet in subnets[10:]]
 
 
 def test_those_clearly_behind_stop_after_the_first_slice():
-    outcome = race_after_a_level_field([0.2] * 20)
-    assert np.isnan(outcome.scores).all() and set(outcome.images) == {256}
+    scores, images = race_after_a_level_field([0.2] * 20)
+    assert np.isnan(scores).all() and set(images) == {256}
 
 
 def test_those_clearly_ahead_all_finish():
-    outcome = race_after_a_level_field([0.2] * 12 + [0.9] * 8)
-    assert outcome.images.tolist() == [256] * 12 + [4096] * 8
-    assert outcome.scores[12:] == pytest.approx([0.9] * 8, abs=0.02)
+    scores, images = race_after_a_level_field([0.2] * 12 + [0.9] * 8)
+    assert images == [256] * 12 + [4096] * 8
+    assert scores[12:] == pytest.approx([0.9] * 8, abs=0.02)
 
 
 def test_a_crowd_of_equals_loses_none_of_its_best():
     """No quota cuts the field: only evidence does."""
     subnets = SPACE.all_subnets(BUDGET)[:60]
     scorer = Thresholds(lambda subnet: 0.6, 4096, seed=0)
-    outcome = Race(scorer, 10, np.random.default_rng(0)).run(subnets, one_size(subnets))
+    scores = Race(Meter(scorer), 10, np.random.default_rng(0)).run(subnets, one_size(subnets))
     best = np.argsort(-scorer(subnets))[:5]
-    assert outcome.scores[best].tolist() == scorer(subnets[best]).tolist()
-    assert np.isnan(outcome.scores).any()
+    assert scores[best].tolist() == scorer(subnets[best]).tolist()
+    assert np.isnan(scores).any()
 
 
 @pytest.mark.parametrize(("parents", "population"), [(1, 1), (1, 8), (2, 8), (30, 40)])

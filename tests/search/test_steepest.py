@@ -25,7 +25,7 @@ def first_move(budget, gains, move):
     return run(WIDE, budget, linear(**slopes), iterations=1, move=move).iterations[0]
 
 
-def test_it_buys_the_dear_step_that_the_cosine_passes_over():
+def test_it_buys_the_costly_step_that_the_cosine_passes_over():
     budget, gains = s4ext.Budget("25k"), (0.2, 0.9, 0.5, 0.4)
     assert first_move(budget, gains, "cosine").direction == (-1, 0, 1, 1)
     steepest = first_move(budget, gains, "steepest")
