@@ -44,8 +44,7 @@ class Breeder:
         return None if len(genes) > limit else self._take(genes, limit)
 
     def given(self, subnets: Sequence[Subnet]) -> Genes:
-        rows = (np.array(self._encoding.encode(subnet), np.uint8) for subnet in subnets)
-        return self._take(rows, len(subnets))
+        return self._take(map(self._encoding.encode, subnets), len(subnets))
 
     def samples(self, wanted: int) -> Genes:
         draws = (

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from s4ext.search.gradient import Gradient
 from s4ext.search.uncertainty import Floats
 from s4ext.space import Budget, SearchSpace, count
-from s4ext.space.search_space import Direction
+from s4ext.space.search_space import MAX_LISTED_AXES, Direction
 
 MOVES = ("cosine", "steepest")
 
@@ -20,8 +20,8 @@ _PRECEDENCE = 3
 # Cosines this close differ only by rounding.
 _TIE = 1e-9
 _NO_ASCENT = -1
-# With more axes that can move, the neighbours are too many to list, and each draw takes a knapsack.
-_MOST_LISTED_AXES, _DRAWS_IF_UNLISTED = 8, 20
+# Where the neighbours are too many to list, each bootstrap draw takes a knapsack.
+_DRAWS_IF_UNLISTED = 20
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ RuleOut = Callable[[SearchSpace], str | None]
 
 
 def lists_neighbors(space: SearchSpace) -> bool:
-    return sum(map(bool, space.steps.values())) <= _MOST_LISTED_AXES
+    return sum(map(bool, space.steps.values())) <= MAX_LISTED_AXES
 
 
 def ruled_out_moves(space: SearchSpace, rule_out: RuleOut | None) -> dict[Direction, str]:

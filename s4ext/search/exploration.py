@@ -76,9 +76,9 @@ class Iteration:
     """The score gained per step along each axis: under S3, the E-T score."""
     standard_error: dict[str, float]
     direction: Direction | None
-    """None where the exploration stopped."""
+    """None where the exploration stopped. All 0 where a start subnet stayed for more images."""
     stop_reason: str | None
-    """None if it moved. Else "no_legal_neighbor", "zero_gradient", "no_ascent", "revisit",
+    """None if it went on. Else "no_legal_neighbor", "zero_gradient", "no_ascent", "revisit",
     "no_gain" or "below_threshold"."""
     reason: str = field(compare=False)
     """A sentence on why it moved as it did, or stopped."""
@@ -128,7 +128,7 @@ class Exploration:
     """The space to search: `reached`, unless backtracking left that."""
     iterations: tuple[Iteration, ...]
     stop_reason: str
-    """That of the last iteration, or "iterations" if all of them moved, or "fixed"."""
+    """That of the last iteration, or "iterations" if none of them stopped, or "fixed"."""
     method: str
     reached: SearchSpace = field(repr=False)
     """Where the moves ended. `fit` has not seen it if the last iteration moved."""

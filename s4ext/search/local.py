@@ -26,6 +26,8 @@ from s4ext.space import Budget, SearchSpace, Subnet
 _CAUTIONS = (0, 0.5, 1.5)
 # A margin is the standard error and this share of the gain, for what does not add up.
 _INTERACTION = 0.1
+# The proposals were chosen on some of the images that judge them, which flatters them.
+_ERRORS_TO_MOVE = 1
 
 Changes = dict[str, dict[Any, tuple[float, float]]]
 """For each axis, the gain and its standard error at the subnet's choice and those beside it."""
@@ -37,15 +39,16 @@ class Climb:
     def __init__(
         self, space: SearchSpace, budget: Budget, start: Subnet, rule_out: RuleOut | None
     ) -> None:
-        for (axis, choices), genes in zip(space.axes.items(), space._encoding.columns, strict=True):
-            if len(genes) > 1 and len(choices) > 1:
+        for gene in space._encoding.genes:
+            if gene.places and gene.axis == gene.dimension and len(gene.choices) > 1:
                 raise S4Error(
-                    f"to move from a start subnet, give {axis} a list of choices for each block"
+                    f"to use a start subnet, give {gene.axis} a list of choices for each block"
                 )
         self.space, self.subnet = space, start
         self._budget, self._rule_out = budget, rule_out
         # By axis and pair of choices: what the higher one gained on each image, in any iteration.
         self._gains: dict[tuple[str, Any, Any], dict[int, float]] = defaultdict(dict)
+        self._seen: set[int] = set()
 
     def step(self, meter: Meter, sliced: Meter) -> tuple[Gradient, Move]:
         """Measures the changes on the images of `sliced`, and judges the proposals on all."""
@@ -56,23 +59,29 @@ class Climb:
         preferred = _signs(here, best)
         proposals = [self._proposal(changes, caution) for caution in _CAUTIONS]
         subnets = list(dict.fromkeys([self.subnet, *proposals]))
+        self._seen.update(sliced.images.tolist())
+        # While images remain that no step has measured, staying may yet lead to a move.
+        stay = (0,) * len(here) if len(self._seen) < len(meter.images) else None
         if len(subnets) == 1:
-            return gradient, Move(None, "no_ascent", None, 1.0, preferred, ())
+            return gradient, Move(stay, None if stay else "no_ascent", None, 1.0, preferred, ())
         values = meter.image_scores(subnets, meter.images) * meter.weights
         gains = [_mean_and_error(own - values[0]) for own in values[1:]]
         (gain, error), subnet = max(zip(gains, subnets[1:], strict=True), key=lambda x: x[0][0])
-        confidence = NormalDist().cdf(abs(gain) / error) if error else 1.0
-        if gain <= 0:
-            return gradient, Move(None, "no_gain", None, confidence, preferred, ())
+        confidence = NormalDist().cdf(abs(gain / error - _ERRORS_TO_MOVE)) if error else 1.0
+        if gain <= _ERRORS_TO_MOVE * error:
+            return gradient, Move(
+                stay, None if stay else "no_gain", None, confidence, preferred, ()
+            )
         there = self._values(subnet)
         self.space, self.subnet = self._following(space, there), subnet
         return gradient, Move(_signs(here, there), None, None, confidence, preferred, ())
 
     def _values(self, subnet: Subnet) -> dict[str, Any]:
-        encoding, axes = self.space._encoding, self.space.axes.items()
+        """By axis. A block that the subnet lacks is at its center, as in `with_choice`."""
+        encoding = self.space._encoding
         row = encoding.encode(subnet)
-        columns = zip(axes, encoding.columns, strict=True)
-        return {axis: choices[row[genes.start]] for (axis, choices), genes in columns}
+        row = np.where(encoding.used(row[None])[0], row, (np.array(encoding.radices) - 1) // 2)
+        return {axis: own[row[encoding.axes[axis].start]] for axis, own in self.space.axes.items()}
 
     def _measure(self, here: dict[str, Any], meter: Meter) -> Changes:
         beside = [

@@ -27,6 +27,8 @@ _MIN_IMAGES = 64
 _MIN_IMAGES_OF_DIVERGENCE = 16
 _PANEL_SIZE = 24
 _ERRORS_FROM_A_PLACE = 2
+# Subnets that a divergence cannot tell apart are about as good, so trying more of them pays better.
+_SMOOTH_ERRORS_FROM_A_PLACE = 0.5
 # Losing one parent of many costs little, but a gap in the front is a wrong result.
 _ERRORS_FROM_THE_FRONT = 3
 
@@ -44,6 +46,8 @@ class Race:
         self._meter, self._places, images = meter, places, len(meter.images)
         self._weights, self._shuffled = meter.weights, rng.permutation(images)
         self._is_smooth = meter.metric == "divergence"
+        # To a divergence, poor finishers would only add noise.
+        self._panel_size = places if self._is_smooth else max(_PANEL_SIZE, places)
         least = _MIN_IMAGES_OF_DIVERGENCE if self._is_smooth else _MIN_IMAGES
         shorter = (images >> halvings for halvings in range(_MAX_HALVINGS, 0, -1))
         self._stops = [*(stop for stop in shorter if stop >= least), images]
@@ -91,12 +95,14 @@ class Race:
         self._sizes.append(sizes)
         panel = np.concatenate([self._panel, values])
         ranking = np.argsort(-weighted_sums(panel, self._weights), kind="stable")
-        self._panel = panel[ranking[: max(_PANEL_SIZE, self._places)]]
+        self._panel = panel[ranking[: self._panel_size]]
         return self._totals[-1]
 
     def _may_place(self, totals: Floats, errors: Floats) -> NDArray[np.bool_]:
         """Whether each candidate's best case reaches the last place, given its rivals' worst."""
-        margins = _ERRORS_FROM_A_PLACE * errors
+        margins = (
+            _SMOOTH_ERRORS_FROM_A_PLACE if self._is_smooth else _ERRORS_FROM_A_PLACE
+        ) * errors
         assured = np.concatenate([*self._totals, totals - margins])
         return totals + margins >= np.partition(assured, -self._places)[-self._places]
 
@@ -137,7 +143,7 @@ class _Forecast:
         totals = (self._average * self._weights).sum() + (differences * counts).sum(axis=1)
         # One more difference than was seen: agreeing so far does not prove agreeing everywhere.
         squares = np.square(differences)
-        unseen = squares.max(axis=1) if is_smooth else 1
+        unseen = squares.mean(axis=1) if is_smooth else 1
         return totals, np.sqrt((squares * noise).sum(axis=1) + unseen * noise.max())
 
 

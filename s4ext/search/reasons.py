@@ -12,7 +12,7 @@ _STOPS = {
     "no_legal_neighbor": "no neighbouring space is allowed",
     "zero_gradient": "the score does not change along any dimension",
     "no_ascent": "no allowed move should raise the score",
-    "no_gain": "the most promising moves were tried, and none raised the score",
+    "no_gain": "the most promising moves were tried, and none clearly raised the score",
     "revisit": "the best move leads back to an earlier space",
     "below_threshold": "no dimension's slope passes the threshold",
 }
@@ -31,6 +31,8 @@ def reason_for(
             obstacle = f"; the budget does not allow {wish}"
     if move.direction is None:
         return f"Stopped, because {_STOPS[str(move.stop_reason)]}{obstacle}."
+    if not any(move.direction):
+        return "Stayed, to measure on more images, because no trade has clearly gained yet."
     why = "that scored highest of the trades tried within the budget"
     if not is_tried:
         axis, _ = max(zip(gain, move.direction, strict=True), key=lambda x: gain[x[0]] * x[1])

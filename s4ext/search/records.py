@@ -1,22 +1,12 @@
-"""Spaces and directions by axis, and as results hold them in JSON."""
+"""Spaces and directions as results hold them in JSON."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from s4ext.space import Budget, SearchSpace
 from s4ext.space.search_space import Direction
-
-
-def with_axes(space: SearchSpace, choices: Mapping[str, Sequence[Any]]) -> SearchSpace:
-    """The space with other choices on these axes."""
-    fields = space.to_dict()
-    for axis, own in choices.items():
-        name, _, block = axis.partition(".")
-        holder, key = (fields[name], int(block)) if block else (fields, name)
-        holder[key] = list(own)
-    return SearchSpace.from_dict(space.family, fields)
 
 
 def costs_of(budget: Budget) -> list[str]:

@@ -9,7 +9,6 @@ import numpy as np
 
 from s4ext.search.direction import Move
 from s4ext.search.gradient import Gradient
-from s4ext.search.records import with_axes
 from s4ext.search.scoring import Meter, Score
 from s4ext.search.uncertainty import Floats
 from s4ext.space import Budget, SearchSpace, Subnet, Subnets
@@ -65,7 +64,7 @@ def _by_choice(
     (axis, choices), encoding = list(space.axes.items())[k], space._encoding
     if len(choices) == 1:
         return {}
-    parts = {v: with_axes(space, {axis: [v]}) for v in choices}
+    parts = {v: space.replaced({axis: [v]}) for v in choices}
     compared = [v for v in choices if parts[v].share_within(budget)]
     if len(compared) < 2:
         budget, compared = Budget(), list(choices)

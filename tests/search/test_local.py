@@ -57,6 +57,14 @@ def test_a_move_that_only_promises_is_not_taken():
     assert (found.stop_reason, found.subnet, found.space) == ("no_gain", space.center, space)
 
 
+def test_it_stays_until_every_image_has_been_measured(model):
+    space = model.around_guess()
+    budget = Budget(params=model.family.count_params(space.smallest))
+    found = explore(space, budget, lambda _: model, iterations=9, start=space.smallest, images=50)
+    assert [each.stop_reason for each in found.iterations] == [None, None, "no_ascent"]
+    assert found.iterations[0].reason.startswith("Stayed") and found.subnet == space.smallest
+
+
 def test_a_start_needs_a_list_for_each_block():
     with pytest.raises(S4Error, match="give num_heads a list of choices for each block"):
         explore(plain_space(), Budget(), pytest.fail, start=plain_space().center)
