@@ -239,7 +239,7 @@ def evolve(
             sizes = np.array([count(space.family, subnets, cost) for cost in fronts], np.int64)
             scores = race.run(subnets, sizes.reshape(-1, len(subnets)).T)
         else:
-            scores = meter.scores(subnets)
+            scores = meter(subnets)
         told = [None if np.isnan(value) else value for value in scores]
         generation = search.tell(subnets, told, subnet_images=meter.take_work())
         if generation and on_generation is not None:

@@ -44,10 +44,13 @@ class Gradient:
         gains, errors = (dict(zip(space.axes, own.tolist(), strict=True)) for own in (gain, error))
         return cls(gains, errors, bootstrap)
 
+    def to_dict(self) -> dict[str, Any]:
+        return {"gradient": dict(self.gain), "standard_error": dict(self.standard_error)}
+
 
 def accuracy_gradient(
     space: SearchSpace,
-    score: Score | Meter,
+    score: Score,
     samples: int = 100,
     seed: int = 0,
     estimator: str = "default",

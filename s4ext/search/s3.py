@@ -23,14 +23,14 @@ _BOOTSTRAP_DRAWS = 200
 
 
 def s3_gradient(
-    space: SearchSpace, budget: Budget, score: Score | Meter, samples: int, seed: int
+    space: SearchSpace, budget: Budget, score: Score, samples: int, seed: int
 ) -> Gradient:
     """The E-T score gained per step along each axis, by least squares over its choices."""
     rng = np.random.default_rng(seed)
     drawn = space._encoding.random(samples, rng)
     groups = [_by_choice(space, budget, k, drawn, rng) for k in range(len(space.axes))]
     distinct = list(dict.fromkeys(s for own in groups for group in own.values() for s in group))
-    scores = Meter.of(score).scores(distinct) if distinct else ()
+    scores = Meter.of(score)(distinct) if distinct else ()
     known = dict(zip(distinct, scores, strict=True))
     tables = [np.array([[known[s] for s in group] for group in own.values()]) for own in groups]
 

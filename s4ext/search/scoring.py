@@ -90,13 +90,13 @@ class Meter:
         if self.by_image:
             self._total = checked_integer("the scorer's num_images", score.num_images, 1)
         self.images: NDArray[np.int64] = np.arange(self._total)
-        """Those that `scores` runs on."""
+        """Those that a call runs on."""
         self.weights = score.image_weights if self.metric else np.ones(self._total)
         """What each of the scorer's images counts for. Their mean is 1."""
         self._work: list[int] = []
 
     @classmethod
-    def of(cls, score: Score | Meter) -> Meter:
+    def of(cls, score: Score) -> Meter:
         return score if isinstance(score, Meter) else cls(score)
 
     def limited_to(self, images: NDArray[np.int64]) -> Meter:
@@ -110,7 +110,7 @@ class Meter:
         work, self._work[:] = sum(self._work), []
         return work if self.by_image else None
 
-    def scores(self, subnets: Sequence[Subnet]) -> NDArray[np.float64]:
+    def __call__(self, subnets: Sequence[Subnet]) -> NDArray[np.float64]:
         if len(self.images) < self._total:
             weights = self.weights[self.images]
             return weighted_sums(self.image_scores(subnets, self.images), weights) / weights.sum()
@@ -120,7 +120,7 @@ class Meter:
     def image_scores(self, subnets: Sequence[Subnet], indices: NDArray[np.int64]) -> NDArray[Any]:
         """[subnets, indices]: bool for an accuracy, and else floats."""
         if not self.by_image:
-            return self.scores(subnets)[:, None]
+            return self(subnets)[:, None]
         self._work.append(len(subnets) * len(indices))
         if self.metric:
             return np.asarray(self._score.image_scores(subnets, indices))
