@@ -4,30 +4,28 @@ from __future__ import annotations
 
 import json
 import sys
-from dataclasses import replace
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from filelock import FileLock, Timeout
 
-from experiments.compare import tables, trials
-from experiments.compare.schedule import Schedule
+from experiments.compare import studies, tables
 from s4ext import S4Error
 from s4ext.cli import options
-from s4ext.cli.bars import Bars
 from s4ext.cli.output import complain, exit_status
 from s4ext.pipeline.files import write_whole
-from s4ext.pipeline.preparation import set_up
-from s4ext.search.scoring import check_option
 
 STUDIES = {
-    "methods": (trials.methods, tables.methods),
-    "move": (trials.move, tables.outcomes),
-    "warm-start": (trials.warm_start, tables.warm_start),
-    "front-loaded": (trials.front_loaded, tables.front_loaded),
-    "budget-rule": (trials.budget_rule, tables.outcomes),
-    "ranking": (trials.ranking, tables.ranking),
+    "methods": (studies.methods, tables.methods),
+    "move": (studies.move, tables.outcomes),
+    "warm-start": (studies.warm_start, tables.warm_start),
+    "front-loaded": (studies.front_loaded, tables.front_loaded),
+    "budget-rule": (studies.budget_rule, tables.outcomes),
+    "ranking": (studies.ranking, tables.ranking),
 }
+_HELP = " ".join(f"{name}: {measure.__doc__}" for name, (measure, _) in STUDIES.items())
 
 
 def main(
@@ -36,9 +34,8 @@ def main(
     out: Annotated[Path, typer.Option(metavar="DIR", help="Keeps all work.")] = Path(
         "runs/compare"
     ),
-    studies: Annotated[
-        list[str] | None,
-        typer.Option("--study", metavar="NAME", help=f"{', '.join(STUDIES)}. Repeatable."),
+    names: Annotated[
+        list[str] | None, typer.Option("--study", metavar="NAME", help=f"Repeatable. {_HELP}")
     ] = None,
     seeds: Annotated[int, typer.Option(min=1, help="How many, from the config's on.")] = 3,
     device: options.Device = None,
@@ -48,37 +45,48 @@ def main(
 
     The same command resumes. Run it once for each core or GPU, and the processes share the work.
     """
-    starts = {Path(config).stem: config for config in configs}
-    if len(starts) < len(configs):
+    names, out = names or ["methods"], out.expanduser()
+    if unknown := set(names) - STUDIES.keys():
+        raise S4Error(f"--study is one of {', '.join(STUDIES)}, not {min(unknown)}")
+    if len({Path(config).stem for config in configs}) < len(configs):
         raise S4Error("a config's name labels its rows, and two have the same one: rename one")
-    setups = {}
-    for name, config in starts.items():
-        loaded = options.load_config(config, overrides, data=data, device=device)
-        if loaded.search.metric != "accuracy":
+    starts = []
+    for source in configs:
+        first = options.load_config(source, overrides, data=data, device=device)
+        if first.search.metric != "accuracy":
             raise S4Error("the comparison is of accuracies: leave search.metric out")
-        first = trials.with_fixed_epochs(set_up(loaded))
-        setups[name] = [
-            replace(first, config=first.config.model_copy(update={"seed": seed}))
-            for seed in range(first.config.seed, first.config.seed + seeds)
-        ]
-    planned = {}
-    for study in studies or ["methods"]:
-        check_option("--study", study, list(STUDIES))
-        plan, _ = STUDIES[study]
-        planned[study] = [(name, trial) for name, own in setups.items() for trial in plan(own)]
-
-    out = out.expanduser()
-    with Bars() as progress:
-        schedule = Schedule(out, progress, seeds)
-        for study, own_trials in planned.items():
-            schedule.help_with(study, own_trials)
-        results = {study: schedule.results(own_trials) for study, own_trials in planned.items()}
-    for study, found in results.items():
-        _, tabulate = STUDIES[study]
-        text = "\n".join(filter(None, tabulate(found)))
-        write_whole(out / f"{study}.json", json.dumps(found) + "\n")
-        write_whole(out / f"{study}.md", text)
+        for seed in range(first.seed, first.seed + seeds):
+            flags = {"data": data, "device": device, "seed": seed}
+            settings = options.load_settings(source, overrides, flags, {})
+            config = first.model_copy(update={"seed": seed})
+            folder = out / Path(source).stem / f"seed-{seed}"
+            starts.append(studies.Start(settings, config, folder, seed == first.seed))
+    for name in names:
+        for start in starts:
+            with suppress(Timeout):
+                measured(name, start, wait=False)
+    for name in names:
+        results: tables.Results = {}
+        for start in starts:
+            for arm, records in measured(name, start).items():
+                results.setdefault(start.folder.parent.name, {}).setdefault(arm, []).extend(records)
+        text = "\n".join(filter(None, STUDIES[name][1](results)))
+        write_whole(out / f"{name}.json", json.dumps(results) + "\n")
+        write_whole(out / f"{name}.md", text)
         print(text)
+
+
+def measured(study: str, start: studies.Start, wait: bool = True) -> studies.Arms:
+    """By this process or another. Without `wait`, raises `Timeout` while another has the start."""
+    path = start.folder.with_suffix(f".{study}.json")
+    # One GPU stands in for another.
+    asked = [start.config.model_dump(mode="json", exclude={"device"}), start.is_first_seed]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(start.folder.with_suffix(".lock"), blocking=wait):
+        if not path.exists() or json.loads(path.read_bytes())["asked"] != asked:
+            print(f"{study}: {start.folder}", file=sys.stderr)
+            write_whole(path, json.dumps({"asked": asked, "arms": STUDIES[study][0](start)}))
+        return dict(json.loads(path.read_bytes())["arms"])
 
 
 if __name__ == "__main__":

@@ -15,11 +15,10 @@ from experiments.compare.statistics import (
     taus,
     with_interval,
 )
-from experiments.compare.trials import RETRAINED
-from s4ext.pipeline.journal import Record
+from experiments.compare.studies import RETRAINED, Arms, Record
 
-Results = dict[str, dict[str, list[Record]]]
-"""The trials of each config's name and each arm, in the order of the seeds."""
+Results = dict[str, Arms]
+"""By the config's name. Each arm's records are in the order of the seeds."""
 
 Row = dict[str, object]
 _ARROWS = {-1: "↓", 0: "·", 1: "↑"}
@@ -37,11 +36,11 @@ def methods(results: Results) -> list[str]:
     by_iteration = [
         {"Start": start, "Method": arm, "Iteration": number, **_winners(winners)}
         for start, arm, runs in _arms(results)
-        if runs[0]["winners"]
+        if "winners" in runs[0]
         for number in range(runs[0]["most_iterations"] + 1)
         for winners in [[run["winners"][: number + 1][-1] for run in runs]]
     ]
-    title = "The retrained winner of each iteration's space. A run that has stopped keeps its own."
+    title = "The winner of each iteration's space. A run that has stopped keeps its own."
     return [markdown(title, by_iteration), *outcomes(results)]
 
 
@@ -59,7 +58,6 @@ def outcomes(results: Results) -> list[str]:
                 "Start": start,
                 "Method": arm,
                 "Backtracks": ", ".join(str(run["backtracks"]) for run in runs),
-                "Budget": _budget(runs[0]["budget"]),
                 **_winners([run["winner"] for run in runs]),
                 f"Against {first}": paired(gains),
                 "Supernet epochs": spread([run["epochs"] for run in runs], 0),
@@ -78,7 +76,7 @@ def warm_start(results: Results) -> list[str]:
         # One seed's iterations share their first supernet, so only the seeds are independent.
         changes = {
             name: paired([_mean_change(own, name) for own in by_seed])
-            for name in arms["cold"][0]["spaces"][0]
+            for name in arms["cold"][0]["iterations"][0]["gradient"]
         }
         rows.append({"Start": start, "Same move": f"{same} of {len(pairs)}", **changes})
     title = "Warm against cold in the same space: the move, and the change in points a step."
@@ -197,8 +195,3 @@ def _winners(winners: Sequence[Record | None]) -> Row:
 
 def _accuracies(winners: Sequence[Record]) -> Row:
     return {"Test accuracy": spread([100 * winner["test_accuracy"] for winner in winners])}
-
-
-def _budget(budget: Record) -> str:
-    limits = {name: limit for name, limit in budget.items() if name != "rule" and limit}
-    return ", ".join(f"{limit:,} {name}" for name, limit in limits.items())
