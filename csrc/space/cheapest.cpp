@@ -13,6 +13,9 @@ namespace {
 
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
 
+// Looking for more parts that beat another takes longer than keeping it.
+constexpr size_t kRivals = 32;
+
 // Loss for a unit of each cost. A positive price holds a cost down, and a negative one holds it up.
 using Prices = std::array<double, kMaxCosts>;
 
@@ -158,12 +161,27 @@ class Search {
       return std::nullopt;
     };
     const auto append = [&](Parts& parts, const Part& next) {
-      const bool is_full =
-          parts.size() >= count_ && parts[parts.size() - count_].total == next.total;
-      if (!is_full) parts.push_back(next);
+      if (!is_beaten(parts, next)) parts.push_back(next);
     };
     int64_t room = kMaxTotals;
     return Halves<Part>(knapsack_, Part{}, room, advance, append);
+  }
+
+  // Whether enough parts just before `next` do as well as it, whatever fills the other slots.
+  bool is_beaten(const Parts& parts, const Part& next) const {
+    if (parts.size() < count_) return false;
+    if (parts[parts.size() - count_].total == next.total) return true;
+    if (count_ > kRivals) return false;
+    Limits as_good{Size{}, next.total};
+    for (int k = 0; k < kMaxCosts; ++k) {
+      as_good.low[k] = std::min(next.total[k], knapsack_.limits.low[k]);
+    }
+    size_t rivals = 0;
+    const auto last = parts.rbegin() + std::min(parts.size(), 2 * count_ + 2);
+    for (auto part = parts.rbegin(); part != last && rivals < count_; ++part) {
+      rivals += part->loss <= next.loss && as_good.allow(part->total);
+    }
+    return rivals == count_;
   }
 
   void pair(const Parts& heads, const Parts& tails) {
