@@ -31,17 +31,20 @@ assert torch.ops.s4ext.instruction_set()
 print(*sys.modules)
 """
 
-WITHOUT_PYDANTIC = """
+HELP = """
 import sys
-sys.modules["pydantic"] = None
-# Past typer's parser, whose newer releases need pydantic themselves.
-from s4ext.cli import doctor
-doctor()
+from s4ext.cli import app
+commands = [[each.callback.__name__] for each in app.registered_commands]
+for command in [[], *commands]:
+    assert app([*command, "--help"], standalone_mode=False) == 0
+app(["presets"], standalone_mode=False)
+print(*sys.modules)
 """
-
 
 BENCH_AND_DOCTOR = """
 import sys
+sys.modules["pydantic"] = None
+# Past typer's parser, whose newer releases need pydantic themselves.
 from s4ext.bench import suite
 from s4ext.cli import bench, doctor
 from tests.bench.test_suite import TOY
@@ -65,7 +68,7 @@ def python(*arguments):
 def test_importing_changes_no_setting_and_loads_no_extras():
     loaded = set(python("-c", IMPORT).stdout.split())
     assert "s4ext.search" in loaded
-    assert not loaded & {"typer", "rich", "pydantic", "matplotlib", "jinja2", "timm", "pyarrow"}
+    assert not loaded & {"typer", "rich", "matplotlib", "jinja2", "timm", "pyarrow"}
     assert not loaded & {"transformers", "onnx", "onnxscript", "onnxruntime", "torch._dynamo"}
 
 
@@ -73,10 +76,12 @@ def test_the_package_says_that_it_is_typed():
     assert files("s4ext").joinpath("py.typed").is_file()
 
 
-def test_doctor_needs_no_pydantic():
-    assert "checks passed" in python("-c", WITHOUT_PYDANTIC).stdout
+def test_help_waits_for_no_large_library():
+    printed, _, loaded = python("-c", HELP).stdout.strip().rpartition("\n")
+    assert printed.count("Usage:") > 10 and "s4ext.cli.predict" in loaded
+    assert not set(loaded.split()) & {"torch", "numpy", "PIL", "scipy", "matplotlib", "jinja2"}
 
 
-def test_bench_and_doctor_load_none_of_the_reports_libraries():
-    printed = set(python("-c", BENCH_AND_DOCTOR).stdout.split())
-    assert "s4ext.cli.report" in printed and not printed & {"matplotlib", "jinja2"}
+def test_bench_and_doctor_need_neither_pydantic_nor_the_reports_libraries():
+    printed = python("-c", BENCH_AND_DOCTOR).stdout
+    assert "checks passed" in printed and not set(printed.split()) & {"matplotlib", "jinja2"}
