@@ -107,7 +107,7 @@ def read_run(folder: Path) -> Run:
     if not folder.is_dir():
         raise S4Error(f"{folder} does not exist: pass the folder of an 's4ext run'")
     header = read_header(folder / files.JOURNAL)
-    if header is None or header.get("command", "run").startswith("train"):
+    if header is None or header["command"].startswith("train"):
         raise S4Error(
             f"{folder} holds no run's {files.JOURNAL}: pass the folder of an 's4ext run' or "
             "'s4ext shrink' that has loaded its data"
@@ -183,7 +183,7 @@ def _progress(
     ended = {
         "Explore": "fits" in found or is_searching or "search" in found,
         "Search": "search" in found,
-        "Finish" if header.get("command") == "shrink" else "Retrain": is_trained,
+        "Finish" if header["command"] == "shrink" else "Retrain": is_trained,
         "Test": "test" in found.get("best", {}),
     }
     # Whatever is in training belongs to the stage that is under way.

@@ -141,7 +141,7 @@ def result(has_labels=True, delivered="searched"):
 def write(folder, result):
     header = {
         "kind": "s4ext-run",
-        "format": 2,
+        "format": 3,
         "command": "shrink",
         "version": "0.1.0",
         "device": "cpu",

@@ -158,11 +158,12 @@ def test_warnings_come_first(copied):
     assert [text(each) for each in first] == ["Warning: one <b>", "Warning: two"]
 
 
-def test_the_validation_curve_has_the_epochs_that_were_scored(copied):
-    curve = {"validation": [0.4, None, 0.7, 0.65]}
-    rewrite_result(copied, lambda result: result["training"][-1].update(curve))
-    plot = Scatter(part(report(copied), "validation"))
-    assert_allclose(plot.marks("data"), [(1, 40), (3, 70), (4, 65)], rtol=3e-3)
+def test_the_validation_curve_ends_at_the_retrained_models_accuracy(page, finished):
+    curve, result = Scatter(part(page, "validation")).marks("data"), finished[1]
+    expected = [(n, 100 * own) for n, own in enumerate(result["training"][-1]["validation"], 1)]
+    assert_allclose(curve, expected, rtol=3e-3)
+    retrained = result["best"]["validation"]["retrained"]["accuracy"]
+    assert_allclose(curve[-1], (4, 100 * retrained), rtol=3e-3)
 
 
 def test_the_page_needs_nothing_else_and_each_plot_has_a_text(page):

@@ -35,7 +35,8 @@ def test_every_cut_is_on_the_way_to_the_result(finished, tmp_path):
             assert each["epochs"] in (None, len(losses[each["weights"]]))
         for name in (run.best or {}).keys() & result["best"].keys() - {"standard_error"}:
             assert run.best[name] == result["best"][name]
-    assert seen == sorted(seen) and (seen[0], seen[-1][:3]) == ([1, 0, 0, 0], [2, 2, 2])
+    assert seen == sorted(seen) and (seen[0], seen[-1]) == ([1, 0, 0, 0], [2, 2, 2, 2])
+    assert run.best == result["best"] and run.spaces == read_run(folder).spaces
     assert run.warnings == result["warnings"]
 
 

@@ -13,6 +13,26 @@ from tests.report.pages import Scatter, loaded_model, part, report, rewrite_resu
 NO_HEADS = ("space={embed_dim: 4, depth: 3, mlp_ratio: [1, 2]}", "budget.params=1M")
 
 
+def test_blocks_are_grouped_by_stage(job, tmp_path):
+    family = "family={name: swin, image_size: 16, num_heads: [1, 1, 2, 2], window_size: 2}"
+    ratios = tiny.run(job, tmp_path, family, *NO_HEADS, *BRIEF)["best"]["subnet"]["mlp_ratio"]
+    page = report(tmp_path)
+    assert [int(cell.get("colspan")) for cell in page.iterfind(".//th[@colspan]")] == [2, 2, 3, 2]
+    assert rows(part(page, "model"))[2:] == [["mlp_ratio", *map(str, ratios)]]
+    gains = [row[:2] for row in rows(part(page, "gradients"))[1:3]]
+    assert gains == [["embed_dim", "fixed"], ["depth", "fixed"]]
+
+
+def test_a_run_with_a_list_for_each_block(job, tmp_path):
+    space = "space={embed_dim: 8, depth: 2, num_heads: [[1, 2], [2, 3]], mlp_ratio: [1, 2]}"
+    (iteration,) = tiny.run(job, tmp_path, space, *BRIEF)["iterations"]
+    page = report(tmp_path)
+    assert rows(part(page, "spaces"))[1][1:5] == ["8", "2", "1 to 3 by block", "1 2"]
+    assert [row[0] for row in rows(part(page, "gradients"))[1:6]] == list(iteration["gradient"])
+    assert "num_heads.1" in text(part(page, "gradient-1-num_heads"))
+    assert iteration["reason"] in text(part(page, "spaces"))
+
+
 def test_a_decoders_report_needs_no_backbone(job, tmp_path):
     backbone = tiny_backbone(tmp_path / "backbone")
     family = f"family={{name: ladder, backbone: {backbone}, head_dim: 4}}"
