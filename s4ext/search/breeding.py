@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from s4ext.space import Budget, SearchSpace, Subnet, Subnets
 from s4ext.space.encoding import Genes
@@ -86,7 +86,9 @@ class Breeder:
             genes = np.where(is_over[:, None], smaller, np.where(grows[:, None], larger, genes))
         return genes
 
-    def _moved(self, genes: Genes, columns: NDArray[np.intp], step: ArrayLike) -> Genes:
+    def _moved(
+        self, genes: Genes, columns: NDArray[np.intp], step: int | NDArray[np.int64]
+    ) -> Genes:
         moved, cells = genes.copy(), (np.arange(len(genes)), columns)
         highest = np.array(self._encoding.radices)[columns] - 1
         moved[cells] = np.clip(genes[cells].astype(np.int64) + step, 0, highest)

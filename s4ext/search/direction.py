@@ -99,7 +99,7 @@ def choose_among_many(
     rule_out: RuleOut | None,
 ) -> Move:
     """The paper's rule, where the neighbours are too many to list."""
-    accept = rule_out and (lambda other: not rule_out(other))
+    accept = None if rule_out is None else lambda other: not rule_out(other)
     direction, *draws = (
         space.best_move(dict(zip(space.axes, gains, strict=True)), budget, accept)
         for gains in [gradient.gain.values(), *gradient._bootstrap[:_DRAWS_IF_UNLISTED]]

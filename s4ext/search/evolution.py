@@ -232,7 +232,7 @@ def evolve(
     if racing and meter.by_image and search._everything is None:
         race = Race(meter, search._parents, search._racing_rng)
     # Trades all lie at the budget, where there is no front to find.
-    fronts = [] if method == "trades" else list({"params": None} | search._budget.limits)
+    fronts = [] if method == "trades" else list({"params": None, **search._budget.limits})
 
     while subnets := search.ask():
         if race:

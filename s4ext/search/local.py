@@ -21,6 +21,7 @@ from s4ext.search.gradient import Gradient
 from s4ext.search.scoring import Meter
 from s4ext.search.uncertainty import Floats
 from s4ext.space import Budget, SearchSpace, Subnet
+from s4ext.space.values import exact, plain
 
 # One proposal for each: a change counts for its gain less so many margins.
 _CAUTIONS = (0, 0.5, 1.5)
@@ -28,6 +29,8 @@ _CAUTIONS = (0, 0.5, 1.5)
 _INTERACTION = 0.1
 # The proposals were chosen on some of the images that judge them, which flatters them.
 _ERRORS_TO_MOVE = 1
+# A change that gains nothing is not made.
+_TIE = 1e-12
 
 Changes = dict[str, dict[Any, tuple[float, float]]]
 """For each axis, the gain and its standard error at the subnet's choice and those beside it."""
@@ -57,7 +60,7 @@ class Climb:
         gradient = self._gradient(changes)
         best = {axis: max(own, key=lambda value: own[value][0]) for axis, own in changes.items()}
         preferred = _signs(here, best)
-        proposals = [self._proposal(changes, caution) for caution in _CAUTIONS]
+        proposals = [self._proposal(here, changes, caution) for caution in _CAUTIONS]
         subnets = list(dict.fromkeys([self.subnet, *proposals]))
         self._seen.update(sliced.images.tolist())
         # While images remain that no step has measured, staying may yet lead to a move.
@@ -112,26 +115,30 @@ class Climb:
                 )
         return Gradient.of(self.space, gains, errors, gains[None])
 
-    def _proposal(self, changes: Changes, caution: float) -> Subnet:
+    def _proposal(self, here: dict[str, Any], changes: Changes, caution: float) -> Subnet:
         def loss(dimension: str, block: int | None, value: Any) -> float:
-            own = changes.get(f"{dimension}.{block}") or changes[dimension]
-            if value not in own:
+            axis = dimension if dimension in here else f"{dimension}.{block}"
+            if value not in changes[axis]:
                 return math.inf
-            gain, error = own[value]
-            return caution * (error + _INTERACTION * abs(gain)) - gain
+            gain, error = changes[axis][value]
+            return (
+                caution * (error + _INTERACTION * abs(gain)) - gain + _TIE * (value != here[axis])
+            )
 
         return self.space.cheapest(loss, self._budget)[0]
 
     def _following(self, space: SearchSpace, values: dict[str, Any]) -> SearchSpace:
-        """Each axis shifts to have its value nearer the middle, unless it is at a limit."""
+        """An axis whose value is its first or last choice gains one beyond, if that is allowed."""
         for axis, value in values.items():
-            choices, step = space.axes[axis], space.steps[axis]
-            offset = value - (choices[0] + choices[-1]) / 2
-            if abs(offset) > step / 2:
-                with suppress(S4Error):
-                    moved = space.shifted({axis: 1 if offset > 0 else -1})
-                    if value in moved.axes[axis] and not (self._rule_out and self._rule_out(moved)):
-                        space = moved
+            choices, step = space.axes[axis], exact(space.steps[axis])
+            # It gives up its farthest choice, unless that is beside the value.
+            kept = max(len(choices) - 1, 2)
+            if not step or choices[0] < value < choices[-1]:
+                continue
+            side, near = (1, choices[-kept:]) if value == choices[-1] else (-1, choices[:kept])
+            with suppress(S4Error):
+                moved = space.replaced({axis: [*near, plain(exact(value) + side * step)]})
+                space = space if self._rule_out and self._rule_out(moved) else moved
         return space
 
 

@@ -45,6 +45,17 @@ def test_the_space_follows_the_subnet_up_to_its_limits():
     assert json.loads(json.dumps(found.to_dict(), allow_nan=False)) == found.to_dict()
 
 
+def test_an_axis_that_starts_at_its_floor_can_leave_it():
+    space = small_space().replaced({"num_heads.0": [1, 2]})
+
+    def rule_out(other):
+        return "too many" if other.values["num_heads"][-1] > 6 else None
+
+    options = {"iterations": 9, "start": space.center, "rule_out": rule_out}
+    found = explore(space, Budget(), lambda _: linear(num_heads=1), **options)
+    assert (found.subnet.num_heads, found.space.axes["num_heads.0"]) == ((6, 3), (4, 5, 6))
+
+
 def test_a_move_that_only_promises_is_not_taken():
     """Each change gains alone, but no two go together."""
     space = small_space()
