@@ -13,12 +13,15 @@ Floats = NDArray[np.float64]
 
 @dataclass(frozen=True, eq=False)
 class ClassAccuracy:
-    """How many images of each class each subnet got right. Classes are in the supernet's order."""
+    """How many images of each class each subnet got right. Classes are in the supernet's order.
+
+    Attributes:
+        correct: [subnets, classes]: the images that were classified correctly.
+        images: [classes]: all images.
+    """
 
     correct: NDArray[np.int64]
-    """[subnets, classes]"""
     images: NDArray[np.int64]
-    """[classes]"""
 
     @property
     def by_class(self) -> Floats:

@@ -67,38 +67,48 @@ class Survey:
 
 @dataclass(frozen=True)
 class Iteration:
-    """What was measured in one space, and what followed. A direction has a step for each axis."""
+    """What was measured in one space, and what followed. A direction has a step for each axis.
+
+    Attributes:
+        space: where it measured.
+        share_within: the share of its random subnets that fit the budget. Under S3 it can be 0.
+        gradient: the score gained per step along each axis: under S3, the E-T score.
+        standard_error: that of each axis's gain.
+        direction: the move. None where the exploration stopped, and all 0 where a start subnet
+            stayed for more images.
+        stop_reason: None if it went on. Else "no_legal_neighbor", "zero_gradient", "no_ascent",
+            "revisit", "no_gain" or "below_threshold".
+        reason: a sentence on why it moved as it did, or stopped.
+        cosine: between the gradient and the best legal direction. None under S3, or from a start
+            subnet.
+        confidence: the share of bootstrap draws that pick the same legal neighbour, or likewise
+            pick none. From a start subnet: the chance that more images would judge the move as
+            these did.
+        preferred: where the gradient would lead with no budget and nothing ruled out.
+        blocked: the neighbours that the family can build but the budget rules out. This and
+            `ruled_out` are empty if more than 8 axes can move, or from a start subnet.
+        ruled_out: the neighbours that `rule_out` or the space's limits forbid, with the reasons.
+        survey: the scores of random subnets, if any were asked for.
+        subnet: where the gradient was measured, if S4 had a start subnet. `direction` is then its
+            move.
+        subnet_images: the work done: images run, summed over subnets. None for a plain function.
+    """
 
     space: SearchSpace
     share_within: float
-    """The share of its random subnets that fit the budget. Under S3 it can be 0."""
     gradient: dict[str, float]
-    """The score gained per step along each axis: under S3, the E-T score."""
     standard_error: dict[str, float]
     direction: Direction | None
-    """None where the exploration stopped. All 0 where a start subnet stayed for more images."""
     stop_reason: str | None
-    """None if it went on. Else "no_legal_neighbor", "zero_gradient", "no_ascent", "revisit",
-    "no_gain" or "below_threshold"."""
     reason: str = field(compare=False)
-    """A sentence on why it moved as it did, or stopped."""
     cosine: float | None
-    """Between the gradient and the best legal direction. None under S3, or from a start subnet."""
     confidence: float
-    """The share of bootstrap draws that pick the same legal neighbour, or likewise pick none.
-    From a start subnet: the chance that more images would judge the move as these did."""
     preferred: Direction | None
-    """Where the gradient would lead with no budget and nothing ruled out."""
     blocked: tuple[Direction, ...] = field(repr=False)
-    """The neighbours that the family can build but the budget rules out. This and `ruled_out` are
-    empty if more than 8 axes can move, or from a start subnet."""
     ruled_out: dict[Direction, str] = field(repr=False)
-    """The neighbours that `rule_out` or the space's limits forbid, with the reasons."""
     survey: Survey | None = field(repr=False)
     subnet: Subnet | None = field(repr=False)
-    """Where the gradient was measured, if S4 had a start subnet. `direction` is then its move."""
     subnet_images: int | None
-    """The work done: images run, summed over subnets. None for a plain function."""
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -122,22 +132,29 @@ class Iteration:
 
 @dataclass(frozen=True)
 class Exploration:
-    """The path that a space took."""
+    """The path that a space took.
+
+    Attributes:
+        space: the space to search: `reached`, unless backtracking left that.
+        iterations: one for each space that was measured, in order.
+        stop_reason: that of the last iteration, or "iterations" if none of them stopped, or
+            "fixed".
+        method: as given to `explore`.
+        reached: where the moves ended. `fit` has not seen it if the last iteration moved.
+        backtracks: the steps from `reached` back to `space`.
+        fits: whether any subnet of `space` fits the budget. Only "s3" can end where none does.
+        subnet: where S4 took `start`; under other methods, `start` itself if `space` holds it. Else
+            None.
+    """
 
     space: SearchSpace
-    """The space to search: `reached`, unless backtracking left that."""
     iterations: tuple[Iteration, ...]
     stop_reason: str
-    """That of the last iteration, or "iterations" if none of them stopped, or "fixed"."""
     method: str
     reached: SearchSpace = field(repr=False)
-    """Where the moves ended. `fit` has not seen it if the last iteration moved."""
     backtracks: int
-    """The steps from `reached` back to `space`."""
     fits: bool
-    """Whether any subnet of `space` fits the budget. Only "s3" can end where none does."""
     subnet: Subnet | None = field(repr=False)
-    """Where S4 took `start`; under other methods, `start` itself if `space` holds it. Else None."""
 
     @property
     def subnet_images(self) -> int:
@@ -151,6 +168,7 @@ class Exploration:
             "fits": self.fits,
             "reached": listed_choices(self.reached),
             "backtracks": self.backtracks,
+            "subnet": None if self.subnet is None else self.subnet.to_dict(),
             "iterations": [iteration.to_dict() for iteration in self.iterations],
             "stop_reason": self.stop_reason,
         }

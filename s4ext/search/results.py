@@ -11,7 +11,16 @@ from s4ext.space import Subnet, Subnets
 
 @dataclass(frozen=True)
 class Candidate:
-    """A subnet with its full score."""
+    """A subnet with its full score.
+
+    Attributes:
+        subnet: its architecture.
+        score: on all images. Higher is better.
+        params: its parameters.
+        macs: its multiply-adds for one image.
+        generation: the index of the round that scored it.
+        other_costs: any other costs that the budget limits, by name.
+    """
 
     subnet: Subnet
     score: float
@@ -19,7 +28,6 @@ class Candidate:
     macs: int
     generation: int
     other_costs: dict[str, int] = field(default_factory=dict, hash=False)
-    """Those that the budget limits, by name."""
 
     @property
     def rank(self) -> tuple[float, int, int]:
@@ -34,16 +42,21 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Generation:
-    """One round of the search."""
+    """One round of the search.
+
+    Attributes:
+        index: counts from 0.
+        best: the best so far.
+        scored: the candidates of this round that have a full score.
+        dropped: those with no score: racing stopped them early, or `tell` was given None.
+        subnet_images: the work done: images run, summed over subnets. None for a plain function.
+    """
 
     index: int
     best: Candidate
-    """The best so far."""
     scored: tuple[Candidate, ...] = field(repr=False)
     dropped: Subnets = field(repr=False)
-    """Those with no score: racing stopped them early, or `tell` was given None."""
     subnet_images: int | None
-    """The work done: images run, summed over subnets. None for a plain function."""
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -57,11 +70,15 @@ class Generation:
 
 @dataclass(frozen=True, repr=False)
 class SearchResult:
-    """What `evolve` or an `Evolution` found. Every score in it is a full one."""
+    """What `evolve` or an `Evolution` found. Every score in it is a full one.
+
+    Attributes:
+        generations: the rounds, in order.
+        exhaustive: whether the space was small enough to score every subnet that fits.
+    """
 
     generations: tuple[Generation, ...]
     exhaustive: bool
-    """Whether the space was small enough to score every subnet that fits."""
 
     @property
     def winner(self) -> Candidate:

@@ -23,7 +23,7 @@ Score = Callable[[Sequence[Subnet]], ArrayLike]
 class ImageScorer(Protocol):
     """A `Score` that can tell which images were classified correctly.
 
-    It is their share, unless it is a `Scorer` with another metric.
+    The score is their share, unless this is a `Scorer` with another metric.
     """
 
     @property
