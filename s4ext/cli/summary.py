@@ -20,8 +20,9 @@ def print_summary(result: dict[str, Any], folder: Path) -> None:
         where[0] += f" In Python: model = s4ext.load_model({str(folder)!r})"
         where.append(f"To export the model: s4ext export {shlex.quote(str(folder))}")
     outcome = _shrunk(run) if run.comparison else _found(run) if run.best else [wording.NO_MODEL]
-    path = [_path(run), "\n".join(tables.path_lines(run))] if run.spaces else []
-    print_sections(*filter(None, path), _timings(run), *outcome, "\n".join(where))
+    path: list[Table | str] = [_path(run)] if run.spaces else []
+    path += ["\n".join(tables.path_lines(run))] if run.iterations else []
+    print_sections(*path, _timings(run), *outcome, "\n".join(where))
 
 
 def _rich(shared: tables.Table) -> Table:

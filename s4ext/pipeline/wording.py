@@ -25,14 +25,6 @@ NO_MODEL = (
     "stays within the budget."
 )
 
-_STOPS = {
-    "no_legal_neighbor": "no neighbouring space is allowed",
-    "zero_gradient": "the score does not change along any dimension",
-    "no_ascent": "no allowed move improves the score",
-    "revisit": "the best move leads back to an earlier space",
-    "below_threshold": "no dimension's slope passes the threshold",
-}
-
 
 def cost_name(cost: str) -> str:
     return _COSTS.get(cost, cost)
@@ -91,17 +83,11 @@ def move_text(direction: Mapping[str, int]) -> str:
     )
 
 
-def decision_text(iteration: Mapping[str, Any]) -> str:
-    """What followed from one entry of a result's "iterations"."""
-    if iteration["direction"] is None:
-        return f"stop: {_STOPS.get(iteration['stop_reason'], iteration['stop_reason'])}"
-    return move_text(iteration["direction"])
-
-
 def reason_lines(iteration: Mapping[str, Any]) -> list[str]:
     """Why the space moved or stopped. Results of s4ext 0.1 say only what it did."""
-    reason = iteration.get("reason")
-    return [reason] if reason else [decision_text(iteration), *ruled_out_lines(iteration)]
+    move, stop = iteration["direction"], str(iteration["stop_reason"]).replace("_", " ")
+    did = f"Moved {move_text(move)}." if move else f"Stopped: {stop}."
+    return [iteration.get("reason", did), *ruled_out_lines(iteration)]
 
 
 def ruled_out_lines(iteration: Mapping[str, Any]) -> list[str]:

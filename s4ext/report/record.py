@@ -62,8 +62,8 @@ class Run:
 
     @classmethod
     def of(cls, folder: Path, recorded: Record) -> Run:
-        known = {each.name: recorded.get(each.name) for each in fields(cls)} | {"folder": folder}
-        return cls(**{name: value for name, value in known.items() if value is not None})
+        known = {each.name: recorded.get(each.name) for each in fields(cls)}
+        return cls(folder, **{name: value for name, value in known.items() if value is not None})
 
     def setting(self, section: str, name: str) -> Any:
         return (self.config.get(section) or {}).get(name)
@@ -94,7 +94,7 @@ class Run:
     @property
     def spaces(self) -> list[Space]:
         visits = [(each["space"], each["share_within"]) for each in self.iterations]
-        moves = [{}, *(each["direction"] for each in self.iterations)]
+        moves: list[Any] = [{}, *(each["direction"] for each in self.iterations)]
         if self.reached and moves[-1] is not None:
             visits.append((self.reached, 0.0 if self.backtracks or self.fits is False else None))
         searched = len(visits) - 1 - self.backtracks if self.fits else None
@@ -124,8 +124,9 @@ def _so_far(header: Record, records: dict[str, Record]) -> Record:
     start = config.get("space") or {}
     reached = {name: own for name, own in start.items() if isinstance(own, list)}
     found: Record = {
-        "budget": config.get("budget"),
-        "metric": (config.get("search") or {}).get("metric"),
+        # A shrink works its limits out from the original, so its header has them.
+        "budget": header.get("budget", config.get("budget")),
+        "metric": header.get("metric", (config.get("search") or {}).get("metric")),
         "method": (config.get("explore") or {}).get("method"),
         "iterations": [record["iteration"] for record in logged],
         "reached": logged[-1].get("reached") if logged else reached,

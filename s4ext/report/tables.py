@@ -247,4 +247,6 @@ def _short(size: float) -> str:
 
 def _share(share: float | None) -> str:
     """In whole percent, but "none" and "all" only where they are exact."""
-    return {None: "·", 0: "none", 1: "all"}.get(share) or percent(share or 0, images=1)
+    if share is None:
+        return "·"
+    return percent(share, images=1) if 0 < share < 1 else "all" if share else "none"

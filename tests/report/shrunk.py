@@ -146,7 +146,8 @@ def write(folder, result):
         "version": "0.1.0",
         "device": "cpu",
     }
-    header |= {"images": result["images"], "config": {"data": "photos", "budget": BUDGET}}
+    header |= {"images": result["images"], "budget": BUDGET, "metric": "divergence"}
+    header["config"] = {"data": "photos", "budget": {"params": "50%"}}
     (folder / "journal.jsonl").write_text(json.dumps(header) + "\n")
     (folder / "result.json").write_text(json.dumps(result))
     (folder / "model.safetensors").touch()

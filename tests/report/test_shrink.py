@@ -5,6 +5,7 @@ import re
 import pytest
 from numpy.testing import assert_allclose
 
+import s4ext
 from s4ext.cli.summary import print_summary
 from tests.report import shrunk
 from tests.report.pages import Scatter, part, report, rewrite_result, rows, text
@@ -79,6 +80,31 @@ def test_fifty_axes_are_plotted_by_block_and_the_reasons_are_the_recorded_ones(p
     assert heads[6][:4] == ["5", *(" ".join(map(str, own[5])) for own in lists)]
 
 
+def test_the_moves_of_a_start_subnet_are_shown_as_explore_records_them(tmp_path, capsys):
+    family = s4ext.ViT(image_size=8, patch_size=4, num_classes=2, head_dim=4, by_channels=True)
+    sizes = {"embed_dim": 16, "depth": 6}
+    space = s4ext.SearchSpace(
+        family, **sizes, num_heads=[[1, 2, 3]] * 6, mlp_channels=[[8, 16, 24]] * 6
+    )
+    start = s4ext.Subnet(**sizes, num_heads=[2] * 6, mlp_channels=[16] * 6)
+
+    def score(subnets):
+        return [-sum((own - block) ** 2 for block, own in enumerate(s.num_heads)) for s in subnets]
+
+    budget = s4ext.Budget(params=int(family.count_params(start)))
+    found = s4ext.explore(space, budget, lambda _: score, start=start)
+    result = RESULT | found.to_dict() | {"search": None}
+    spaces = part(report(shrunk.write(tmp_path, result)), "spaces")
+    print_summary(result, tmp_path)
+    for shown in (text(spaces), capsys.readouterr().out):
+        assert all(each.reason in shown for each in found.iterations)
+    heads = list(map(rows, spaces.iter("table")))[1]
+    assert found.space != space
+    assert [row[-1] for row in heads[1:]] == [
+        " ".join(map(str, own)) for own in found.space.choices["num_heads"]
+    ]
+
+
 def test_without_labels_a_baseline_that_wins_is_shown_by_divergence(tmp_path):
     result = shrunk.result(has_labels=False, delivered="first blocks")
     page = report(shrunk.write(tmp_path, result))
@@ -93,7 +119,8 @@ def test_without_labels_a_baseline_that_wins_is_shown_by_divergence(tmp_path):
         ["11", "0 of 16", "0 of 4,096"],
     ]
     (tmp_path / "result.json").unlink()
-    assert "Finish: not begun" in text(part(report(tmp_path), "progress"))
+    unfinished = text(report(tmp_path))
+    assert "Finish: not begun" in unfinished and "at most 150,000,000 parameters" in unfinished
 
 
 def test_the_summary_has_the_same_tables(tmp_path, capsys, monkeypatch):
