@@ -58,6 +58,60 @@ def test_an_extracted_subnet_is_timms_swin(image_size):
     torch.testing.assert_close(native[0].double(), expected, rtol=0, atol=1e-4)
 
 
+@pytest.mark.parametrize("classes", [7, 0])
+def test_by_channels_holds_timms_swin_and_a_cut_is_timms_with_zeros(classes):
+    options = {"num_heads": (2, 3, 4, 6), "window_size": (3, 2, 4, 2)}
+    twin = SwinTransformer(
+        img_size=40, num_classes=classes, embed_dim=6, depths=(1, 2, 3, 1), **options
+    )
+    twin = randomise_parameters(twin).double().eval()
+    family = s4ext.Swin(
+        image_size=40,
+        num_classes=classes or 48,
+        outer_depths=(1, 2, 1),
+        outputs_features=not classes,
+        by_channels=True,
+        **options,
+    )
+    blocks = [block for stage in twin.layers for block in stage.blocks]
+    heads = [block.attn.num_heads for block in blocks]
+    channels = [block.mlp.fc1.out_features for block in blocks]
+    space = s4ext.SearchSpace(
+        family,
+        embed_dim=6,
+        depth=3,
+        num_heads=[[0, 1, n] for n in heads],
+        mlp_channels=[[0, 5, n] for n in channels],
+    )
+    supernet, theirs = s4ext.Supernet(space).double(), twin.state_dict()
+    for name, own in supernet.state_dict().items():
+        value = theirs[name.replace("head.", "head.fc.")]
+        if ".qkv." in name:
+            count = twin.get_submodule(name.partition(".qkv.")[0]).num_heads
+            value = value.unflatten(0, (3, count, -1)).transpose(0, 1)
+        own.copy_(value.reshape(own.shape))
+    images = random_images(family, 2).double()
+    torch.testing.assert_close(supernet(images, space.largest), twin(images), rtol=0, atol=1e-10)
+    assert family.count_params(space.largest) == sum(p.numel() for p in twin.parameters())
+
+    cut = space.sample(1, seed=0)[0]
+    for block, count, kept, hidden in zip(
+        blocks, heads, cut.num_heads, cut.mlp_channels, strict=True
+    ):
+        block.attn.proj.weight.data[:, kept * block.dim // count :] = 0
+        block.mlp.fc2.weight.data[:, hidden:] = 0
+    native = s4ext.Evaluator(supernet, torch.float32, "native").logits([cut], images)
+    torch.testing.assert_close(native[0].double(), twin(images), rtol=0, atol=1e-4)
+
+
+def randomise_parameters(twin):
+    """timm's buffers are indices and masks."""
+    buffers = [buffer.clone() for buffer in twin.buffers()]
+    for buffer, kept in zip(randomise(twin).buffers(), buffers, strict=True):
+        buffer.copy_(kept)
+    return twin
+
+
 def test_count_macs_is_what_torch_counts_in_timms_swin():
     supernet, subnet = supernet_at(224), s4ext.Subnet(6, 3, mlp_ratio=2)
     twin = as_timm(supernet.extract(subnet))
@@ -105,6 +159,9 @@ def test_a_channel_keeps_its_head_and_its_quarter_at_every_width():
         ({"num_heads": [2, 4, 8, 48]}, 64, "multiple of 6, such as 60 or 66"),
         ({"num_heads": [3, 6, 12]}, 96, r"4 positive whole numbers, not \[3, 6, 12\]"),
         ({"image_size": 3}, 96, "at least 4"),
+        ({"outer_depths": [2, 2, 6, 2]}, 96, "outer_depths must be 3"),
+        ({"refit": True}, 96, "refit needs by_channels"),
+        ({"outputs_features": True}, 96, "its 768 channels, but num_classes is 1000"),
     ],
 )
 def test_what_cannot_be_built_is_refused_with_what_can(options, width, message):
