@@ -93,7 +93,7 @@ class Head(Step):
         norm = self._norm(weights)
         if not self.linear:
             return self._pooled(ops, norm, x)
-        derived = [*self.refits(), *self.slices()]
+        derived = self.refits() or self.slices()
         head = weights.sliced(derived[0]) if derived else weights.layer("head")
         if self.pool == "cls":
             return ops.linear(x[:, 0], head, self.outputs, norm=norm, out_fp32=True)

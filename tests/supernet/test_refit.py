@@ -127,6 +127,15 @@ def test_gradients_pass_through_the_refit():
     torch.testing.assert_close((values[0] - values[1]) / 2e-6, slope, rtol=1e-6, atol=0)
 
 
+def test_drop_path_keeps_or_drops_a_skipped_branchs_bias():
+    supernet = vit(refit=False).train()
+    subnet = s4ext.Subnet(embed_dim=16, depth=2, num_heads=0, mlp_channels=0)
+    images = random_images(supernet.family, 200)
+    torch.testing.assert_close(supernet(images, subnet, 1e-9), supernet(images, subnet))
+    # With no attention, the logits depend only on which of the last three branches were dropped.
+    assert len(supernet(images, subnet, 0.6).round(decimals=3).unique(dim=0)) > 4
+
+
 @pytest.fixture
 def solves(monkeypatch):
     counts, solved = Counter(), Writer._solved
