@@ -118,6 +118,7 @@ class LadderDecoder(Family):
         check_hidden(choices)
 
     def layout(self, embed_dim: int, depth: int) -> list[Step | Decision[Step]]:
+        """`depth` blocks of width `embed_dim`, between the query and the head."""
         layout: list[Step | Decision[Step]] = [Query(embed_dim)]
         for block in range(depth):
             name = f"blocks.{block}"

@@ -74,6 +74,7 @@ class Shunted(Family):
         check_widths(choices, _HEADS, self.ratio_scale)
 
     def layout(self, embed_dim: int, depth: int) -> list[Step | Decision[Step]]:
+        """The four stages, of which the first is `embed_dim` wide and the second `depth` deep."""
         stem = ConvolutionalStem(_FIRST.output_side(self.image_size), self.in_chans)
         all_stages = stages(_THIRD.output_side(stem.side), embed_dim, _HEADS)
         layout: list[Step | Decision[Step]] = [stem]

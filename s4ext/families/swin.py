@@ -92,6 +92,7 @@ class Swin(Family):
             check_features(width << (STAGES - 1), self.num_classes)
 
     def layout(self, embed_dim: int, depth: int) -> list[Step | Decision[Step]]:
+        """The four stages, of which the first is `embed_dim` wide and the third `depth` deep."""
         all_stages = stages(self.image_size // _PATCH, embed_dim, self.num_heads)
         layout: list[Step | Decision[Step]] = [PatchEmbedding(all_stages[0], self.in_chans)]
         first, second, fourth = self.outer_depths

@@ -163,6 +163,7 @@ class ViT(Family):
                 )
 
     def layout(self, embed_dim: int, depth: int) -> list[Step | Decision[Step]]:
+        """`depth` blocks of width `embed_dim`, between the stem and the head."""
         layout: list[Step | Decision[Step]] = [Patches(self), Stem(self, embed_dim)]
         channels = "mlp_channels" if self.by_channels else "mlp_ratio"
         for block in range(depth):

@@ -14,7 +14,18 @@ from s4ext.steps.units import Refittable
 
 @dataclass(frozen=True, kw_only=True)
 class Mlp(Refittable):
-    """`Mlp(block, tokens, width, hidden, eps)` adds fc2(activation(fc1(norm2(x)))) to x."""
+    """Adds fc2(activation(fc1(norm2(x)))) to x.
+
+    Args:
+        block: the prefix of its parameters' names, such as "blocks.0".
+        tokens: the rows of an image.
+        width: the channels of the stream.
+        units: the hidden channels.
+        eps: of the norm.
+        activation: "gelu", "gelu_tanh", "quick_gelu" or "silu".
+        gated: fc1 has two rows for each channel, and the second multiplies the activated first.
+        refit: refit both layers to the width and the units, in place of slicing them.
+    """
 
     activation: str = "gelu"
     gated: bool = False

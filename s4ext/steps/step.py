@@ -52,7 +52,10 @@ def normalised(ops: Operators, x: Tensor, norm: Norm) -> Tensor:
 
 
 def layer_shapes(name: str, out_features: int, *in_shape: int) -> dict[str, Shape]:
-    """The parameters of a linear layer or, with no `in_shape`, of a norm."""
+    """The parameters of the linear layer `name`, whose weight is [out_features, *in_shape].
+
+    With no `in_shape`, they are those of a norm.
+    """
     return {f"{name}.weight": (out_features, *in_shape), f"{name}.bias": (out_features,)}
 
 
@@ -84,7 +87,7 @@ class Step(SizedStep):
         return ()
 
     def initial(self, name: str, shape: Shape) -> Tensor:
-        """The starting value of one of its parameters or statistics."""
+        """The starting value of its parameter or statistic `name`, in that `shape`."""
         if name.endswith((".bias", ".running_mean", ".mean")) or 0 in shape:
             return torch.zeros(shape)
         if name.endswith((".factor", ".covariance")):
@@ -99,7 +102,14 @@ class Step(SizedStep):
         return torch.empty(shape).uniform_(-bound, bound)
 
     @abstractmethod
-    def run(self, ops: Operators, weights: Weights, x: Tensor) -> Tensor: ...
+    def run(self, ops: Operators, weights: Weights, x: Tensor) -> Tensor:
+        """Compute the step for a batch.
+
+        Args:
+            ops: the operators of the back end.
+            weights: the network's whole weights, which the operators slice.
+            x: the output of the step before, or the images.
+        """
 
     @property
     @abstractmethod
@@ -121,7 +131,7 @@ class Step(SizedStep):
         return self.macs
 
     def reads_first_token_only(self, first_token_only: bool) -> bool:
-        """Whether token 0 of the input is enough, given whether token 0 of the output is."""
+        """Whether token 0 of the input is enough. `first_token_only` says so of the output."""
         return False
 
 
@@ -141,7 +151,7 @@ class Branch(Step):
         """Equal for siblings. A step with no valid siblings returns itself."""
 
     def sibling_macs(self, size: int) -> int:
-        """What a smaller sibling adds to a call. A partial sum adds nothing."""
+        """What a smaller sibling of that `size` adds to a call. A partial sum adds nothing."""
         return 0
 
     @abstractmethod
@@ -155,7 +165,16 @@ class Branch(Step):
         first_token_only: bool = False,
         add_input: bool = True,
     ) -> list[Tensor]:
-        """The outputs of this step's siblings with the given ascending sizes."""
+        """The outputs of this step's siblings, in one call.
+
+        Args:
+            ops: the operators of the back end.
+            weights: the network's whole weights.
+            x: the residual stream.
+            sizes: the siblings' sizes, ascending. The last is this step's.
+            first_token_only: compute only token 0 of each output.
+            add_input: False gives the branch alone, without `x`.
+        """
 
     def run(self, ops: Operators, weights: Weights, x: Tensor) -> Tensor:
         return self.run_siblings(ops, weights, x, [self.size])[0]

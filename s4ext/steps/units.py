@@ -90,15 +90,18 @@ class Refittable(Branch):
         return self if self.size else Skipped(self.writer, self.tokens, self.width, self.refit)
 
     def normed(self, weights: Weights, x: Tensor) -> Tensor:
-        """What the reader reads, in PyTorch: [images, tokens, width]."""
+        """What the reader reads of the stream `x`, with `weights`: [images, tokens, width]."""
         return normalise(x, norm_of(weights, self.norm, self.eps))
 
     def inner(self, weights: Weights, x: Tensor) -> Tensor:
-        """What the writer reads, in PyTorch: [images, tokens, size * unit]."""
+        """What the writer reads for the stream `x`, with these `weights`, computed in PyTorch.
+
+        It is [images, tokens, size * unit].
+        """
         return self.run(_WithoutWriters(), weights, x)
 
     def reordered(self, tensors: Mapping[str, Tensor], order: Tensor) -> dict[str, Tensor]:
-        """Its parameters with unit `order[i]` as unit i, which compute the same function."""
+        """Its own `tensors` with unit `order[i]` as unit i. They compute the same function."""
         own = {name: tensors[name] for name in self.shapes()}
         for name, axis in self._unit_axes().items():
             units = own[name].unflatten(axis, (self.size, -1))

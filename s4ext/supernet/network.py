@@ -102,7 +102,7 @@ class Network(nn.Module, ABC):
 
     @abstractmethod
     def steps(self, subnet: Subnet) -> tuple[Step, ...]:
-        """The subnet's steps. Raises `S4Error` if these weights do not hold it."""
+        """The steps of `subnet`. Raises `S4Error` if these weights do not hold it."""
 
     @property
     @abstractmethod
@@ -126,7 +126,7 @@ class Network(nn.Module, ABC):
         return {each: each.elements(parameter) for step in steps for each in step.refits()}
 
     def record_training(self, seen: Seen | None, levels: Levels | None) -> None:
-        """Note what is known of the images that it trains on."""
+        """Note the images that it has `seen` in training, and their `levels`, where known."""
         if levels:
             self.preprocessing = replace(self.preprocessing, levels=levels)
         if seen:
@@ -143,6 +143,7 @@ class Network(nn.Module, ABC):
         return {name for name in names if is_norm(name) or not name.endswith((".weight", ".bias"))}
 
     def check_images(self, images: Tensor) -> None:
+        """Raise `S4Error` unless `images` have a shape and a type that it takes."""
         if not isinstance(images, Tensor):
             raise S4Error(f"images must be a tensor, not {type(images).__name__}")
         if images.dtype != torch.uint8 and not images.is_floating_point():
@@ -158,12 +159,12 @@ class Network(nn.Module, ABC):
             raise S4Error(f"{expected}, not {list(images.shape)}")
 
     def to_input(self, images: Tensor, dtype: torch.dtype) -> Tensor:
-        """Normalised images: checked, preprocessed if uint8, and cast."""
+        """The `images` normalised: checked, preprocessed if uint8, and cast to `dtype`."""
         self.check_images(images)
         return (self.preprocessing(images) if images.dtype == torch.uint8 else images).to(dtype)
 
     def first_input(self, images: Tensor, dtype: torch.dtype) -> Tensor:
-        """The first step's input, for scoring: no image's depends on the rest of the batch."""
+        """The first step's input in `dtype`. No image's depends on the other `images`."""
         x = self.to_input(images, dtype)
         return x if self.front_end is None else self.front_end.in_groups(x)
 
