@@ -292,7 +292,7 @@ class Evaluator:
         if images.positions is not None:
             check_positions(images.positions, len(reference))
             reference = reference[images.positions]
-        of_features = getattr(self.supernet.family, "outputs_features", False)
+        of_features = self.supernet.family.outputs_features
         return self._measure(subnets, images, metrics.divergence(reference, of_features))
 
     def _measure(self, subnets: SubnetList, images: Selection, metric: metrics.Metric) -> NDArray:

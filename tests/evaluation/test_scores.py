@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 import s4ext
-from s4ext.evaluation import metrics
-from tests.networks import random_images, small_supernet
+from tests.networks import CHOICES, random_images, small_supernet
 from tests.targets import needs_gpu
 
 
@@ -69,11 +68,15 @@ def test_divergence_is_the_kl_from_the_reference_and_needs_no_labels(evaluator, 
     np.testing.assert_array_equal(scorer.image_scores(subnets, chosen), -found[:, chosen])
 
 
-def test_the_divergence_of_features_is_one_minus_the_cosine():
-    reference = torch.tensor([[3.0, 0], [0, 1], [1, 1]])
-    features = torch.tensor([[[1.0, 0], [2, 0], [-5, -5]]])
-    found = metrics.divergence(reference, of_features=True).of(features, reference)
-    np.testing.assert_allclose(found, [[0, 1, 2]], atol=1e-6)
+def test_the_divergence_of_a_backbone_is_one_minus_the_cosine():
+    supernet = small_supernet(CHOICES | {"embed_dim": 16}, outputs_features=True, num_classes=16)
+    images, subnets = random_images(supernet.family, 5), supernet.space.sample(3)
+    with torch.no_grad():
+        features = torch.stack([supernet(images, subnet) for subnet in subnets]).double()
+    unit = features / features.norm(dim=-1, keepdim=True)
+    found = s4ext.Evaluator(supernet, torch.float32).divergences(subnets, images, 3 * features[0])
+    np.testing.assert_allclose(found, 1 - (unit * unit[0]).sum(-1), atol=1e-5)
+    assert found[1:].min() > 1e-3
 
 
 def test_a_wrong_reference_is_refused(evaluator, subnets, data):

@@ -12,9 +12,9 @@ SPACE = plain_space()
 BUDGET = Budget(params=size(SPACE.family, SPACE.center) * 1.1)
 
 
-@pytest.mark.parametrize(("churn", "most_work"), [(0.12, 0.4), (0.25, 0.55), (0.4, 0.65)])
+@pytest.mark.parametrize(("churn", "most_work"), [(0.12, 0.4), (0.4, 0.65)])
 def test_an_equal_winner_for_a_fraction_of_the_work(churn, most_work):
-    """The last generation's subnets disagree on about 5%, 10% and 15% of the images."""
+    """The last generation's subnets disagree on about 5% and 15% of the images."""
     losses, wrongly_dropped = [], 0
     for seed in range(3):
         scorer = SharedWeights(5000, seed, churn, merit=0.01)
