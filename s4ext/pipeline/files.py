@@ -38,8 +38,11 @@ Record = dict[str, Any]
 
 def write_whole(path: Path, text: str) -> None:
     with replacing(path) as unfinished:
-        # A path in the text need not be UTF-8.
-        unfinished.write_text(text, encoding="utf-8", errors="backslashreplace")
+        try:
+            # A path in the text need not be UTF-8.
+            unfinished.write_text(text, encoding="utf-8", errors="backslashreplace")
+        except OSError as error:
+            raise OSError(f"cannot write {path}: {error.strerror}") from None
 
 
 def link(source: Path, path: Path) -> None:

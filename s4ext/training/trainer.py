@@ -40,7 +40,13 @@ _ORDER, _SUBNETS, _AUGMENTATION = range(3)  # Each further rank augments by the 
 
 @dataclass(frozen=True)
 class Epoch:
-    """One point of the training curve: the mean loss, and the learning rate at the last step."""
+    """One point of the training curve.
+
+    Attributes:
+        loss: the mean over the epoch's steps.
+        lr: the learning rate at its last step.
+        seconds: how long it took.
+    """
 
     loss: float
     lr: float
@@ -56,12 +62,27 @@ def train(
     on_step: Callable[[int, int], object] | None = None,
     **settings: Any,
 ) -> list[Epoch]:
-    """Train in place, on the device that holds the weights, and return the curve.
+    """Train in place, on the device that holds the weights.
 
-    `data` is `(images, labels)`, a `Dataset`, a `DataLoader` or a split of `load_data`.
-    `recipe` is "default" or "deit", and `settings` such as `epochs=10`, `lr=1e-3` or
-    `sampling="sandwich"` override it. `on_step(done, total)` reports progress.
     The global random generators and the network's train or eval mode are left as they were.
+
+    Args:
+        network: a `Supernet`, whose steps each train random subnets, or a `Model`.
+        data: `(images, labels)`, a `Dataset`, a `DataLoader` or a split of `load_data`.
+        seed: decides the order of the images, the subnets and the augmentation.
+        recipe: "default" or "deit".
+        on_step: called with the steps done so far, and their total.
+        **settings: override the recipe, as `epochs=10`, `lr=1e-3` or `sampling="sandwich"` do.
+            docs/training.md lists them.
+
+    Returns:
+        An `Epoch` for each epoch.
+
+    Raises:
+        S4Error: for a wrong setting, data that does not fit the network, or a loss that diverges.
+
+    Example:
+        >>> curve = s4ext.train(supernet, data.train, epochs=10)
     """
     if not isinstance(network, Supernet | Model):
         raise S4Error(f"train needs a Supernet or a Model, not {type(network).__name__}")

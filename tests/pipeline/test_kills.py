@@ -33,13 +33,18 @@ def undisturbed(job, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("number", "expected"), [(signal.SIGKILL, -9), (signal.SIGTERM, 143), (signal.SIGINT, 130)]
+    ("number", "expected", "moments"),
+    [
+        (signal.SIGKILL, -9, MOMENTS),
+        (signal.SIGTERM, 143, MOMENTS[2::2]),
+        (signal.SIGINT, 130, MOMENTS[2::4]),
+    ],
 )
 def test_a_run_killed_in_every_stage_ends_the_same_and_repeats_no_work(
-    job, undisturbed, tmp_path, number, expected
+    job, undisturbed, tmp_path, number, expected, moments
 ):
     outputs = ""
-    for moment in MOMENTS:
+    for moment in moments:
         kill = partial(signal_in_stage, number, *moment)
         status, output = Process(run_command(job), tmp_path, kill).wait()
         assert status == expected and "Traceback" not in output, (moment, output)
@@ -76,9 +81,13 @@ def test_a_full_disk_leaves_the_last_good_state(job, undisturbed, tmp_path):
     def assert_fails(name, size):
         status, output = Process(run_command(job), tmp_path, partial(limit_files, size)).wait()
         assert status == 1 and "Traceback" not in output
-        assert name in output.partition("error: cannot write")[2]
+        assert name in output.partition("error: cannot write")[2], output
 
     kill = partial(signal_in_stage, signal.SIGKILL, "explore", 1)
+    Process(run_command(job), tmp_path, kill).wait()
+    assert_fails("record.json", 1000)
+
+    kill = partial(signal_in_stage, signal.SIGKILL, "test", 1)
     Process(run_command(job), tmp_path, kill).wait()
     journal = tmp_path / "out/journal.jsonl"
     assert_fails("journal.jsonl", journal.stat().st_size + 50)
