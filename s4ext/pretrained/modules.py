@@ -106,7 +106,7 @@ def _found(module: nn.Module, origin: str) -> tuple[nn.Module, Architecture]:
 def _evaluating(module: nn.Module, vit: Any) -> Iterator[None]:
     """Without `eval()`, in which some adapters merge themselves into the caller's weights."""
     changes: list[tuple[Any, str, Any]] = [(part, "training", False) for part in module.modules()]
-    if hasattr(vars(vit).get("config"), "mask_ratio"):
+    if getattr(vars(vit).get("config"), "model_type", "") == "vit_mae":
         changes.append((vit.embeddings.config, "mask_ratio", 0.0))
     with ExitStack() as undo, torch.random.fork_rng(devices=[]):
         for owner, name, value in changes:

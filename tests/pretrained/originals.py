@@ -8,6 +8,8 @@ import s4ext
 from tests.networks import random_images, randomise
 
 CLASSES = ["tench, Tinca tinca", "sea lion", "crane", "crane bird, crane", "zebra"]
+DEPTHS = {"depths": (2, 1, 3, 2)}
+HF_SWIN = {"image_size": 64, "window_size": 2, "embed_dim": 8, "num_heads": [1, 2, 2, 4], **DEPTHS}
 
 
 def randomised(model):

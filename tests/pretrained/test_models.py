@@ -15,6 +15,8 @@ from s4ext import Pretrained, S4Error
 from tests.networks import random_images
 from tests.pretrained.originals import (
     CLASSES,
+    DEPTHS,
+    HF_SWIN,
     assert_largest_is,
     randomised,
     timm_vit,
@@ -25,7 +27,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*no image processor")
 
 VIT = {"img_size": 16, "patch_size": 4, "embed_dim": 32, "depth": 2, "num_heads": 4}
 SWIN = {"img_size": 64, "window_size": 2, "embed_dim": 8, "num_heads": (1, 2, 2, 4)}
-DEPTHS = {"depths": (2, 1, 3, 2)}
 PLAIN, DISTILLED = "vit_tiny_patch16_224", "deit_tiny_distilled_patch16_224"
 TINY_SWIN = "swin_tiny_patch4_window7_224"
 
@@ -112,9 +113,6 @@ def first_token(output):
 
 def pooled(output):
     return output.pooler_output
-
-
-HF_SWIN = {"image_size": 64, "window_size": 2, "embed_dim": 8, "num_heads": [1, 2, 2, 4], **DEPTHS}
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from s4ext import Pretrained, S4Error, Supernet
 from s4ext.pretrained.weight_files import read_checkpoint
 from tests.networks import randomise
-from tests.pretrained.originals import CLASSES, assert_largest_is, transformers_model
+from tests.pretrained.originals import CLASSES, HF_SWIN, assert_largest_is, transformers_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no image processor")
 
@@ -146,6 +146,27 @@ def test_a_folder_of_peft_is_merged_into_its_base(tmp_path, options):
     config.save_pretrained(tmp_path / "adapter")
     with pytest.raises(S4Error, match="use_dora=True, and only plain LoRA"):
         Pretrained(tmp_path / "adapter")
+
+
+@pytest.mark.parametrize(
+    ("backbone", "name", "options"),
+    [
+        ("Dinov2Model", "Dinov2ForImageClassification", {}),
+        ("SwinModel", "SwinForImageClassification", HF_SWIN),
+        ("CLIPForImageClassification", "CLIPForImageClassification", {}),
+    ],
+)
+def test_an_adapter_brings_its_classifier_to_other_models(tmp_path, backbone, name, options):
+    peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
+    transformers_model(backbone, **options).save_pretrained(tmp_path / "base")
+    base = getattr(transformers, name).from_pretrained(tmp_path / "base")
+    layers = ["query", "q_proj", "fc2", "reduction"]
+    config = peft.LoraConfig(r=2, target_modules=layers, modules_to_save=["classifier"])
+    model = peft.get_peft_model(base, config).eval()
+    randomise(torch.nn.ParameterList(p for p in model.parameters() if p.requires_grad))
+    model.save_pretrained(tmp_path / "adapter")
+    for source in (model, tmp_path / "adapter"):
+        assert_largest_is(model, start(source))
 
 
 def without(name):
