@@ -37,7 +37,7 @@ def logit_error(name: str) -> float:
         options["depths"] = (2, 2, 2, 2)
     else:
         options |= {"depth": 2, "patch_size": 4, "img_size": 16}
-    original = timm.create_model(name, **options).eval()
+    original: Any = timm.create_model(name, **options).eval()
     torch.manual_seed(0)
     for key, value in original.named_parameters():
         if key.endswith("weight") and value.dim() > 1:

@@ -179,9 +179,10 @@ def _pools(family: ViT | Swin, vectors: int) -> Iterator[ViT | Swin]:
     """The family with each pool that might give so many vectors, its own first."""
     if vectors != 2 or isinstance(family, Swin):
         yield family
-    for options in _POOLS.get(vectors, ()) if isinstance(family, ViT) else ():
-        if family.prefix_tokens or "cls" not in options["pool"]:
-            yield replace(family, fc_norm=False, pool_channels=None, **options)
+    if isinstance(family, ViT):
+        for options in _POOLS.get(vectors, ()):
+            if family.prefix_tokens or "cls" not in options["pool"]:
+                yield replace(family, fc_norm=False, pool_channels=None, **options)
 
 
 def _pooled(family: ViT | Swin, tokens: Tensor) -> Tensor:

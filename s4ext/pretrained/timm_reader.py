@@ -53,7 +53,7 @@ def named(name: str, config: Mapping[str, Any] | None = None) -> Architecture:
 
 def of_model(model: Any, origin: str, config: Mapping[str, Any] | None = None) -> Architecture:
     """`config` is a config.json, as timm or its wrapper in transformers writes it."""
-    if not isinstance(model, MODELS):
+    if not issubclass(type(model), MODELS):
         raise unknown_model(model, origin)
     if feature := next(_variants(model), None):
         raise unsupported(origin, feature)
@@ -127,7 +127,7 @@ def _created(name: str, **options: Any) -> nn.Module:
 
 
 def _blocks(model: Any) -> list[Any]:
-    if isinstance(model, SwinTransformer):
+    if not hasattr(model, "blocks"):
         return [block for stage in model.layers for block in stage.blocks]
     return [block for block in model.blocks if not _absent(block)]
 

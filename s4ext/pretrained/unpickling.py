@@ -37,7 +37,7 @@ class _Inert(dict[Any, Any]):
 
 
 class _Namespace(_Inert):
-    __setstate__ = dict.update  # type: ignore[assignment]
+    __setstate__ = dict.update
 
 
 def _view(stored: Tensor, offset: int, size: Sequence[int], stride: Sequence[int]) -> Tensor:
@@ -48,7 +48,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_tensor_v2": lambda *parts: _view(*parts[:4]),
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
     "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
-    "torch._tensor._rebuild_from_type_v2": lambda build, _, parts, __: build(*parts),
+    "torch._tensor._rebuild_from_type_v2": lambda build, _, parts, *__: build(*parts),
 }
 
 
@@ -56,15 +56,15 @@ class _Unpickler(pickle.Unpickler):
     def __init__(self, path: Path) -> None:
         self._file = torch.PyTorchFileReader(str(path))
         self._storages: dict[str, Tensor] = {}
-        has_order = self._file.has_record("byteorder")
+        has_order = "byteorder" in self._file.get_all_records()
         if has_order and self._file.get_record("byteorder").decode() != sys.byteorder:
             raise OSError("it was written with another byte order")
         super().__init__(io.BytesIO(self._file.get_record("data.pkl")))
 
     def find_class(self, module: str, name: str) -> Any:
         """A new function or class each time, since a pickle can set attributes of what it gets."""
-        if build := _BUILDERS.get(f"{module}.{name}"):
-            return lambda *parts: build(*parts)
+        if (key := f"{module}.{name}") in _BUILDERS:
+            return lambda *parts: _BUILDERS[key](*parts)
         if module == "torch" and name.endswith("Storage"):
             return torch.serialization.StorageType(name).dtype
         return type("Skipped", (_Namespace if name == "Namespace" else _Inert,), {})

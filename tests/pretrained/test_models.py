@@ -11,6 +11,7 @@ from timm.models.swin_transformer import checkpoint_filter_fn
 from timm.models.vision_transformer import ResPostBlock
 
 import s4ext
+from experiments import architectures
 from s4ext import Pretrained, S4Error
 from tests.networks import random_images
 from tests.pretrained.originals import (
@@ -105,6 +106,12 @@ def test_clips_projection_in_timm_gives_features(tag, outputs):
     model = Pretrained(original).model()
     assert_is(original, model)
     assert model.family.outputs_features == (tag == "openai")
+
+
+def test_the_count_of_architectures_tells_those_that_load_from_the_rest():
+    assert architectures.logit_error(DISTILLED) < architectures.TOLERANCE
+    with pytest.raises(S4Error, match="eva02_tiny_patch14_224 is a Eva"):
+        architectures.logit_error("eva02_tiny_patch14_224")
 
 
 def first_token(output):
