@@ -13,6 +13,7 @@ import typer
 from s4ext.cli import options
 from s4ext.cli.output import complain
 from s4ext.errors import S4Error
+from s4ext.pipeline.wording import visible
 
 if TYPE_CHECKING:
     from s4ext.prediction import Prediction
@@ -58,7 +59,7 @@ def predict(
 def _complaining(found: Iterable["Prediction"], unreadable: list[str]) -> Iterator["Prediction"]:
     for each in found:
         if each.problem:
-            complain("warning", _printable(each.problem))
+            complain("warning", visible(each.problem))
             unreadable.append(each.image)
         yield each
 
@@ -66,7 +67,7 @@ def _complaining(found: Iterable["Prediction"], unreadable: list[str]) -> Iterat
 def _print_lines(found: Iterable["Prediction"]) -> None:
     for each in found:
         classes = ", ".join(f"{name} {share:.1%}" for name, share in each.classes)
-        print(_printable(f"{each.image}: {classes or 'unreadable'}"))
+        print(visible(f"{each.image}: {classes or 'unreadable'}"))
 
 
 def _print_csv(found: Iterable["Prediction"], top: int) -> None:
@@ -92,9 +93,4 @@ def _print_json(found: Iterable["Prediction"]) -> None:
 
 
 def _cell(text: str, guard: str) -> str:
-    return _printable(guard + text if _FORMULA.match(text) else text)
-
-
-def _printable(text: str) -> str:
-    """With escapes for control characters, and for the bytes of a name that are no UTF-8."""
-    return re.sub("[\0-\x1f\x7f-\x9f\ud800-\udfff]", lambda sign: ascii(sign[0])[1:-1], text)
+    return visible(guard + text if _FORMULA.match(text) else text)

@@ -77,7 +77,7 @@ def load_data(
     if not isinstance(seen, Seen | None):
         raise S4Error(f"seen must be a supernet's .seen, not {seen!r:.60}")
     images = decode_data(path, target, class_names, on_progress, labelled=labelled)
-    if seen is None and target.is_format_1:
+    if seen is None and target.is_format_1 and images.class_names:
         seen = images.seen_by_format_1(seed)
     return images.divided(seed, seen)
 

@@ -31,7 +31,7 @@ from s4ext.pretrained.pretrained import Pretrained
 from s4ext.ranks import ALONE, Ranks
 from s4ext.search.gradient import check_gradient_arguments
 from s4ext.space import Budget, SearchSpace, Subnet
-from s4ext.training.division import divided_batch
+from s4ext.training.batches import divided_batch
 from s4ext.training.recipe import Recipe
 
 # A float32 weight, its gradient and AdamW's two moments.

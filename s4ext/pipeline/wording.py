@@ -120,8 +120,8 @@ def class_rows(
 
 
 def visible(name: str) -> str:
-    """A terminal would obey a control character, and a page would hide it."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], name)
+    """A terminal would obey a control character, a page would hide it, and both need UTF-8."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: repr(found[0])[1:-1], name)
 
 
 def weights_text(best: Mapping[str, Any], metric: str) -> str:

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from s4ext.data.source import Batch, ImageSource, TensorSource, to_device
 from s4ext.devices import free_gpu_bytes
+from s4ext.errors import S4Error
 from s4ext.evaluation.features import FeatureSource
 from s4ext.ranks import Ranks
 from s4ext.supernet.network import Network
 from s4ext.training.crops import Floats, stored_side
 from s4ext.training.determinism import deterministic
-from s4ext.training.division import divided_batch
 from s4ext.training.recipe import Recipe
 
 # The rest of a GPU's free memory is left for the activations.
@@ -36,6 +36,17 @@ def cached_features(network: Network, source: ImageSource, dtype: torch.dtype) -
     limit = int(_RESIDENT_SHARE * free_gpu_bytes(device)) if on_gpu else _FEATURE_BYTES_ON_HOST
     with deterministic(device):
         return FeatureSource(network, source, dtype, limit, ahead=True)
+
+
+def divided_batch(recipe: Recipe, images: int, ranks: Ranks) -> tuple[int, slice]:
+    """How large a batch is, and which part of it this rank trains on."""
+    size = min(recipe.batch_size, images)
+    if size < ranks.count:
+        needed = f"{ranks.count} ranks need a batch of at least {ranks.count} images"
+        if images < ranks.count:
+            raise S4Error(f"{needed}, and the training set has {images}: start fewer ranks")
+        raise S4Error(f"{needed}, and it has {size}: raise batch_size, or start fewer ranks")
+    return size, ranks.share(size)
 
 
 class Batches:

@@ -14,6 +14,7 @@ from torchvision import transforms
 
 import s4ext
 from s4ext import prediction
+from s4ext.data.target import Target
 
 NAMES = ["cat", "=1+1", "-1", 'a, "b"']
 STORED = Path(__file__).parents[1] / "stored/format-2"
@@ -55,6 +56,16 @@ def test_probabilities_are_the_models_on_torchvisions_input(command, model):
     assert command("predict", "model/model.safetensors", "more/b", "--top", 1)[1] == line
     shutil.make_archive("more", "zip", "more")
     assert command("predict", "model", "more.zip", "--top", 1)[1].endswith(line[4:])
+
+
+@pytest.mark.parametrize("mode", ["whole", "center", "square"])
+def test_a_large_photograph_gets_the_pixels_that_scoring_gives_it(tmp_path, mode):
+    path, exif = tmp_path / "1.jpg", Image.Exif()
+    exif[274] = 6  # It lies on its side.
+    Image.effect_mandelbrot((1400, 700), (-2, -1, 1, 1), 20).save(path, exif=exif)
+    preprocessing = s4ext.Preprocessing(16, [0] * 3, [1] * 3, s4ext.Geometry(mode))
+    (scored,) = s4ext.load_data(tmp_path, preprocessing=preprocessing, labelled=False).train.images
+    assert np.array_equal(prediction.pixels_of((str(path), None), Target.of(preprocessing)), scored)
 
 
 def test_names_stay_text_in_the_csv(command, model):

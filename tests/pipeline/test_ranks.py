@@ -19,7 +19,7 @@ import s4ext
 from s4ext.cli import main
 from s4ext.families import backbone
 from s4ext.ranks import ALONE, Ranks, joined
-from s4ext.training.division import divided_batch
+from s4ext.training.batches import divided_batch
 from s4ext.training.recipe import Recipe
 from s4ext.training.trainer import Trainer, training
 from tests.families.backbones import tiny_backbone

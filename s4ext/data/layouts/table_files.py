@@ -23,7 +23,9 @@ _PARQUET = "metadata.parquet"
 _SEPARATORS = ",;\t| "
 _JSON_TEXT = re.compile(r'"([^"]*)"')
 _SECOND_RECORD = re.compile(r"}\s*{")
-_COCO = re.compile(r'"category_id"\s*:|"coco_url"\s*:|"images"\s*:\s*\[\s*{[^{}]*"file_name"')
+_COCO = re.compile(
+    r'"annotations"\s*:\s*\[\s*{[^{}]*"image_id"|"coco_url"\s*:|"images"\s*:\s*\[\s*{[^{}]*"file_name"'
+)
 _PROBE_BYTES = 2**18
 ROWS_PROBED = 200
 
