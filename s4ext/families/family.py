@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from s4ext.errors import S4Error
-from s4ext.families.paper import paper_count
-from s4ext.space import Layout, Subnet, Value, count, steps_of
+from s4ext.families.paper import FORMULAS, paper_count
+from s4ext.space import Layout, Subnet, count, steps_of
 from s4ext.space.layout import REGISTERED
 from s4ext.space.values import checked_integer, shown
 from s4ext.steps.front_end import FrontEnd
@@ -23,7 +23,11 @@ MAX_IMAGE_SIZE = 8192
 
 
 class Family(Layout[Step]):
-    """A frozen dataclass that lays out the steps of its subnets."""
+    """A frozen dataclass that lays out the steps of its subnets.
+
+    A subclass gives `dimensions` and `layout`, and may give `check_choices`, `costs` and `cost`.
+    Giving it a `name` registers it, so that configs and saved networks can name it.
+    """
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
     name: ClassVar[str]
@@ -44,19 +48,31 @@ class Family(Layout[Step]):
     def count_params(
         self, subnets: Subnet | Sequence[Subnet], formula: str = "exact"
     ) -> NDArray[np.int64]:
-        """Each subnet's parameters: its extracted model's, or with "paper" those of Eq. 7-10."""
+        """Each subnet's parameters, without building it.
+
+        Args:
+            subnets: One subnet or many.
+            formula: "exact" gives the extracted model's `numel`, and "paper" the paper's Eq. 7-10.
+
+        Returns:
+            An array or, for a single subnet, a `numpy.int64`.
+
+        Raises:
+            S4Error: If this family cannot build a subnet.
+        """
         if formula not in ("exact", "paper"):
             raise S4Error(f'formula is "exact" or "paper", not {formula!r}')
-        sizes = count(self, subnets, "params")
-        if formula == "paper":
-            each = [subnets] if isinstance(subnets, Subnet) else subnets
-            sizes = np.array([paper_count(self, s) for s in each], np.int64).reshape(sizes.shape)[
-                ()
-            ]
-        return sizes
+        if formula == "exact" or self.name not in FORMULAS:
+            return count(self, subnets, "params")
+        sizes = np.array(paper_count(self, subnets), dtype=np.int64)
+        return sizes[()]
 
     def count_macs(self, subnets: Subnet | Sequence[Subnet]) -> NDArray[np.int64]:
-        """Each subnet's multiply-adds for one image, in linear layers and attention products."""
+        """The multiply-adds of one subnet, or of each of `subnets`, for one image.
+
+        They cover linear layers, convolutions and attention's two matrix multiplications, but no
+        position terms.
+        """
         return count(self, subnets, "macs")
 
     def preprocessing(self) -> tuple[Any, ...] | None:
@@ -100,13 +116,6 @@ class Family(Layout[Step]):
             if field == "image_size" and value > MAX_IMAGE_SIZE:
                 raise S4Error(f"image_size is at most {MAX_IMAGE_SIZE:,}, not {shown(value)}")
             object.__setattr__(self, field, value)
-
-
-def check_hidden(choices: Mapping[str, Sequence[Value]], scale: Value = 1) -> None:
-    """`scale` is the least that any block multiplies its MLP's width by."""
-    width, ratio = min(choices["embed_dim"]), min(choices["mlp_ratio"])
-    if width * ratio * scale < 1:
-        raise S4Error(f"embed_dim {width} at mlp_ratio {float(ratio)} leaves no hidden channel")
 
 
 def nearest_multiples(value: int, factor: int) -> str:

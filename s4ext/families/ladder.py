@@ -14,7 +14,8 @@ from torch import Tensor
 
 from s4ext.errors import S4Error
 from s4ext.families.backbone import Backbone, BackboneConfig
-from s4ext.families.family import Family, check_hidden, nearest_multiples
+from s4ext.families.family import Family, nearest_multiples
+from s4ext.families.options import check_hidden
 from s4ext.geometry import Geometry
 from s4ext.hub import full_name, is_folder
 from s4ext.ops.library import MAX_HEAD_DIM

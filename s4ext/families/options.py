@@ -1,12 +1,13 @@
-"""The options that ViT and Swin share."""
+"""Options and checks that families share."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
 
 from s4ext.errors import S4Error
 from s4ext.families.family import Family
-from s4ext.space import Dimension
+from s4ext.space import Dimension, Value
 
 BY_CHANNELS = (Dimension("num_heads", least=0), Dimension("mlp_channels", least=0))
 
@@ -23,6 +24,13 @@ def check_switches(family: Family) -> None:
         value = getattr(family, field.name)
         if isinstance(field.default, bool) and not isinstance(value, bool):
             raise S4Error(f"{field.name} is True or False, not {value!r}")
+
+
+def check_hidden(choices: Mapping[str, Sequence[Value]], scale: Value = 1) -> None:
+    """`scale` is the least that any block multiplies its MLP's width by."""
+    width, ratio = min(choices["embed_dim"]), min(choices["mlp_ratio"])
+    if width * ratio * scale < 1:
+        raise S4Error(f"embed_dim {width} at mlp_ratio {float(ratio)} leaves no hidden channel")
 
 
 def check_features(width: int, num_classes: int) -> None:

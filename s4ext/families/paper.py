@@ -6,24 +6,26 @@ They assume its settings, such as RGB images of 224 px, heads of 64 and relative
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from s4ext.space import Subnet, count
+from s4ext.space import Subnet
 from s4ext.space.steps import resolved
 from s4ext.space.values import MAX_BLOCKS, exact
 
+FORMULAS = ("vit", "swin", "shunted", "ladder")
 
-def paper_count(family: Any, subnet: Subnet) -> int:
-    """The exact count, for a family that the paper has no formula for."""
-    if family.name not in ("vit", "swin", "shunted", "ladder"):
-        return int(count(family, subnet, "params"))
-    return sum(_terms(family, subnet))
+
+def paper_count(family: Any, subnets: Subnet | Iterable[Subnet]) -> int | list[int]:
+    if isinstance(subnets, Iterable):
+        return [sum(_terms(family, subnet)) for subnet in subnets]
+    return sum(_terms(family, subnets))
 
 
 def _terms(family: Any, subnet: Subnet) -> Iterator[int]:
     outline, values = resolved(family, subnet)
     d = w = values["embed_dim"]
+    # The stem, and what lies between stages.
     ends = {"vit": 1539 * d, "swin": 105 * d + 168 * d**2, "shunted": 1728 + 301 * d + 378 * d**2}
     yield ends.get(family.name, 24 * d)
     for i, block in enumerate(outline.blocks):

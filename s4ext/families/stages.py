@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from s4ext.errors import S4Error
-from s4ext.families.family import check_hidden, nearest_multiples
+from s4ext.families.family import nearest_multiples
+from s4ext.families.options import check_hidden
 from s4ext.ops.library import MAX_HEAD_DIM
 from s4ext.space import Value
 from s4ext.space.values import MAX_BLOCKS

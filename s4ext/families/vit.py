@@ -13,8 +13,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from s4ext.errors import S4Error
-from s4ext.families.family import Family, check_hidden, nearest_multiples
-from s4ext.families.options import BY_CHANNELS, check_features, check_switches, short_repr
+from s4ext.families.family import Family, nearest_multiples
+from s4ext.families.options import (
+    BY_CHANNELS,
+    check_features,
+    check_hidden,
+    check_switches,
+    short_repr,
+)
 from s4ext.ops.library import MAX_HEAD_DIM
 from s4ext.ops.operands import ACTIVATIONS, OFFSET_ENTRIES, Layer, Layers, RelativePositions
 from s4ext.ops.operators import Operators

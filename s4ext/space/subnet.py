@@ -87,7 +87,8 @@ class Subnet:
         return self._collapsed() == other._collapsed()
 
     def __hash__(self) -> int:
-        return hash(frozenset(self._collapsed().items()))
+        # Without the names, whose hashes differ from process to process.
+        return hash(tuple(value for _, value in sorted(self._collapsed().items())))
 
     def __repr__(self) -> str:
         return f"Subnet({', '.join(f'{k}={v}' for k, v in self._collapsed().items())})"

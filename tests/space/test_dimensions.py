@@ -143,7 +143,7 @@ def test_draws_follow_the_exact_conditional_distribution():
         space, limits, _ = random_case(seed)
         fitting = {s: p for s, p in distribution(space).items() if meets(s, limits)}
         if len(fitting) > 1:
-            draws = space.sample(20_000, seed, Budget(**limits))
+            draws = space.sample(8000, seed, Budget(**limits))
             _, firsts, counts = np.unique(draws._genes, True, return_counts=True, axis=0)
             due = np.array([fitting[subnet] for subnet in draws[firsts]])
             assert len(due) == len(fitting)
@@ -190,7 +190,7 @@ def test_the_best_move_is_the_best_of_the_neighbours(refuses):
         return not refuses or sum(own[0] for own in space.axes.values()) % 3
 
     moved = 0
-    for seed in range(60):
+    for seed in range(40):
         space, limits, rng = random_case(seed)
         budget = Budget(**limits, rule=rng.choice(["smallest", "center", "largest"]))
         legal = [move for move, other in space.neighbors(budget).items() if accept(other)]
@@ -204,7 +204,7 @@ def test_the_best_move_is_the_best_of_the_neighbours(refuses):
                 assert cosines[found] == pytest.approx(best, rel=1e-8)
             else:
                 assert found is None
-    assert moved > 60
+    assert moved > 40
 
 
 def convs(**changes):

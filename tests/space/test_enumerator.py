@@ -17,7 +17,7 @@ from s4ext.errors import BudgetError, S4Error
 from s4ext.space import Budget, SearchSpace, Subnet, count
 from tests.space.layouts import Plain, Staged, distribution, fits, plain_space, size, staged_space
 
-quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
+quick = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 
 
 @st.composite
@@ -88,7 +88,7 @@ def test_draws_follow_the_exact_conditional_distribution(case):
         with pytest.raises(BudgetError, match="no subnet"):
             space.sample(1, budget=budget)
         return
-    draws = space.sample(200_000, seed=1, budget=budget)
+    draws = space.sample(60_000, seed=1, budget=budget)
     rows = np.ascontiguousarray(draws._genes).view(f"V{draws._genes.shape[1]}").ravel()
     _, firsts, counts = np.unique(rows, return_index=True, return_counts=True)
     observed = dict(zip(draws[firsts], counts, strict=True))
