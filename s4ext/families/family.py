@@ -43,6 +43,7 @@ class Family(Layout[Step]):
             FAMILIES[cls.name] = cls
 
     def steps(self, subnet: Subnet) -> tuple[Step, ...]:
+        """What `subnet` runs, in order. Raises `S4Error` if this family cannot build it."""
         return steps_of(self, subnet)
 
     def count_params(
@@ -84,8 +85,11 @@ class Family(Layout[Step]):
         return None
 
     def stream_tensors(self, subnet: Subnet) -> dict[str, int] | None:
-        """The parameters that write to the residual stream outside its branches, each with the
-        axis of its width. None if the stream cannot be rotated, which cutting its width needs."""
+        """The parameters of `subnet` that write to the residual stream outside its branches.
+
+        Each comes with the axis of its width. None if the stream cannot be rotated, which cutting
+        its width needs.
+        """
         return None
 
     @classmethod
@@ -98,6 +102,7 @@ class Family(Layout[Step]):
 
     @staticmethod
     def from_dict(fields: Mapping[str, Any], saved_in: Path | None = None) -> Family:
+        """The family whose `to_dict` is `fields`. Its files may lie in the folder `saved_in`."""
         options = dict(fields)
         name = options.pop("name", None)
         if name not in FAMILIES:

@@ -16,7 +16,7 @@ from s4ext.space.values import MAX_BLOCKS, exact
 FORMULAS = ("vit", "swin", "shunted", "ladder")
 
 
-def paper_count(family: Any, subnets: Subnet | Iterable[Subnet]) -> int | list[int]:
+def paper_count(family: Any, subnets: Any) -> int | list[int]:
     if isinstance(subnets, Iterable):
         return [sum(_terms(family, subnet)) for subnet in subnets]
     return sum(_terms(family, subnets))

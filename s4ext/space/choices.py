@@ -130,8 +130,8 @@ class Choices:
             name, _, block = axis.partition(".")
             choices[name] = [*choices.get(name, ()), own if is_collection(own) else [own]]
             choices[name] = choices[name] if block else own
-        steps = {axis: step for axis, step in self.steps.items() if step}
-        return type(self)(self.family, **self.to_dict() | choices | {"steps": steps})
+        choices["steps"] = {axis: step for axis, step in self.steps.items() if step}
+        return type(self)(self.family, **self.to_dict() | choices)
 
     def shifted(self: SpaceT, direction: Sequence[int] | Mapping[str, int]) -> SpaceT:
         """The space with each axis's choices moved by so many of its steps.

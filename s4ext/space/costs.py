@@ -48,7 +48,8 @@ def count(layout: Layout[Any], subnets: Subnet | Iterable[Subnet], what: str) ->
         return table_of(subnets._encoding, (what,)).count(subnets._genes, 0)
     if not is_collection(subnets):
         raise S4Error(f"expected a Subnet or a sequence of them, not {shown(subnets)}")
-    return np.array([_total(layout, steps_of(layout, s), what) for s in subnets], dtype=np.int64)
+    listed: Any = subnets
+    return np.array([_total(layout, steps_of(layout, s), what) for s in listed], dtype=np.int64)
 
 
 def check_costs(family: Layout[Any], names: Iterable[str]) -> None:

@@ -58,7 +58,7 @@ class Dimension:
         return (1024 if self.ratio else 1 << 20) if self.most is None else self.most
 
     def allows(self, value: Any) -> bool:
-        """Whether a number lies in this dimension's range."""
+        """Whether the number `value` lies in this dimension's range."""
         is_enough = value > 0 if self.least is None else value >= self.least
         return bool(is_enough and value <= self._most)
 
@@ -81,7 +81,7 @@ class Dimension:
         return number
 
     def checked_each(self, values: Any, limit: int) -> tuple[Number, ...]:
-        """One value, or up to `limit` in the order given."""
+        """`values` is one number, or up to `limit` of them, whose order is kept."""
         return tuple(map(self.checked, listed(self.name, values, limit)))
 
 

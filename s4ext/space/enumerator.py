@@ -17,7 +17,7 @@ from s4ext.errors import BudgetError, S4Error
 from s4ext.space.budget import Budget
 from s4ext.space.costs import shapes_of, table_of
 from s4ext.space.encoding import Encoding, Genes
-from s4ext.space.values import shown
+from s4ext.space.values import MAX_BLOCKS, shown
 
 Loss = Callable[[str, Any, Any], float]
 """Takes a dimension, the position of a block or stage (None for the network), and a value."""
@@ -67,10 +67,12 @@ def cheapest_of(encoding: Encoding, loss: Loss, budget: Budget, count: int) -> G
 
 
 def _checked_loss(loss: Loss, *arguments: Any) -> float:
-    given = loss(*arguments)
+    given: Any = loss(*arguments)
     # Arrays and tensors of one element.
     value = given.item() if getattr(given, "ndim", 1) == 0 else given
-    if not (isinstance(value, Real) and (abs(value) <= _space.MAX_LOSS / 1e4 or value == math.inf)):
+    size = abs(float(value)) if isinstance(value, Real) else math.nan
+    # One gene can stand for every block, whose losses then add up.
+    if not (size <= _space.MAX_LOSS / MAX_BLOCKS or value == math.inf):
         raise S4Error(f"loss{arguments} must be a number, or inf to forbid it, not {shown(given)}")
     return float(value)
 

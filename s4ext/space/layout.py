@@ -29,7 +29,7 @@ class SizedStep(ABC):
         """Multiply-adds for one image."""
 
     def cost(self, name: str) -> int:
-        """This step's share of a cost: by default, its attribute of that name."""
+        """This step's share of the cost `name`: by default, its attribute of that name."""
         size: int = getattr(self, name)
         return size
 
@@ -71,16 +71,16 @@ class Layout(ABC, Generic[StepT]):
 
     @abstractmethod
     def layout(self, *args: Any, **network: Any) -> Sequence[StepT | Decision[StepT]]:
-        """The steps in running order, given a keyword for each dimension of the whole network.
+        """The steps in running order. The `network` dimensions come by keyword, never as `args`.
 
         Larger values keep all the blocks and stages of smaller ones.
         """
 
     def check_choices(self, choices: Mapping[str, Sequence[Value]]) -> None:
-        """Raise `S4Error` unless every combination of these values can be built."""
+        """Raise `S4Error` unless every combination of `choices`, by dimension, can be built."""
 
     def cost(self, step: Any, name: str) -> int:
-        """A step's share of one of `costs`: a whole number, at least 0."""
+        """What `step` adds to the cost `name`, one of `costs`: a whole number, at least 0."""
         size: int = step.cost(name)
         return size
 

@@ -162,12 +162,13 @@ class SearchSpace(Choices):
         return moves.best_move(self, gradient, checked_budget(budget), accept or bool)
 
     def check_legal(self, budget: Budget) -> None:
-        """Unless legal, raise `BudgetError` with the sizes and the nearest legal shift."""
+        """Unless legal under `budget`, raise `BudgetError` with the nearest legal shift."""
         if not self.is_legal(budget):
             raise BudgetError(refusals.not_legal(self, budget))
 
     @classmethod
     def from_dict(cls, family: Layout[Any], values: Mapping[str, Any]) -> SearchSpace:
+        """The space of `family` whose `to_dict` is `values`."""
         if not isinstance(values, Mapping) or not all(
             isinstance(key, str) and key not in ("self", "family") for key in values
         ):

@@ -23,7 +23,7 @@ class Outline(Generic[StepT]):
         self.items = tuple(family.layout(**dict(zip(names, map(exact, network), strict=True))))
         self.places: dict[str, dict[int, list[int]]] = {k: {} for k in declared if k not in names}
         """For each other dimension, its blocks or stages in running order, with their decisions."""
-        blocks = {}
+        blocks: dict[int, None] = {}
         for index, item in enumerate(self.items):
             if not isinstance(item, Decision):
                 continue

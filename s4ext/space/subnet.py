@@ -63,7 +63,7 @@ class Subnet:
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Subnet:
-        """From the form of `to_dict`, or from one of AutoFormer's."""
+        """`values` has the form of `to_dict`, or one of AutoFormer's."""
         if isinstance(values, Mapping) and values.keys() & {"layer_num", "RETRAIN", "DEPTH"}:
             return cls.from_autoformer(values)
         if not (isinstance(values, Mapping) and values and all(type(k) is str for k in values)):

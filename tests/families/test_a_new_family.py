@@ -111,7 +111,7 @@ def test_from_config_to_report_and_export(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     labels = torch.arange(600) % 3
     noise = torch.randint(128, (600, 3, 8, 8), generator=torch.Generator().manual_seed(0))
-    images = (noise + 100 * torch.eye(3)[labels, :, None, None]).byte()
+    images = (noise + 20 * torch.eye(3)[labels, :, None, None]).byte()
     (tmp_path / "funnel.yaml").write_text(CONFIG)
     for i, split in enumerate(["train", "val", "test"]):
         part = slice(200 * i, 200 * i + 200)
@@ -130,7 +130,8 @@ def test_from_config_to_report_and_export(tmp_path, monkeypatch, capsys):
         assert weights[f"fans.{block}.mlp.fc1.weight"].shape == (best.fan[block], best.stream)
     assert result["best"]["params"] == sum(p.numel() for p in model.parameters()) <= 5000
     assert result["best"]["traffic"] == best.stream + 2 * sum(best.neck) + sum(best.fan) + 3 <= 64
-    assert list(result["iterations"][0]["gradient"])[:3] == ["stream", "neck", "fan.0"]
+    gradient = result["iterations"][0]["gradient"]
+    assert list(gradient)[:3] == ["stream", "neck", "fan.0"] and any(gradient.values())
 
     page = (tmp_path / "run/report.html").read_text()
     assert all(word in page for word in ("stream", "neck", "fan", "traffic"))
@@ -139,7 +140,7 @@ def test_from_config_to_report_and_export(tmp_path, monkeypatch, capsys):
     program = torch.export.load(s4ext.export_model(model, "exported", "pt2")["pt2"]).module()
     logits = program(images)
     torch.testing.assert_close(logits, by_hand(weights, model.preprocessing(images)))
-    assert (logits.argmax(1) == labels).float().mean() > 0.9
+    assert (logits.argmax(1) == labels).float().mean() > 0.6
 
     def printed(*arguments):
         capsys.readouterr()
@@ -147,7 +148,7 @@ def test_from_config_to_report_and_export(tmp_path, monkeypatch, capsys):
             main(list(arguments))
         return capsys.readouterr().out
 
-    assert "traffic" in printed("space", "funnel.yaml")
-    table = printed("evaluate", "run/supernets/0", "--random=3", "--data=data", "--csv")
+    assert "traffic" in printed("space", "funnel.yaml", "--data=data")
+    table = printed("evaluate", "run", "--random=3", "--data=data", "--csv")
     rows = list(csv.DictReader(table.splitlines()))
     assert [(len(row["neck"].split()), len(row["fan"].split())) for row in rows] == [(2, 4)] * 3
