@@ -16,6 +16,7 @@ LAYERS = [
     "shrinking",
     "config",
     "search training pretrained export prediction",
+    "refitting",
     "evaluation validation",
     "supernet data",
     "families",

@@ -1,0 +1,185 @@
+"""A pretrained model's supernet: its weights, reordered, and the statistics that refit them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from s4ext.data.source import ImageSource
+from s4ext.errors import S4Error
+from s4ext.refitting.moments import Moments, TokenSampler, variance
+from s4ext.refitting.ordering import selection_order
+from s4ext.refitting.runner import Runner, batch_size
+from s4ext.refitting.stream import Tensors, fold_norm, principal_rotation, rotate
+from s4ext.refitting.views import Views
+from s4ext.space import SearchSpace
+from s4ext.steps.head import Head
+from s4ext.steps.units import Refittable
+from s4ext.supernet import Model, Supernet
+from s4ext.supernet.network import Network
+
+OnStep = Callable[[int, int], object]
+NetworkT = TypeVar("NetworkT", bound=Network)
+
+_MOST_VIEWS, _VIEWS_AN_IMAGE = 2000, 4
+# A share of the mean variance. It pulls a refitted layer toward its plain slice.
+_RIDGE = 1e-3
+# The kernels' tiles divide it.
+_CHANNEL_STEP = 64
+_LEAST_STEPS = 6
+
+
+def ignore_steps(done: int, total: int) -> None:
+    """An `OnStep` that shows nothing."""
+
+
+def least_images(model: Model) -> int:
+    """With fewer, some layer would have more inputs than there are tokens to fit it to."""
+    branches = (step for step in model.steps(model.subnet) if isinstance(step, Refittable))
+    return max(16, *(-(-step.size * step.unit // min(step.tokens, 48)) for step in branches))
+
+
+@torch.no_grad()
+def refit_supernet(
+    original: Model,
+    images: ImageSource,
+    *,
+    views: int | None = None,
+    seed: int = 0,
+    dtype: torch.dtype = torch.float32,
+    on_step: OnStep = ignore_steps,
+) -> tuple[Supernet, dict[str, list[float]]]:
+    """The supernet of all that fits within a model whose family goes `by_channels`.
+
+    Its largest subnet computes what the model does. The second result gives, for each block's axis
+    and each of its choices, the share of the branch's variance that is lost.
+    """
+    model = _folded(original)
+    count = views or min(_MOST_VIEWS, _VIEWS_AN_IMAGE * len(images))
+    readers, writers = _measured(model, Views(images, model, count, seed), seed, dtype, on_step)
+    family: Any = model.family
+    subnet, tensors, lost = model.subnet, model.state_dict(), {}
+    del model
+    for step in list(writers):
+        lost[step] = _reorder(tensors, step, *writers.pop(step).result())
+    stream = family.stream_tensors(subnet)
+    statistics = {reader: moments.result() for reader, moments in readers.items()}
+    if stream is not None:
+        rotation = principal_rotation(statistics.values())
+        stream |= {f"{reader}.weight": -1 for reader in readers}
+        stream |= {f"{step.writer}.{part}": 0 for step in lost for part in ("weight", "bias")}
+        rotate(tensors, stream, rotation)
+        statistics = {
+            k: (rotation @ m, rotation @ c @ rotation.T) for k, (m, c) in statistics.items()
+        }
+    for reader, (mean, covariance) in statistics.items():
+        tensors |= {f"{reader}.mean": mean.float(), f"{reader}.covariance": covariance.float()}
+    whole = subnet.to_dict()
+    space = SearchSpace(
+        replace(family, refit=True),
+        embed_dim=_widths(subnet.embed_dim) if stream is not None else [subnet.embed_dim],
+        depth=[subnet.depth],
+        num_heads=[list(range(heads + 1)) for heads in whole["num_heads"]],
+        mlp_channels=[_multiples(channels) for channels in whole["mlp_channels"]],
+    )
+    errors, shares = {}, iter(lost.values())
+    for block in range(len(whole["num_heads"])):
+        for axis in (f"num_heads.{block}", f"mlp_channels.{block}"):
+            choices = list(space.axes[axis])
+            errors[axis] = next(shares)[choices].tolist() if choices[-1] else [0.0]
+    names = original.class_names
+    return holding(lambda: Supernet(space, original.preprocessing, names), tensors), errors
+
+
+def holding(build: Callable[[], NetworkT], tensors: Tensors) -> NetworkT:
+    """What `build` makes, with these very tensors. Any that it lacks start as in a new network."""
+    with torch.device("meta"):
+        network = build()
+    device = next(iter(tensors.values())).device
+    for step in network.steps(network.covering_subnets[-1]):
+        for name, shape in step.statistics().items():
+            if name not in tensors:
+                tensors[name] = step.initial(name, shape).to(device)
+    network.load_state_dict(tensors, assign=True)
+    return network.eval()
+
+
+def _folded(original: Model) -> Model:
+    """With plain norms, if its stream can be rotated."""
+    family: Any = original.family
+    tensors, width = original.state_dict(), original.subnet.embed_dim
+    if family.stream_tensors(original.subnet) is None:
+        return original
+    if "head.weight" not in tensors:
+        # A backbone needs a layer that turns its rotated or narrower stream back into features.
+        family, identity = replace(family, feature_head=True), torch.eye(width)
+        identity = identity.to(tensors["norm.weight"])
+        tensors |= {"head.weight": identity, "head.bias": identity.new_zeros(width)}
+    for step in family.steps(original.subnet):
+        if isinstance(step, Refittable | Head) and step.norm and step.reader:
+            fold_norm(tensors, step.norm, step.reader)
+    return holding(lambda: Model(family, original.subnet, original.preprocessing), tensors)
+
+
+def _measured(
+    model: Model, views: Views, seed: int, dtype: torch.dtype, on_step: OnStep
+) -> tuple[dict[str, Moments], dict[Refittable, Moments]]:
+    """The moments of what each reader and each writer reads."""
+    steps, runner = model.steps(model.subnet), Runner(model, dtype)
+    sampler, size = TokenSampler(model, steps, seed), batch_size(steps)
+    writers = {step: Moments(dtype) for step in steps if isinstance(step, Refittable)}
+    readers: dict[str, Moments] = {}
+    cuts_width = model.family.stream_tensors(model.subnet) is not None
+    for number, x in enumerate(views.batches(size)):
+        for index, step in enumerate(steps):
+            y, shares = runner.run(step, x), torch.ones(1, device=x.device)
+            if isinstance(step, Refittable):
+                sample = sampler(index, x)
+                inner, x, shares = runner.inner(step, x, sample), sample(x), sample.shares
+                writers[step].add(inner, shares / variance(sample(y)))
+            if cuts_width and isinstance(step, Refittable | Head) and step.reader:
+                moments = readers.setdefault(step.reader, Moments(dtype))
+                moments.add(step.normed(runner.plain, x), shares)
+            x = y
+        if not x.isfinite().all():
+            raise S4Error("the pretrained model gives NaN or infinity on these images")
+        on_step(min((number + 1) * size, len(views)), len(views))
+    return readers, writers
+
+
+def _reorder(tensors: Tensors, step: Refittable, mean: Tensor, covariance: Tensor) -> Tensor:
+    """Also stores the writer's statistics. Gives the variance lost by each number of units."""
+    covariance.diagonal().add_(_RIDGE * covariance.diagonal().mean().clamp(min=1e-12))
+    weight = tensors[f"{step.writer}.weight"].double()
+    # A norm follows, so what is added to all channels alike has no effect.
+    weight = weight - weight.mean(0)
+    order = selection_order(covariance, weight, step.unit)
+    inputs = (order[:, None] * step.unit + torch.arange(step.unit, device=order.device)).flatten()
+    factor = torch.linalg.cholesky(covariance[inputs][:, inputs])
+    tensors |= step.reordered(tensors, order)
+    tensors[f"{step.writer}.mean"] = mean[inputs].float()
+    tensors[f"{step.writer}.factor"] = factor.float().contiguous()
+    gains = (weight[:, inputs] @ factor).square().sum(0).view(step.size, -1).sum(1)
+    lost = torch.cat([gains.flip(0).cumsum(0).flip(0), gains.new_zeros(1)])
+    return lost / lost[0].clamp(min=1e-30)
+
+
+def _step(whole: int) -> int:
+    step = _CHANNEL_STEP
+    while step > 1 and whole < _LEAST_STEPS * step:
+        step //= 2
+    return step
+
+
+def _multiples(whole: int) -> list[int]:
+    return [*range(0, whole, _step(whole)), whole]
+
+
+def _widths(whole: int) -> list[int]:
+    """Down to a third. A subnet that is smaller still does better with fewer branches."""
+    step = _step(whole // 2)
+    return [width for width in range(whole, 0, -step) if 3 * width >= whole][::-1]

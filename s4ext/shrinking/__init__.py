@@ -1,0 +1,1 @@
+"""Finds and finishes the best small model within a pretrained one."""
