@@ -177,6 +177,7 @@ class Pretrained:
 
         `order` puts each block's most important heads and MLP channels first. It judges by up to
         32 of `images` (a tensor, or any data that an evaluator takes), or else by synthetic ones.
+        The classifier keeps the model's rows for those of `class_names` that it knows.
         """
         family = self._checked_family(space)
         if images is not None and not order:
