@@ -51,7 +51,7 @@ void activate_rows(Matrix<Op> scratch, int64_t rows, const MlpArgs& args) {
 
 template <class T>
 void elementwise(const ElementwiseArgs& args, Context& context) {
-  const Activate<float> activate{args.activation};
+  const Activate<T> activate{args.activation};
   const int64_t width = args.width;
   const auto* bias = static_cast<const T*>(args.bias);
   for_each_item(

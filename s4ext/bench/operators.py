@@ -74,7 +74,7 @@ def _operators(workload: Workload) -> dict[str, Operator]:
     }
 
 
-def against_strided_views(name: str, workload: Workload, kind: str, setting: Setting) -> Contest:
+def against_strided_views(workload: Workload, kind: str, name: str, setting: Setting) -> Contest:
     """Each of our calls packs its slices anew, as it must for weights that a caller may change."""
     operator, generator = _operators(workload)[kind], torch.Generator().manual_seed(0)
 

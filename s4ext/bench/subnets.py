@@ -14,7 +14,7 @@ from s4ext.bench.contest import Contest, Setting, Side, require_agreement
 from s4ext.bench.workloads import Workload
 from s4ext.evaluation import Evaluator
 from s4ext.evaluation.plan import StepTable
-from s4ext.evaluation.timing import fastest_runs, seconds
+from s4ext.evaluation.timing import seconds
 from s4ext.space import Subnet
 from s4ext.supernet import Supernet
 
@@ -46,9 +46,9 @@ def _best_batch(workload: Workload, setting: Setting, loop: Baseline) -> int:
     sizes, device = workload.sizes(setting.device), setting.device
     forward = loop(workload.supernet(device), setting.dtype).forward_of(workload.space.center)
     images = workload.images(sizes.images, device, setting.dtype)
-    works = [functools.partial(_classify, forward, images, batch) for batch in sizes.batches]
+    works = {batch: functools.partial(_classify, forward, images, batch) for batch in sizes.batches}
     with torch.inference_mode():
-        return min(zip(fastest_runs(works, device, runs=3), sizes.batches, strict=True))[1]
+        return min((seconds(works[batch], device), batch) for batch in 3 * sizes.batches)[1]
 
 
 def _evaluator_side(

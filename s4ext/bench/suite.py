@@ -44,10 +44,6 @@ def _family(workload: Workload, name: str, setting: Setting) -> Contest:
     return against_plain_loop(name, workload, subnets, setting, loop=ExtractedModels)
 
 
-def _operator(workload: Workload, kind: str, name: str, setting: Setting) -> Contest:
-    return against_strided_views(name, workload, kind, setting)
-
-
 GROUPS: dict[str, dict[str, Builder]] = {
     "evaluator": {
         "small-one": partial(_one, SMALL),
@@ -62,7 +58,7 @@ GROUPS: dict[str, dict[str, Builder]] = {
         "ladder-random": lambda name, setting: _family(ladder_workload(), name, setting),
     },
     "operators": {
-        f"{workload.name}-{kind}": partial(_operator, workload, kind)
+        f"{workload.name}-{kind}": partial(against_strided_views, workload, kind)
         for workload in (SMALL, CIFAR)
         for kind in ("linear", "mlp", "attention")
     },

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partialmethod
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -96,17 +96,12 @@ class ByShape:
     def prepare(self, weight: Tensor) -> Tensor:
         return BLAS.prepare(weight)
 
+    def __getattr__(self, operator: str) -> Callable[..., Any]:
+        if operator not in _OPTIONS:
+            raise AttributeError(operator)
+        return partial(self._run, operator)
+
     def _run(self, operator: str, /, *given: Any, **keywords: Any) -> Any:
         x, *arguments = given or [keywords.pop(_FIRST.get(operator, "x"))]
         shape = CallShape.of(operator, x.shape[1:], **_OPTIONS[operator](*arguments, **keywords))
         return getattr(self._pick(shape, x), operator)(x, *arguments, **keywords)
-
-    linear = partialmethod(_run, "linear")
-    norm = partialmethod(_run, "norm")
-    mlp = partialmethod(_run, "mlp")
-    attention = partialmethod(_run, "attention")
-    attend = partialmethod(_run, "attend")
-    depthwise = partialmethod(_run, "depthwise")
-    convolve = partialmethod(_run, "convolve")
-    add_bias = partialmethod(_run, "add_bias")
-    gelu = partialmethod(_run, "gelu")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 
@@ -18,11 +18,3 @@ def seconds(work: Callable[[], object], device: torch.device, calls: int = 1) ->
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return (time.perf_counter() - start) / calls
-
-
-def fastest_runs(
-    works: Sequence[Callable[[], object]], device: torch.device, runs: int, calls: int = 1
-) -> list[float]:
-    """Taken in turns, so that a busy moment costs every contender alike."""
-    rounds = [[seconds(work, device, calls) for work in works] for _ in range(runs)]
-    return [min(times) for times in zip(*rounds, strict=True)]

@@ -79,7 +79,7 @@ def _offset_entries(tokens: int, grid_rows: int, device: torch.device) -> Tensor
 
 def _attend_relative(q: Tensor, k: Tensor, v: Tensor, relative: RelativePositions) -> Tensor:
     entries = _offset_entries(k.shape[2], relative.grid_rows, q.device)[: q.shape[2]]
-    # One-hot products keep the backward pass deterministic, which gathers do not on a GPU.
+    # One-hot GEMMs keep the backward pass deterministic, which gathers do not on a GPU.
     selects = q.new_zeros(*entries.shape[:2], 2 * OFFSET_ENTRIES).scatter_(2, entries, 1.0)
     by_entry = q @ relative.key_tables.flatten(0, 1).T
     scores = q @ k.mT + torch.einsum("bhqe,qke->bhqk", by_entry, selects)

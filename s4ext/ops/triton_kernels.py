@@ -1,4 +1,4 @@
-"""Fused matrix products in Triton. docs/triton.md explains the design."""
+"""Fused matrix multiplications in Triton. docs/triton.md explains the design."""
 # mypy: disable-error-code="import-untyped, import-not-found"
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ _TYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp
 def _gelu(x: tl.tensor) -> tl.tensor:
     """x * Phi(x), as max(x, 0) - |x| * Phi(-|x|). The polynomial is a minimax fit of log2(Phi(-t)).
 
-    It is as close as fp32's `erf`, which would take the card about as long as the product does.
+    It is as close as fp32's `erf`, which would take the card about as long as the GEMM does.
     """
     t = tl.minimum(tl.abs(x), 6.0)
     power = 2.94760666e-05 * t - 0.000736138551
@@ -108,7 +108,7 @@ def _accumulate(
     end: Size,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
-    """Nothing stands between a load and the product, so both stay asynchronous."""
+    """Nothing stands between a load and the GEMM, so both stay asynchronous."""
     for first in range(start, end, DEPTH):
         x, weight = _load(x_rows, first, end, DEPTH), _load(weight_rows, first, end, DEPTH)
         sums = tl.dot(x, weight.T, sums)
@@ -133,7 +133,7 @@ def _row_terms(
         squares += deviation * deviation
     offset = tl.sum(sums, 1) / inputs
     variance = tl.sum(squares, 1) / inputs - offset * offset
-    # A constant row normalises to zeros. Its scale would only magnify the product's rounding.
+    # A constant row normalises to zeros. Its scale would only magnify the GEMM's rounding.
     scale = tl.where(variance <= 0, 0.0, tl.rsqrt(tl.abs(variance) + eps))
     return scale, -(pivot + offset) * scale
 

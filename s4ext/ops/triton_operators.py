@@ -13,7 +13,7 @@ from torch import Tensor
 from s4ext.errors import S4Error
 from s4ext.ops.blas import BlasOperators
 from s4ext.ops.operands import ROW_MULTIPLE, Layer, Norm
-from s4ext.ops.triton_variants import FOLD, Variant, product_variant, tile_count, widest_vector
+from s4ext.ops.triton_variants import FOLD, Variant, gemm_variant, tile_count, widest_vector
 
 _SIBLINGS_PER_LAUNCH = 4
 # A row's number, and an offset within a tile of 128 rows, each take 32 bits.
@@ -84,7 +84,7 @@ class TritonOperators(BlasOperators):
             weight, terms = self._fold(x, weight, bias, has_bias, out_features, norm)
         strides = x.stride(0), weight.stride(0), residual.stride(0)
         vector = widest_vector((x, weight, bias, residual), (*strides, inputs, out_features))
-        variant = product_variant("linear", x, out_features, vector, out.dtype)
+        variant = gemm_variant("linear", x, out_features, vector, out.dtype)
         self.launch(
             variant,
             tile_count(variant.tile, rows, out_features),
@@ -118,7 +118,7 @@ class TritonOperators(BlasOperators):
             ends, results = sizes[group], outs[group]
             spare = _SIBLINGS_PER_LAUNCH - len(ends)
             vector = widest_vector((x, weight, bias, residual), (*strides, *ends, width))
-            variant = product_variant("partial_sums", x, width, vector, x.dtype)
+            variant = gemm_variant("partial_sums", x, width, vector, x.dtype)
             self.launch(
                 variant,
                 tile_count(variant.tile, rows, width),
@@ -131,7 +131,7 @@ class TritonOperators(BlasOperators):
     def _fold(
         self, x: Tensor, weight: Tensor, bias: Tensor, has_bias: int, columns: int, norm: Norm
     ) -> tuple[Tensor, Tensor]:
-        """The weight with the norm's own folded in, and the terms that finish its product."""
+        """The weight with the norm's own folded in, and the terms that finish its GEMM."""
         rows, inputs = x.shape
         gamma = _vector(norm.weight, "the norm's weight", x, inputs)
         beta = _vector(norm.bias, "the norm's bias", x, inputs)

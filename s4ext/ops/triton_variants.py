@@ -67,7 +67,7 @@ def tile_count(tile: Tile, rows: int, columns: int) -> int:
     return -(-rows // tile.rows) * -(-columns // tile.columns)
 
 
-def product_variant(
+def gemm_variant(
     kernel: str, x: Tensor, columns: int, vector: int, out_dtype: torch.dtype
 ) -> Variant:
     if vector == 1:

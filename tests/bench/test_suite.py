@@ -76,7 +76,7 @@ def test_sharing_saves_what_a_count_of_the_prefix_tree_predicts(workload, saved)
     [
         lambda: subnets.against_plain_loop("toy", TOY, TOY.uniform_subnets(), CPU),
         lambda: subnets.relative_against_absolute("toy", TOY, CPU),
-        lambda: operators.against_strided_views("toy", TOY, "mlp", CPU),
+        lambda: operators.against_strided_views(TOY, "mlp", "toy", CPU),
     ],
 )
 def test_sides_that_disagree_are_not_timed(monkeypatch, prepare):
@@ -92,7 +92,7 @@ def test_operator_rows_count_the_arithmetic_that_pytorch_counts(kind):
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.utils.flop_counter import FlopCounterMode
 
-    baseline = operators.against_strided_views("toy", TOY, kind, CPU).baseline
+    baseline = operators.against_strided_views(TOY, kind, "toy", CPU).baseline
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         baseline.work()
     assert counter.get_total_flops() == baseline.flops
