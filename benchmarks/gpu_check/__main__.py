@@ -46,7 +46,7 @@ def _arguments() -> argparse.Namespace:
     add(
         "--fetch-wheels",
         nargs="?",
-        const="pydantic,pi-heif,python-calamine",
+        const="lazy-loader,pi-heif,pydantic,python-calamine,ruamel.yaml",
         metavar="PACKAGE,...",
         help="only download what an offline host lacks into wheels/, by default %(const)s",
     )

@@ -49,7 +49,8 @@ def evaluate(
     flags = {"data": data, "seed": seed, "device": device}
     with launched(rank_timeout) as (ranks, progress):
         saved = ranks.from_first(lambda: open_supernet(supernet, space))
-        defaults, network = saved.settings | {"budget": {}}, saved.supernet
+        defaults: dict[str, Any] = saved.settings | {"budget": {}}
+        network = saved.supernet
         with ranks.together():
             settings = options.load_settings(None, overrides, flags, defaults)
             config = validated(ScoringConfig, settings)

@@ -48,10 +48,10 @@ def refusal(command, job, tmp_path):
         ("space.embed_dim=[16, 24, 32]", "The nearest legal shift has"),
         ("device=cuda:99", "no device cuda:99"),
         ("space.embed_dim=[8, 16, 1000000]", "lower the space's largest choices"),
-        ("retrain.precision=fp16", "retrain: precision is auto or fp32 or bf16"),
-        ("retrain.lr=nan", "retrain: lr must be a number"),
+        ("retrain.precision=fp16", "retrain.precision must be 'auto', 'fp32' or 'bf16'"),
+        ("retrain.lr=nan", "retrain.lr must be less than"),
         ("family.in_chans=2", "1 or 3"),
-        (f"space.embed_dim={list(range(1, 130))}", "embed_dim takes 1 to 128 values"),
+        (f"space.embed_dim={list(range(1, 257))}", "embed_dim takes 1 to 255 values"),
         ("space.depth=[1, 257]", "depth must be above 0 and at most 256"),
         (
             f"space={{embed_dim: {list(range(8, 108))}, depth: {list(range(1, 101))}, "
