@@ -32,8 +32,8 @@ from s4ext.yaml_text import as_yaml
 
 _STRAYS = {files.LOCK, ".DS_Store", "Thumbs.db", "lost+found"}
 # The result goes first, so that it never describes files that have gone.
-_RESULTS = (files.RESULT, files.TRAINING, "report.html", "export", files.MODEL, files.SUPERNET)
-_RESULTS += ("retrained", "supernets")
+_RECORDS = (files.RESULT, files.TRAINING, "report.html")
+_RESULTS = (*_RECORDS, "export", files.MODEL, files.SUPERNET, "retrained", "supernets")
 # The data may move, and one GPU may stand in for another. Their content and type are compared.
 _FREE_TO_CHANGE = ("data", "device")
 _INPUTS = {"data": "the images or labels", "weights": "the starting weights", "subnet": "the sizes"}

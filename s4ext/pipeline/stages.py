@@ -153,7 +153,7 @@ class Stages(ExitStack):
         if space not in self._names:
             self._unload()
             number, previous = len(self._names) + 1, self._previous
-            training = self._inputs.supernet(space, number, previous and previous.sha256)
+            training = self._inputs.supernet(space, number, previous.sha256 if previous else None)
 
             def build() -> Supernet:
                 supernet = self._builder.supernet(space)
@@ -225,7 +225,7 @@ class Stages(ExitStack):
             return self._builder.model(subnet)
 
         self._unload()
-        training = self._inputs.model(subnet, start and start.sha256)
+        training = self._inputs.model(subnet, start.sha256 if start else None)
         task = "Fine-tune the winner" if start else "Retrain the winner"
         with self.store.clock.stage("retrain"):
             made = training.run(self.store, build, self.data, self.setup.device, files.MODEL, task)

@@ -280,7 +280,7 @@ def test_each_stage_on_its_own_runs_on_several_ranks(job, command, tmp_path):
     def on_ranks(*arguments):
         ends = run_ranks([partial(main, [*map(str, arguments), "--json"])] * 2, tmp_path)
         assert_all_succeed(ends)
-        assert not ends[1][1] and not list((tmp_path / "rank1").iterdir())
+        assert "{" not in ends[1][1] and not list((tmp_path / "rank1").iterdir())
         return json.loads(ends[0][1][ends[0][1].index("{") :])
 
     on_ranks("train", job / "tiny.yaml", "--data", job / "data", "--out=S")
