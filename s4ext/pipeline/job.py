@@ -37,7 +37,8 @@ def run_job(
         with folder.clock.stage("load_data"):
             with ranks.together():
                 data, weights = setup.load(progress, format_1), setup.borrowed_weights()
-                check_batches(setup.space, setup.device, len(data.train), setup.recipes, ranks)
+                recipes = {"train": config.train, "retrain": config.retrain}
+                check_batches(setup.space, setup.device, len(data.train), recipes, ranks)
                 if format_1 and data_digest(data) != format_1["data"]:
                     raise S4Error(
                         f"{out} began in format 1, which keeps it to the same images, size and "
@@ -50,15 +51,15 @@ def run_job(
         if result := folder.result():
             return result
         with Stages(setup, data, folder) as stages:
-            return folder.finish(run_stages(stages))
+            return folder.finish(_result(stages))
 
 
-def run_stages(stages: Stages) -> Record:
+def _result(stages: Stages) -> Record:
     """Explore, search, retrain and test. Returns what result.json holds."""
-    setup, explored = stages.setup, stages.exploration()
+    setup, (exploration, space) = stages.setup, stages.exploration()
     outcome = dict.fromkeys(["best", "failure", "search"])
-    if explored.record["fits"]:
-        outcome = stages.winner(explored.space)
+    if exploration["fits"]:
+        outcome = stages.winner(space)
     return {
         "format": files.RESULT_FORMAT,
         "version": s4ext.__version__,
@@ -73,7 +74,7 @@ def run_stages(stages: Stages) -> Record:
         "timings": stages.store.clock.timings(files.STAGES),
         "images": {name: len(split) for name, split in stages.data.splits.items()},
         "class_names": list(stages.data.class_names),
-        **explored.record,
+        **exploration,
         "search": outcome["search"],
         "training": [_curves(name, made.record) for name, made in stages.trainings.items()],
     }

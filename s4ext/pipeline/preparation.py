@@ -52,10 +52,6 @@ class Setup:
     pretrained: Pretrained | None
     ranks: Ranks
 
-    @property
-    def recipes(self) -> dict[str, Recipe]:
-        return {"train": self.config.train, "retrain": self.config.retrain}
-
     def borrowed_weights(self) -> str | None:
         """A digest of the pretrained model or the backbone, if the run has either."""
         source = self.pretrained or self.space.family.front_end(self.space.largest)

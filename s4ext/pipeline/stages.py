@@ -13,15 +13,13 @@ import torch
 
 from s4ext.config.schema import Config
 from s4ext.data import Data
-from s4ext.data.statistics import data_digest
-from s4ext.devices import dtype_name
 from s4ext.evaluation import ClassAccuracy
 from s4ext.evaluation.features import keeping_features
 from s4ext.families import Family
 from s4ext.pipeline import files, warnings
 from s4ext.pipeline.files import Record
 from s4ext.pipeline.folder import Folder
-from s4ext.pipeline.preparation import Setup, backend_for, beyond_weights, check_batches
+from s4ext.pipeline.preparation import Setup, backend_for, beyond_weights
 from s4ext.pipeline.scores import (
     StoredScorer,
     agreed_evaluator,
@@ -29,7 +27,7 @@ from s4ext.pipeline.scores import (
     scoring_inputs,
     standard_error,
 )
-from s4ext.pipeline.store import Artefact, Store
+from s4ext.pipeline.store import Artefact
 from s4ext.pipeline.training import FINAL_MODEL, Builder, Training, model_scorer
 from s4ext.search import Iteration, explore
 from s4ext.search.records import listed_choices
@@ -82,19 +80,6 @@ class Inputs:
 
 
 @dataclass(frozen=True)
-class Explored:
-    record: Record
-    """An `Exploration` as JSON."""
-    path: list[SearchSpace]
-    """From the start space to where the moves ended."""
-
-    @property
-    def space(self) -> SearchSpace:
-        """The one to search."""
-        return self.path[-1 - int(self.record["backtracks"])]
-
-
-@dataclass(frozen=True)
 class Validated:
     """One set of the winner's weights on the validation split."""
 
@@ -123,16 +108,10 @@ def blocks_by_stage(family: Family, subnet: Subnet) -> list[int] | None:
 class Stages(ExitStack):
     """For one config and seed, inside a `with`. Each method reuses whatever the store holds."""
 
-    def __init__(self, setup: Setup, data: Data, store: Store) -> None:
+    def __init__(self, setup: Setup, data: Data, store: Folder) -> None:
         super().__init__()
         self.setup, self.data, self.store, self._config = setup, data, store, setup.config
-        if isinstance(store, Folder):
-            header = store.header
-        else:
-            check_batches(setup.space, setup.device, len(data.train), setup.recipes, store.ranks)
-            header = {"data": data_digest(data), "weights": setup.borrowed_weights()}
-            header |= {"device": setup.device.type, "dtype": dtype_name(setup.dtype)}
-        self._inputs = Inputs(setup.config, setup.space, setup.budget, header)
+        self._inputs = Inputs(setup.config, setup.space, setup.budget, store.header)
         self._builder = Builder(setup, data)
         self._names: dict[SearchSpace, str] = {}
         self._previous: Artefact | None = None
@@ -179,7 +158,7 @@ class Stages(ExitStack):
         else:
             self._unload()
             supernet = store.load(Supernet, made).to(self.setup.device)
-            dtype = getattr(torch, self._inputs.header["dtype"])
+            dtype = getattr(torch, store.header["dtype"])
             evaluator = agreed_evaluator(store, supernet, self.setup.backend, dtype, self.data.val)
             self._prepared_weights.enter_context(evaluator.frozen())
         scorer = evaluator.scorer(getattr(self.data, split), self._config.search.metric)
@@ -190,8 +169,8 @@ class Stages(ExitStack):
             self._loaded = stored
         return stored
 
-    def exploration(self) -> Explored:
-        """One that has ended stands, since its winner may be days into its retraining."""
+    def exploration(self) -> tuple[Record, SearchSpace]:
+        """An `Exploration` as JSON, and the space to search."""
         start, store = self.setup.space, self.store
         inputs = self._inputs.exploration(self.supernet(start).sha256)
         with store.clock.stage("explore"):
@@ -205,7 +184,7 @@ class Stages(ExitStack):
         for subject, message in stored["warnings"].items():
             self._warn(subject, message)
         store.log("exploration", "exploration", {"exploration": record})
-        return Explored(record, path)
+        return record, path[-1 - record["backtracks"]]
 
     def search(self, space: SearchSpace) -> Record:
         """A `SearchResult` as JSON."""
@@ -233,11 +212,9 @@ class Stages(ExitStack):
         return made
 
     def tested(self, model: Artefact, split: str) -> StoredScorer:
-        loaded, metric = self.store.load(Model, model), self._config.search.metric
-        header, device = self._inputs.header, self.setup.device
-        return model_scorer(
-            self.store, header, loaded.to(device), model.sha256, self.data, split, metric
-        )
+        store, metric = self.store, self._config.search.metric
+        loaded = store.load(Model, model).to(self.setup.device)
+        return model_scorer(store, store.header, loaded, model.sha256, self.data, split, metric)
 
     def winner(self, space: SearchSpace) -> Record:
         """Searches a space, and delivers the better of its winner's two sets of weights.

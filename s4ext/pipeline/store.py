@@ -57,10 +57,8 @@ class Artefact:
 class Store:
     """Processes may share one. All the ranks of a job call it alike, and the first has the disk."""
 
-    def __init__(
-        self, root: Path, progress: Progress, ranks: Ranks = ALONE, clock: Clock | None = None
-    ) -> None:
-        self._root, self.progress, self.ranks, self.clock = root, progress, ranks, clock or Clock()
+    def __init__(self, root: Path, progress: Progress, ranks: Ranks = ALONE) -> None:
+        self._root, self.progress, self.ranks, self.clock = root, progress, ranks, Clock()
         self._kept: set[str] = set()
 
     def stage(
@@ -108,15 +106,15 @@ class Store:
         return self.ranks.from_first(partial(kind.load, artefact.folder))
 
     @contextmanager
-    def locked(self, kind: str, inputs: Record, wait: bool = True) -> Iterator[Path]:
-        """The artefact's folder. Without `wait`, filelock's `Timeout` if another has it."""
+    def locked(self, kind: str, inputs: Record) -> Iterator[Path]:
+        """The artefact's folder, once any other process has finished with it."""
         key = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()
         folder = self._root / kind / key[:20]
         with ExitStack() as held:
 
             def lock() -> None:
                 folder.mkdir(parents=True, exist_ok=True)
-                held.enter_context(FileLock(folder / files.LOCK, blocking=wait))
+                held.enter_context(FileLock(folder / files.LOCK))
                 remove_unfinished(folder)
 
             self.ranks.from_first(lock)

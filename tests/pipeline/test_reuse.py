@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,6 +12,7 @@ from torch.utils.data import TensorDataset
 
 import s4ext
 from s4ext.config.reading import read_settings
+from s4ext.pipeline.store import Store
 from s4ext.pipeline.training import read_checkpoint
 from tests.pipeline import tiny
 from tests.pipeline.test_job import accuracy
@@ -166,3 +169,18 @@ def test_search_finds_a_runs_own_search_in_its_store(finished, copied, command):
     settings = "search={generations: 2, population: 8, parents: 2}", "evaluate.dtype=fp32"
     _, out, err = command("search", copied, *(f"--set={each}" for each in settings), "--json")
     assert "already done" in err and json.loads(out)["history"] == finished[1]["search"]["history"]
+
+
+def test_those_who_share_a_store_do_a_stage_once(tmp_path):
+    done = []
+
+    def ask(number):
+        def compute(_):
+            done.append(number)
+            time.sleep(0.05)
+            return {"by": number}
+
+        return Store(tmp_path, tiny.Listener()).stage("kind", {"a": 1}, compute).record["by"]
+
+    with ThreadPoolExecutor(3) as threads:
+        assert list(threads.map(ask, range(3))) == done * 3
