@@ -1,4 +1,4 @@
-"""What ordering gains: a pretrained ViT's subnets, untrained, on images of its own classes.
+"""What the refit gains over plain slices, before and after a short training, and what it costs.
 
 python -m benchmarks.pretrained DATA
 """
@@ -6,50 +6,64 @@ python -m benchmarks.pretrained DATA
 from __future__ import annotations
 
 import argparse
+import time
 
 import torch
-from transformers import AutoModelForImageClassification
+import torch.nn.functional as F
+from transformers import AutoModel
 
 import s4ext
 
-MODEL = "google/vit-base-patch16-224"
-SUBNETS = [s4ext.Subnet(768, *sizes) for sizes in ((12, 10, 3.5), (11, 10, 3.5), (12, 8, 3))]
-CHOICES = {"depth": [10, 11, 12], "num_heads": [8, 10, 12], "mlp_ratio": [3, 3.5, 4]}
-ORDERING_IMAGES, COMPARED_IMAGES = 32, 4
+MODEL, SIZE = "facebook/dinov2-small", 84
+CHOICES = {"embed_dim": [320, 384], "num_heads": [4, 5, 6], "mlp_ratio": [2, 3, 4]}
+SUBNETS = [
+    s4ext.Subnet(width, 12, heads, ratio)
+    for width, heads, ratio in ((384, 6, 4), (384, 5, 3), (384, 4, 2), (320, 4, 2))
+]
+FEW, RIDGE = 8, 1.0
+TRAINING = {"epochs": 2, "batch_size": 32, "lr": 1e-4}
 
 
-@torch.no_grad()
-def largest_difference(supernet: s4ext.Supernet, images: torch.Tensor) -> float:
-    """Between the fp32 logits of the largest subnet, on the kernels, and those of transformers."""
-    original = AutoModelForImageClassification.from_pretrained(MODEL)
-    evaluator = s4ext.Evaluator(supernet, torch.float32, "native")
-    ours = evaluator.logits(supernet.space.largest, images)[0]
-    return float((ours - original(supernet.preprocessing(images)).logits).abs().max())
+def with_a_head(folder: str) -> tuple[s4ext.Pretrained, s4ext.Data]:
+    """The backbone, with a classifier that ridge regression fits to the training images."""
+    backbone = s4ext.Pretrained(MODEL).model(SIZE)
+    data = s4ext.load_data(folder, preprocessing=backbone.preprocessing)
+    x = s4ext.Evaluator(backbone).logits([backbone.subnet], data.train)[0].double()
+    centred, targets = x - x.mean(0), 10 * F.one_hot(data.train.labels).double()
+    gram = centred.T @ centred
+    gram.diagonal().add_(RIDGE * gram.diagonal().mean())
+    weight = torch.linalg.solve(gram, centred.T @ targets).T
+    head = {"classifier.weight": weight.float(), "classifier.bias": (-weight @ x.mean(0)).float()}
+    state = {f"dinov2.{k}": v for k, v in AutoModel.from_pretrained(MODEL).state_dict().items()}
+    return s4ext.Pretrained(state | head, architecture=MODEL), data
+
+
+def report(name: str, supernet: s4ext.Supernet, data: s4ext.Data, started: float) -> None:
+    seconds = time.process_time() - started
+    accuracies = s4ext.Evaluator(supernet).accuracy(SUBNETS, data.test)
+    print(f"{name:>18}:", *(f"{each:6.1%}" for each in accuracies), f"{seconds:.0f} s", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", help="ImageNet images: a folder that load_data finds a test in")
-    parser.add_argument("--images", type=int, default=200, help="how many to score")
-    options = parser.parse_args()
-
-    pretrained = s4ext.Pretrained(MODEL)
-    space = pretrained.space(None, None, **CHOICES)
-    test = s4ext.load_data(options.data, preprocessing=pretrained.preprocessing).test
-    if options.images + ORDERING_IMAGES > len(test):
-        parser.error(f"{len(test)} images are too few to keep {ORDERING_IMAGES} apart")
-    scored = test.read(slice(options.images))
-    apart, _ = test.read(slice(-ORDERING_IMAGES, None))
-
-    for subnet in [*SUBNETS, space.largest]:
-        print(f"{subnet}: {space.family.count_params(subnet).item():,} parameters")
-    for name, images in (("unordered", None), ("default", None), ("given images", apart)):
-        supernet = pretrained.supernet(space, order=name != "unordered", images=images)
-        subnets = [*SUBNETS, space.largest] if name == "default" else SUBNETS
-        accuracies = s4ext.Evaluator(supernet, torch.bfloat16, "native").accuracy(subnets, scored)
-        print(f"{name:>12}:", *(f"{accuracy:6.1%}" for accuracy in accuracies), flush=True)
-    difference = largest_difference(supernet, scored[0][:COMPARED_IMAGES])
-    print(f"The largest subnet's logits are within {difference:.1e} of the original's.")
+    parser.add_argument("data", help="a few hundred labelled images in each of train and test")
+    pretrained, data = with_a_head(parser.parse_args().data)
+    space = pretrained.space(image_size=SIZE, **CHOICES)
+    print(f"{len(data.train)} images to fit and {len(data.test)} to test. Times are the CPU's.")
+    print("Parameters:", space.family.count_params(SUBNETS).tolist())
+    for name, options, trains in (
+        ("slices", {"order": False}, True),
+        ("synthetic images", {}, False),
+        (f"{FEW} images", {"images": data.train.read(slice(FEW))}, False),
+        ("all images", {"images": data.train}, True),
+    ):
+        started = time.process_time()
+        supernet = pretrained.supernet(space, **options)
+        report(name, supernet, data, started)
+        if trains:
+            started = time.process_time()
+            s4ext.train(supernet, data.train, **TRAINING)
+            report("then trained", supernet, data, started)
 
 
 if __name__ == "__main__":

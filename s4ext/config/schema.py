@@ -62,8 +62,8 @@ class SpaceConfig(Section):
     steps: dict[str, float] = {}
     per_block: bool = True
 
-    def build(self, family: Family, **defaults: Any) -> SearchSpace:
-        return SearchSpace.from_dict(family, defaults | self.model_dump(exclude_none=True))
+    def build(self, family: Family) -> SearchSpace:
+        return SearchSpace.from_dict(family, self.model_dump(exclude_none=True))
 
 
 class BudgetConfig(Section):

@@ -45,7 +45,7 @@ class Swin(Family):
             `num_classes` must equal.
         by_channels: choose each block's `num_heads` and `mlp_channels`, at one `embed_dim`. Heads
             keep the size that the option `num_heads` gives them, and 0 skips a branch.
-        refit: with `by_channels`, a supernet refits its layers to each subnet, as `ViT`'s does.
+        refit: at one `embed_dim`, a supernet refits its layers to each subnet, as `ViT`'s does.
 
     Raises:
         S4Error: if an option is wrong, or two do not go together.
@@ -76,8 +76,6 @@ class Swin(Family):
             object.__setattr__(self, name, for_each_stage(name, getattr(self, name), count))
         if self.image_size < _PATCH:
             raise S4Error(f"image_size is at least {_PATCH}, one patch, not {self.image_size}")
-        if self.refit and not self.by_channels:
-            raise S4Error("refit needs by_channels")
 
     @property
     def dimensions(self) -> tuple[str | Dimension, ...]:
@@ -86,8 +84,8 @@ class Swin(Family):
     def check_choices(self, choices: Mapping[str, Sequence[Value]]) -> None:
         widths = list(map(int, choices["embed_dim"]))
         check_widths(choices, self.num_heads, [1] * STAGES)
-        if self.by_channels and len(widths) > 1:
-            raise S4Error(f"with by_channels a Swin has one embed_dim, not {widths}")
+        if (self.by_channels or self.refit) and len(widths) > 1:
+            raise S4Error(f"with by_channels or refit a Swin has one embed_dim, not {widths}")
         for width in widths if self.outputs_features else ():
             check_features(width << (STAGES - 1), self.num_classes)
 
@@ -113,7 +111,7 @@ class Swin(Family):
     def _attention(self, stage: Stage, block: int, heads: Value) -> Step:
         sizes = self.window_size
         window = min(sizes[stage.index] if isinstance(sizes, tuple) else sizes, stage.side)
-        return (WindowAttention if self.by_channels else NarrowHeads)(
+        return (WindowAttention if self.by_channels or self.refit else NarrowHeads)(
             f"{stage.name}.blocks.{block}",
             stage.tokens,
             stage.width,

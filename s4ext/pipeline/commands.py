@@ -67,7 +67,7 @@ def train_anew(
     with claimed(out, _command(subnet), setup.resolved(), progress, ranks) as folder:
         with ranks.together():
             data, weights = setup.load(progress), setup.borrowed_weights()
-        builder = Builder(setup, data)
+        builder = Builder(setup, data, folder)
 
         def build() -> Supernet | Model:
             if subnet and not config.retrain.finetune:

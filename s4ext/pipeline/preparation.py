@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -21,7 +21,7 @@ from s4ext.devices import named_dtype, total_bytes
 from s4ext.errors import BackendError, BudgetError, S4Error
 from s4ext.evaluation import contenders
 from s4ext.evaluation.backend import default_backend
-from s4ext.families import Family
+from s4ext.families import Family, Swin, ViT
 from s4ext.geometry import CENTRAL_SQUARE, Geometry
 from s4ext.ops import library
 from s4ext.pipeline.files import Record
@@ -142,10 +142,7 @@ def open_pretrained(config: Config) -> Pretrained | None:
 
 def beyond_weights(pretrained: Pretrained | None, space: SearchSpace) -> str | None:
     """Why the pretrained weights cannot fill this space's supernet, if they cannot."""
-    for name, limit in pretrained.limits.items() if pretrained else ():
-        if (largest := space.values[name][-1]) > limit:
-            return f"{name} {largest:g} is past the {limit:g} of the pretrained weights"
-    return None
+    return pretrained.excess(space) if pretrained else None
 
 
 def space_for(config: Config, pretrained: Pretrained | None, **from_data: int) -> SearchSpace:
@@ -153,9 +150,10 @@ def space_for(config: Config, pretrained: Pretrained | None, **from_data: int) -
     if pretrained is None:
         return config.space.build(config.build_family(**from_data))
     family = _pretrained_family(config, pretrained, from_data["num_classes"])
-    space = config.space.build(family, **pretrained.limits)
+    space = pretrained.completed(family, config.space.model_dump(exclude_none=True))
     if reason := beyond_weights(pretrained, space):
         raise S4Error(f"{reason}: lower the space's choices")
+    pretrained.check_refittable(space)
     return space
 
 
@@ -185,9 +183,10 @@ def space_on_data(
     return space
 
 
-def _pretrained_family(config: Config, pretrained: Pretrained, classes: int) -> Family:
+def _pretrained_family(config: Config, pretrained: Pretrained, classes: int) -> ViT | Swin:
     wanted = config.build_family(**pretrained.family(num_classes=classes).to_dict())
     family = pretrained.family(num_classes=wanted.num_classes, image_size=wanted.image_size)
+    family = replace(family, by_channels=wanted.to_dict().get("by_channels", False))
     for name, value in family.to_dict().items():
         if (given := wanted.to_dict().get(name)) != value:
             raise S4Error(

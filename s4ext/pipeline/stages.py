@@ -112,7 +112,7 @@ class Stages(ExitStack):
         super().__init__()
         self.setup, self.data, self.store, self._config = setup, data, store, setup.config
         self._inputs = Inputs(setup.config, setup.space, setup.budget, store.header)
-        self._builder = Builder(setup, data)
+        self._builder = Builder(setup, data, store)
         self._names: dict[SearchSpace, str] = {}
         self._previous: Artefact | None = None
         self._loaded: StoredScorer | None = None
@@ -137,7 +137,14 @@ class Stages(ExitStack):
             def build() -> Supernet:
                 supernet = self._builder.supernet(space)
                 if previous and training.start:
-                    supernet.copy_overlap_from(self.store.load(Supernet, previous))
+                    before = self.store.load(Supernet, previous)
+                    if before.family == supernet.family:
+                        supernet.copy_overlap_from(before)
+                    else:
+                        self.store.progress.say(
+                            f"Supernet {number} gets no warm start: an earlier release put the "
+                            "channels of the one before it in another order"
+                        )
                 return supernet
 
             name, task = files.NTH_SUPERNET.format(number), f"Train supernet {number}"

@@ -6,14 +6,13 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from s4ext.data import Data
-from s4ext.data.statistics import channel_statistics
+from s4ext.data.statistics import channel_statistics, data_digest
 from s4ext.errors import S4Error
 from s4ext.evaluation import Evaluator
 from s4ext.evaluation.retry import is_out_of_memory
@@ -25,6 +24,7 @@ from s4ext.pipeline.folder import family_defaults
 from s4ext.pipeline.preparation import Setup
 from s4ext.pipeline.scores import StoredScorer, divided, scoring_inputs
 from s4ext.pipeline.store import Artefact, Store
+from s4ext.pretrained.refitted import whole_supernet, with_refit, within
 from s4ext.seeding import derive_seed, seeded
 from s4ext.space import SearchSpace, Subnet
 from s4ext.supernet import Model, Preprocessing, Supernet
@@ -36,7 +36,6 @@ CHECKPOINT_FORMAT = 1
 FINAL_MODEL = 0  # Supernets are numbered from 1.
 
 _WEIGHTS, _TRAINING = range(2)
-_ORDERED_BY_IN_FORMAT_1 = 32
 
 
 @dataclass(frozen=True)
@@ -121,7 +120,7 @@ class Training:
         on_step = partial(store.progress.advance, task)
         on_step()
         with seeded(derive_seed(self.seed, self.number, _WEIGHTS)):
-            network = build().to(device)
+            network = _as_checkpointed(build(), state).to(device)
         validate = _validation(store, network, data)
         seed = derive_seed(self.seed, self.number, _TRAINING)
         with training(network, data.train, self.recipe, seed, ranks) as trainer:
@@ -148,6 +147,15 @@ def read_checkpoint(path: Path) -> tuple[dict[str, Tensor], Record]:
         raise S4Error(f"{path} is damaged: delete it, and that training starts again") from None
 
 
+def _as_checkpointed(network: Supernet | Model, state: dict[str, Tensor]) -> Supernet | Model:
+    """Earlier releases sliced a pretrained supernet, so their checkpoints hold no statistics."""
+    is_sliced = bool(state) and not any(name.endswith(".factor") for name in state)
+    if is_sliced and isinstance(network, Supernet) and network.family.refit:
+        space = with_refit(network.space, False)
+        return Supernet(space, network.preprocessing, network.class_names)
+    return network
+
+
 def model_scorer(
     store: Store, header: Record, model: Model, sha256: str, data: Data, split: str, metric: str
 ) -> StoredScorer:
@@ -170,15 +178,12 @@ def _validation(store: Store, network: Supernet | Model, data: Data) -> Callable
 class Builder:
     """Makes networks as they are before training."""
 
-    def __init__(self, setup: Setup, data: Data) -> None:
-        self._family, self._pretrained, self._data = setup.space.family, setup.pretrained, data
+    def __init__(self, setup: Setup, data: Data, store: Store) -> None:
+        self._setup, self._family, self._data, self._store = setup, setup.space.family, data, store
 
     def supernet(self, space: SearchSpace) -> Supernet:
-        if self._pretrained:
-            images = self._images_to_order_by(self._pretrained.preprocessing)
-            supernet = self._pretrained.supernet(space, self._data.class_names, images=images)
-            supernet.preprocessing = self._as_begun(supernet.preprocessing)
-            return supernet
+        if self._setup.pretrained:
+            return within(self._store.load(Supernet, self._whole), space, Supernet)
         return Supernet(space, self._preprocessing, self._data.class_names)
 
     def model(self, subnet: Subnet) -> Model:
@@ -189,14 +194,21 @@ class Builder:
         statistics = self._family.preprocessing() or channel_statistics(self._data.train)
         return self._as_begun(Preprocessing(self._family.image_size, *statistics))
 
-    def _images_to_order_by(self, preprocessing: Preprocessing) -> Any:
-        """A run's supernets must share one order, or a warm start would mix up their channels."""
-        train = self._data.train
-        if self._data.geometry != CENTRAL_SQUARE:
-            return train
-        count = min(len(train), _ORDERED_BY_IN_FORMAT_1)
-        squares, _ = train.read(torch.arange(count) * len(train) // count)
-        return self._as_begun(replace(preprocessing, image_size=self._family.image_size))(squares)
+    @cached_property
+    def _whole(self) -> Artefact:
+        """Stored: another machine may round to another order, which would spoil a warm start."""
+        setup, data, size = self._setup, self._data, self._family.image_size
+        task = "Measure the pretrained model"
+
+        def build() -> Supernet:
+            assert setup.pretrained
+            with seeded(derive_seed(setup.config.seed)):
+                model = setup.pretrained.model(size, data.class_names).to(setup.device)
+            model.preprocessing = self._as_begun(model.preprocessing)
+            return whole_supernet(model, data.train, partial(self._store.progress.advance, task))
+
+        inputs = {"data": data_digest(data), "weights": setup.borrowed_weights(), "size": size}
+        return self._store.network("pretrained", inputs | {"seed": setup.config.seed}, build)
 
     def _as_begun(self, preprocessing: Preprocessing) -> Preprocessing:
         """A run of format 1 keeps to central squares, also for the networks that it has left."""

@@ -8,23 +8,22 @@ from dataclasses import asdict, replace
 from os import PathLike
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from s4ext.data import as_source
 from s4ext.errors import S4Error
 from s4ext.families import Swin, ViT
-from s4ext.pretrained import importance
 from s4ext.pretrained.autoformer_checkpoint import read_supernet
-from s4ext.pretrained.filling import check_within, filled
+from s4ext.pretrained.filling import filled
 from s4ext.pretrained.heads import head_for, known_rows
 from s4ext.pretrained.original import classifying, shapes_of
+from s4ext.pretrained.refitted import whole_supernet, with_refit, within
 from s4ext.space import SearchSpace, Subnet
 from s4ext.space.values import Number, shown
+from s4ext.steps.units import Refittable
 from s4ext.supernet import Model, Preprocessing
 from s4ext.supernet import Supernet as PlainSupernet
-
-_MOST_IMAGES, _SYNTHETIC_IMAGES = 32, 8
 
 
 class Pretrained:
@@ -154,17 +153,44 @@ class Pretrained:
         Args:
             num_classes: by default the model's own.
             image_size: by default the model's own.
-            **choices: as for `SearchSpace`. A dimension left out has the model's own size.
+            **choices: as for `SearchSpace`. A dimension left out has the model's own size. With
+                `mlp_channels`, or a Swin's `num_heads`, the family goes `by_channels`.
 
         Raises:
             S4Error: if a choice is larger than the model.
         """
-        family = self.family(num_classes, image_size)
-        space = SearchSpace.from_dict(family, self.limits | choices)
-        check_within(space, self.limits, self._origin)
-        return SearchSpace.from_dict(
-            family, space.to_dict() | {"limits": self.limits | space.limits}
-        )
+        space = self.completed(self.family(num_classes, image_size), choices)
+        self._check_within(space)
+        limits = self._limits(space.family) | space.limits
+        return SearchSpace.from_dict(space.family, space.to_dict() | {"limits": limits})
+
+    def completed(self, family: ViT | Swin, choices: Mapping[str, Any]) -> SearchSpace:
+        """The space of these `choices`, with the model's own sizes for the rest of `family`'s."""
+        whole = self._original.subnet.to_dict()
+        if choices.keys() & whole.keys() - self.limits.keys():
+            family = replace(family, by_channels=True)
+        sizes: dict[str, Any] = self._limits(family)
+        if isinstance(family, Swin) and family.by_channels:
+            # Its blocks differ, and those that a shallower space lacks end the third stage.
+            depth = self.space(1, depth=choices.get("depth", whole["depth"])).largest.depth
+            end = sum(family.outer_depths[:2]) + whole["depth"]
+            kept = end - whole["depth"] + depth
+            for name in ("num_heads", "mlp_channels"):
+                sizes[name] = [[size] for size in (*whole[name][:kept], *whole[name][end:])]
+        return SearchSpace.from_dict(family, sizes | dict(choices))
+
+    def excess(self, space: SearchSpace) -> str | None:
+        """Which choice of `space` the weights cannot fill, in words, or None if they fill all."""
+        for name, limit in self._limits(space.family).items():
+            if (largest := space.values[name][-1]) > limit:
+                return f"{name} {largest:g} is past the {limit:g} of the pretrained weights"
+        steps = self._original.family.steps(self._original.subnet)
+        sizes = {step.writer: step.size for step in steps if isinstance(step, Refittable)}
+        for step in space.family.steps(space.largest):
+            if isinstance(step, Refittable) and step.size > (size := sizes[step.writer]):
+                branch = step.writer.rpartition(".")[0]
+                return f"{step.size} in {branch} is past the {size} of the pretrained weights"
+        return None
 
     def supernet(
         self,
@@ -173,28 +199,61 @@ class Pretrained:
         order: bool = True,
         images: Any = None,
     ) -> Supernet:
-        """The supernet of a space of `family()`, on the CPU and in evaluation mode.
+        """A supernet whose subnets follow the model as closely as least squares allows.
 
-        `order` puts each block's most important heads and MLP channels first. It judges by up to
-        32 of `images` (a tensor, or any data that an evaluator takes), or else by synthetic ones.
-        The classifier keeps the model's rows for those of `class_names` that it knows.
+        Args:
+            space: of `family()`, which may go `by_channels`.
+            class_names: the classifier keeps the model's rows for those that it knows.
+            order: put each block's most useful heads and channels first, and refit each subnet's
+                layers. The supernet's family then has `refit`. False slices the stored weights.
+            images: a tensor, or any data that an evaluator takes, to order and refit by. Labels are
+                not read. Synthetic pictures make up for too few, or for none.
+
+        Returns:
+            The supernet, on the CPU and in evaluation mode, with the model's preprocessing.
+
+        Raises:
+            S4Error: if the space is of another family or larger than the model, or the images do
+                not fit it.
         """
         family = self._checked_family(space)
         if images is not None and not order:
             raise S4Error("images only serve to order the weights: leave them out with order=False")
-        preprocessing = replace(self.preprocessing, image_size=family.image_size)
-        tensors = self._original.tensors_at(family.image_size)
-        if order:
-            tensors |= self._ordered(preprocessing, images)
         if class_names is None and family.num_classes == len(self.class_names or ()):
             class_names = self.class_names
-        tensors |= self._head(family, class_names)
-        shapes = shapes_of(family, Subnet(**self.limits))
-        tensors = {name: tensors[name].view(shape) for name, shape in shapes.items()}
+        head, whole = self._head(family, class_names), replace(family, by_channels=True)
+        if order:
+            self.check_refittable(space)
+            with torch.inference_mode(False):
+                refitted = whole_supernet(self._original.model(whole, head, class_names), images)
+            return within(refitted, space, Supernet)
+        preprocessing = replace(self.preprocessing, image_size=family.image_size)
+        tensors = self._original.tensors_at(family.image_size) | head
+        largest = self._original.subnet if family.by_channels else Subnet(**self.limits)
+        tensors = {k: tensors[k].view(shape) for k, shape in shapes_of(family, largest).items()}
+        space = with_refit(space, False)
         return filled(lambda: Supernet(space, preprocessing, class_names), tensors, self._origin)
+
+    def check_refittable(self, space: SearchSpace) -> None:
+        """Raise `S4Error` if only plain slices of the weights can fill `space`."""
+        width = self.limits["embed_dim"]
+        if isinstance(space.family, Swin) and space.values["embed_dim"][0] < width:
+            raise S4Error(
+                f"a Swin is refitted at its own embed_dim, {width}: leave that dimension out or, "
+                "in Python, take plain slices with order=False"
+            )
 
     def __repr__(self) -> str:
         return f"Pretrained({self._origin!r})"
+
+    def _limits(self, family: ViT | Swin) -> dict[str, Number]:
+        if not family.by_channels:
+            return self.limits
+        return {name: int(np.max(own)) for name, own in self._original.subnet.to_dict().items()}
+
+    def _check_within(self, space: SearchSpace) -> None:
+        if reason := self.excess(space):
+            raise S4Error(f"{reason}: lower the space's choices, or start from a larger model")
 
     def _rows(self, classes: Sequence[str] | int) -> list[int | None]:
         original = self._original
@@ -211,31 +270,17 @@ class Pretrained:
         kind = type(self._original.family)
         if not isinstance(space, SearchSpace) or not isinstance(space.family, kind):
             raise S4Error(f"{self._origin} fills a SearchSpace of a {kind.__name__}, not {space!r}")
-        family = space.family
-        theirs, own = map(_options, (family, self.family(family.num_classes, family.image_size)))
+        family = replace(space.family, refit=False)
+        mine = self.family(family.num_classes, family.image_size)
+        theirs, own = _options(family), _options(replace(mine, by_channels=family.by_channels))
         for option, value in own.items():
             if theirs[option] != value:
                 raise S4Error(
                     f"{self._origin} has {option}={value!r}, but the space's family has "
                     f"{theirs[option]!r}: build the space on the pretrained model's family"
                 )
-        check_within(space, self.limits, self._origin)
+        self._check_within(space)
         return family
-
-    @torch.inference_mode(False)
-    @torch.enable_grad()
-    def _ordered(self, preprocessing: Preprocessing, images: Any) -> dict[str, Tensor]:
-        if getattr(self._original.family, "pool", "attention") == "attention":
-            raise S4Error("a Swin, or a ViT with attention pooling, needs order=False")
-        if images is None:
-            shape = len(preprocessing.mean), preprocessing.resized_side
-            images = importance.synthetic_images(_SYNTHETIC_IMAGES, *shape)
-        # The features stand in for the logits, since the user's head may be untrained.
-        model = self._original.features(preprocessing.image_size)
-        inputs = model.to_input(_few(images, preprocessing).cpu(), torch.float32)
-        if not (len(inputs) and inputs.isfinite().all()):
-            raise S4Error("ordering needs at least one image, with no NaN or infinity")
-        return importance.ordered(model, inputs)
 
 
 class Supernet(PlainSupernet):
@@ -263,9 +308,10 @@ class Supernet(PlainSupernet):
             num_classes: by default the number of `class_names`, or else the model's own.
             image_size: by default the model's own. Positions are resampled as its library does.
             class_names: the classifier keeps the model's rows for those that it knows.
-            order: put each block's most important heads and channels first.
-            images: a tensor, or any data that an evaluator takes, to order by. The default is
-                synthetic ones.
+            order: put each block's most useful heads and channels first, and refit each subnet's
+                layers by least squares. False gives plain slices of the stored weights.
+            images: a tensor, or any data that an evaluator takes, to order and refit by. Synthetic
+                pictures make up for too few, or for none.
             **choices: as for `SearchSpace`. A dimension left out has the model's own size.
 
         Returns:
@@ -302,12 +348,3 @@ class Supernet(PlainSupernet):
 
 def _options(family: ViT | Swin) -> dict[str, Any]:
     return asdict(family) | ({"norm_eps": family._eps} if isinstance(family, ViT) else {})
-
-
-def _few(images: Any, preprocessing: Preprocessing) -> Tensor:
-    """Evenly spread, since data is often sorted by class."""
-    if not isinstance(images, Tensor):
-        images = as_source(images, preprocessing=preprocessing, labelled=False)
-    count = min(len(images), _MOST_IMAGES)
-    picked = torch.arange(count) * len(images) // max(count, 1)
-    return images.detach()[picked] if isinstance(images, Tensor) else images.read(picked)[0]

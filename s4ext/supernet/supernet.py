@@ -136,6 +136,10 @@ class Supernet(Network):
         family = replace(self.family, refit=False) if self.family.refit else self.family
         with torch.device("meta"):
             model = Model(family, subnet, self.preprocessing, self.class_names)
+        for name, own in model.state_dict().items():
+            # A Swin that slices its heads keeps their weights in more dimensions.
+            if own.dim() != tensors[name].dim():
+                tensors[name] = tensors[name].reshape(own.shape)
         model._adopt(tensors)
         return model.train(self.training)
 
@@ -166,11 +170,16 @@ class Supernet(Network):
         """Start from the slices that `other`, of the same family, shares with this supernet."""
         self._check_family(other.family)
         self.record_training(other.seen, None)
+        # A refitted layer holds what it predicts of the inputs that it lacks, so a larger one
+        # takes only the change. For a sliced layer that comes to a plain copy.
         theirs = other._refitted(self.steps(self.space.largest))
+        before = self._refitted(other.steps(other.space.largest))
         for name, mine in self.state_dict().items():
             if name in theirs:
                 overlap = list(map(min, mine.shape, theirs[name].shape))
-                leading(mine, *overlap).copy_(leading(theirs[name], *overlap))
+                own = leading(mine, *overlap)
+                rest = own - leading(before[name], *overlap)
+                own.copy_(leading(theirs[name], *overlap)).add_(rest)
 
     def _check_family(self, family: object) -> None:
         if family != self.family:

@@ -160,7 +160,7 @@ def test_a_channel_keeps_its_head_and_its_quarter_at_every_width():
         ({"num_heads": [3, 6, 12]}, 96, r"4 positive whole numbers, not \[3, 6, 12\]"),
         ({"image_size": 3}, 96, "at least 4"),
         ({"outer_depths": [2, 2, 6, 2]}, 96, "outer_depths must be 3"),
-        ({"refit": True}, 96, "refit needs by_channels"),
+        ({"refit": True}, [96, 192], "or refit a Swin has one embed_dim"),
         ({"outputs_features": True}, 96, "its 768 channels, but num_classes is 1000"),
     ],
 )

@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 import torch
 import yaml
-from safetensors.torch import load_file
 
 import s4ext
 from s4ext.cli.options import load_config
@@ -62,10 +61,18 @@ def pretrained(backbone):
 def test_every_network_starts_from_the_pretrained_weights(job, tmp_path, backbone, capsys):
     result = tiny.run(job, tmp_path, *pretrained(backbone), "train.lr=1e-12", "retrain.lr=1e-12")
     timms_crop = s4ext.Geometry("center", 0.875)
-    original = load_file(f"{backbone}/model.safetensors")["cls_token"]
-    supernets = map(s4ext.Supernet.load, (tmp_path / "supernets").iterdir())
-    for network in (*supernets, s4ext.load_model(tmp_path)):
-        torch.testing.assert_close(network.cls_token, original)
+    supernets = [s4ext.Supernet.load(path) for path in (tmp_path / "supernets").iterdir()]
+    train = s4ext.load_data(job / "data", preprocessing=supernets[0].preprocessing).train
+    images, original = train.read(slice(4))[0], s4ext.Pretrained(backbone)
+    for supernet in supernets:
+        same = original.supernet(supernet.space, tiny.CLASS_NAMES, images=train)
+        same.head.load_state_dict(supernet.head.state_dict())
+        for subnet in (supernet.space.smallest, supernet.space.largest):
+            torch.testing.assert_close(supernet(images, subnet), same(images, subnet))
+    model = s4ext.load_model(tmp_path)
+    torch.testing.assert_close(model.cls_token, same.cls_token)
+    assert len(supernets) > 1 and len(list(tmp_path.glob("store/pretrained/*"))) == 1
+    for network in (*supernets, model):
         assert network.preprocessing == s4ext.Preprocessing(8, MEAN, (0.2, 0.25, 0.3), timms_crop)
         assert network.class_names == tiny.CLASS_NAMES
     assert result["space"]["depth"][-1] <= 4
@@ -74,6 +81,20 @@ def test_every_network_starts_from_the_pretrained_weights(job, tmp_path, backbon
     shown = capsys.readouterr().out
     assert "3 moves ruled out: depth 5 is past the 4 of the pretrained weights" in shown
     stored = tmp_path / "config.yaml"
+    assert set_up(load_config(str(stored), None)).resolved() == yaml.safe_load(stored.read_text())
+
+
+def test_a_pretrained_run_by_channels_resumes(job, tmp_path, backbone):
+    space = "space={depth: 2, num_heads: [[0, 1], [1, 2]], mlp_channels: [8, 20]}"
+    settings = [*pretrained(backbone), space, "train.epochs=2", "explore.iterations=0"]
+    whole = tiny.run(job, tmp_path / "whole", *settings)
+    with pytest.raises(KeyboardInterrupt):
+        cut = tiny.InterruptAt("Train supernet 1", tiny.IMAGES["train"] // 96 + 2)
+        tiny.run(job, tmp_path / "cut", *settings, progress=cut)
+    assert list(tmp_path.glob("cut/store/supernet/*/checkpoint.safetensors"))
+    assert tiny.untimed(tiny.run(job, tmp_path / "cut", *settings)) == tiny.untimed(whole)
+    assert "mlp_channels" in whole["best"]["subnet"]
+    stored = tmp_path / "cut/config.yaml"
     assert set_up(load_config(str(stored), None)).resolved() == yaml.safe_load(stored.read_text())
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import s4ext
+from s4ext.steps.refit import Writer
 from tests.families.backbones import tiny_backbone
 from tests.pipeline import tiny
 from tests.pipeline.processes import run_command, run_ranks
@@ -31,6 +32,11 @@ def assert_each_starts_from_the_one_before(trained, starts):
     for before, start in zip(trained[:-1], starts[1:], strict=False):
         for name in before.state_dict().keys() & start.keys():
             old, new = before.state_dict()[name], start[name]
+            if before.family.refit and ".mlp.fc2." in name:
+                # Where the space has shrunk, this layer is refitted.
+                width = start[name.rpartition(".")[0] + ".weight"].shape[1]
+                layer = Writer(name.rpartition(".")[0], width)
+                old = layer.parameters(before.state_dict().get).get(name, old)
             overlap = tuple(slice(min(sizes)) for sizes in zip(old.shape, new.shape, strict=True))
             assert torch.equal(old[overlap], new[overlap]), name
 
@@ -66,6 +72,19 @@ def test_each_supernet_starts_from_the_one_before(job, tmp_path, monkeypatch, is
     save_each_start(monkeypatch.setattr)
     tiny.run(job, tmp_path / "out", *settings, WARM)
     assert_each_starts_from_the_one_before(supernets(tmp_path / "out"), starts_in(tmp_path))
+
+
+def test_a_supernet_in_an_earlier_releases_order_gives_no_warm_start(job, tmp_path, monkeypatch):
+    settings = [*pretrained(tiny_backbone(tmp_path)), WARM]
+    with monkeypatch.context() as earlier, pytest.raises(KeyboardInterrupt):
+        earlier.setattr(
+            "s4ext.pipeline.training.Builder.supernet",
+            lambda self, space: self._setup.pretrained.supernet(space, order=False),
+        )
+        tiny.run(job, tmp_path / "out", *settings, progress=tiny.InterruptAt("Train supernet 2", 1))
+    tiny.run(job, tmp_path / "out", *settings, progress=(heard := tiny.Listener()))
+    assert [each.family.refit for each in supernets(tmp_path / "out")] == [False, True]
+    assert any("Supernet 2 gets no warm start" in line for line in heard.lines)
 
 
 def test_a_rank_that_sees_no_files_starts_warm_too(job, tmp_path):

@@ -3,13 +3,11 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 from PIL import Image
 
 import s4ext
 from tests.building import ROOT
 from tests.pretrained.checkpoints import write
-from tests.pretrained.originals import transformers_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no labelled test split")
 
@@ -47,15 +45,3 @@ def test_autoformer_finds_the_best_subnet_that_fits(tmp_path, photos, run):
     assert len(fitting) < supernet.space.num_subnets
     val = s4ext.load_data(photos, image_size=12).val
     assert f"accuracy: {s4ext.Evaluator(supernet).accuracy(fitting, val).max():.1%}" in printed
-
-
-def test_shrink_pretrained_saves_a_smaller_model_that_knows_the_classes(tmp_path, photos, run):
-    transformers_model().save_pretrained(tmp_path / "vit")
-    (tmp_path / "vit" / "preprocessor_config.json").write_text("{}")
-    settings = ["--params=16k", "--epochs=20", "--lr=3e-3", "--generations=2"]
-    printed, model = run("shrink_pretrained.py", tmp_path / "vit", photos, *settings)
-    params = sum(p.numel() for p in model.parameters())
-    assert params <= 16_000
-    assert f"Shrunk: {params} parameters" in printed
-    plain = torch.tensor(list(COLOURS.values())).add(28).byte().view(3, 3, 1, 1)
-    assert [model.class_names[i] for i in model(plain).argmax(1)] == list(COLOURS)

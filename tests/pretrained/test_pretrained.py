@@ -10,7 +10,13 @@ from timm.models.vision_transformer import checkpoint_filter_fn
 import s4ext
 from s4ext import Pretrained, S4Error, Supernet
 from tests.networks import random_images, randomise
-from tests.pretrained.originals import CLASSES, assert_largest_is, timm_vit, transformers_model
+from tests.pretrained.originals import (
+    CLASSES,
+    HF_SWIN,
+    assert_largest_is,
+    timm_vit,
+    transformers_model,
+)
 
 
 @pytest.mark.parametrize(
@@ -47,8 +53,11 @@ def test_a_backbone_gets_a_new_head(name, tmp_path):
         pretrained = Pretrained(tmp_path)
     with pytest.raises(S4Error, match="no classifier: give num_classes"):
         pretrained.family()
-    supernet = pretrained.supernet(pretrained.space(num_classes=3))
-    head = supernet.head
+    space = pretrained.space(num_classes=3)
+    torch.manual_seed(0)
+    head = pretrained.supernet(space, order=False).head
+    torch.manual_seed(0)
+    supernet = pretrained.supernet(space)
     assert_largest_is(lambda x: model(x)[0][:, 0] @ head.weight.T + head.bias, supernet)
 
 
@@ -154,6 +163,78 @@ def test_the_given_images_decide_the_order():
             Supernet.from_pretrained(model, images=wrong)
 
 
+def distance(supernet, subnet, model):
+    images = random_images(supernet.family, 32, seed=1)
+    outputs = model(images)
+    return (supernet(images, subnet) - getattr(outputs, "logits", outputs)).square().mean()
+
+
+@pytest.mark.parametrize(
+    ("build", "choices"),
+    [
+        (timm_vit, {"embed_dim": [27, 32], "mlp_ratio": [2.3, 4]}),
+        (timm_vit, {"num_heads": [[0, 4], [3, 4]], "mlp_channels": [[50, 128], [0, 128]]}),
+        (lambda: timm_vit(global_pool="map"), {"num_heads": [2, 4], "mlp_ratio": [2, 4]}),
+        (
+            lambda: transformers_model("SwinForImageClassification", **HF_SWIN),
+            {"mlp_ratio": [2, 4]},
+        ),
+        (
+            lambda: transformers_model("SwinForImageClassification", **HF_SWIN),
+            {"depth": [3], "num_heads": [[n - 1, n] for n in (1, 1, 2, 2, 2, 2, 4, 4)]},
+        ),
+    ],
+    ids=["width", "blocks", "pool", "swin", "swin-heads"],
+)
+def test_refitted_subnets_are_closer_to_the_original_than_slices(build, choices, tmp_path):
+    model = build()
+    pretrained = Pretrained(model)
+    space = pretrained.space(**choices)
+    pretrained.supernet(space, images=random_images(space.family, 32)).save(tmp_path)
+    refitted, sliced = Supernet.load(tmp_path), pretrained.supernet(space, order=False)
+    for supernet in (refitted, sliced):
+        assert_largest_is(model, supernet)
+        assert supernet.space.to_dict() == space.to_dict()
+    ours, plain = (distance(each, space.smallest, model) for each in (refitted, sliced))
+    assert ours < 0.7 * plain
+    extracted = refitted.extract(space.smallest)
+    assert extracted.family == space.family
+    assert distance(refitted, space.smallest, extracted) < 1e-9
+
+
+def test_a_smaller_space_holds_the_same_subnets():
+    pretrained = Pretrained(timm_vit())
+    small = pretrained.space(embed_dim=[20, 25], depth=1, num_heads=[1, 3], mlp_ratio=[1, 2])
+    large = pretrained.space(embed_dim=[20, 25, 32], depth=[1, 2])
+    small, large = map(pretrained.supernet, (small, large))
+    for subnet in small.space.all_subnets():
+        assert distance(small, subnet, large.extract(subnet)) < 1e-5
+
+
+@pytest.mark.parametrize(("widths", "tolerance"), [([32], 1e-9), ([24, 32], 1e-2)])
+def test_a_larger_supernet_that_starts_warm_computes_the_trained_subnets(widths, tolerance):
+    pretrained = Pretrained(timm_vit())
+    before = pretrained.supernet(pretrained.space(embed_dim=widths[0], num_heads=2, mlp_ratio=1))
+    subnet, untrained = before.space.largest, before.extract(before.space.largest)
+    s4ext.train(before, (random_images(before.family, 8), torch.arange(8) % 5), epochs=4, lr=3e-3)
+    after = pretrained.supernet(pretrained.space(embed_dim=widths))
+    after.copy_overlap_from(before)
+    change = distance(before, subnet, untrained)
+    assert distance(after, subnet, before.extract(subnet)) < tolerance * change
+
+
+def test_a_swins_space_stays_within_each_block():
+    pretrained = Pretrained(transformers_model("SwinForImageClassification", **HF_SWIN))
+    space = pretrained.space(depth=[1, 2], mlp_channels=[16, 32])
+    assert space.largest.num_heads == (1, 1, 2, 2, 2, 4, 4)
+    with pytest.raises(S4Error, match=r"2 in layers.0.blocks.0.attn is past the 1 of"):
+        pretrained.space(num_heads=2)
+    narrow = pretrained.space(embed_dim=[4, 8])
+    with pytest.raises(S4Error, match="refitted at its own embed_dim, 8"):
+        pretrained.supernet(narrow)
+    assert pretrained.supernet(narrow, order=False).space == narrow
+
+
 def test_the_original_and_its_supernets_share_nothing():
     model = timm_vit(init_values=0.1)
     pretrained = Pretrained(model)
@@ -175,9 +256,9 @@ def test_a_space_stays_within_the_weights():
     assert (grown.choices["num_heads"], grown.choices["mlp_ratio"]) == ((3, 4), (3, 4))
     for name, limit in pretrained.limits.items():
         choices = pretrained.limits | {name: limit + 1}
-        with pytest.raises(S4Error, match=f"{name} {limit + 1}, but .* fill {limit} at most"):
+        with pytest.raises(S4Error, match=f"{name} {limit + 1} is past the {limit} of"):
             pretrained.supernet(s4ext.SearchSpace(pretrained.family(), **choices))
-    with pytest.raises(S4Error, match=r"depth 3, but .* fill 2"):
+    with pytest.raises(S4Error, match="depth 3 is past the 2"):
         Supernet.from_pretrained(timm_vit(), depth=[2, 3])
     with pytest.raises(S4Error, match=r"patch_size=4, but the space's family has 16"):
         pretrained.supernet(s4ext.SearchSpace(s4ext.ViT(), **pretrained.limits))

@@ -22,8 +22,8 @@ def meaningful(supernet):
 
 
 @pytest.mark.parametrize("from_checkpoint", [True, False])
-def test_a_pretrained_run_of_format_1_trains_the_same_supernet(command, tmp_path, from_checkpoint):
-    """Without the checkpoint, it must order the weights by the same central squares."""
+def test_a_pretrained_run_of_format_1_carries_on(command, tmp_path, from_checkpoint):
+    """Without the checkpoint nothing of its order is left, so it starts from a refit."""
     shutil.copytree(Path(__file__).with_name("pretrained"), tmp_path, dirs_exist_ok=True)
     image_files.write("data")
     journal, whole_path = Path("unfinished/journal.jsonl"), json.dumps(str(Path.cwd() / "weights"))
@@ -35,4 +35,6 @@ def test_a_pretrained_run_of_format_1_trains_the_same_supernet(command, tmp_path
     ours, theirs = map(s4ext.Supernet.load, ["unfinished/supernets/1", "released"])
     for network in (ours, s4ext.load_model("unfinished")):
         assert replace(network.preprocessing, levels=None) == theirs.preprocessing
-    torch.testing.assert_close(meaningful(ours), meaningful(theirs), atol=1e-4, rtol=0)
+    assert ours.family.refit != from_checkpoint
+    if from_checkpoint:
+        torch.testing.assert_close(meaningful(ours), meaningful(theirs), atol=1e-4, rtol=0)
