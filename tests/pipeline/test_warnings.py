@@ -32,14 +32,14 @@ def drawn(accuracy, classes, images, best_of=1):
         yield found(hits[hits.sum(axis=1).argmax()], counts[counts > 0])
 
 
-def share_doubted(*arguments, **options):
+def share_warned_of(*arguments, **options):
     return np.mean([at_chance(each) is not None for each in drawn(*arguments, **options)])
 
 
 @pytest.mark.parametrize(("classes", "images"), [(2, 40), (10, 200), (10, 5000), (100, 200)])
-def test_guessing_is_doubted(classes, images):
-    assert share_doubted(1 / classes, classes, images) > 0.99
-    assert share_doubted(1 / classes, classes, images, best_of=300) > 0.9
+def test_guessing_is_warned_of(classes, images):
+    assert share_warned_of(1 / classes, classes, images) > 0.99
+    assert share_warned_of(1 / classes, classes, images, best_of=300) > 0.9
     assert np.mean(list(map(beats_chance, drawn(1 / classes, classes, images)))) < 0.03
 
 
@@ -47,8 +47,8 @@ def test_guessing_is_doubted(classes, images):
     ("classes", "images", "accuracy"),
     [(2, 200, 0.75), (10, 200, 0.3), (10, 5000, 0.14), (1000, 5000, 0.01)],
 )
-def test_modest_learning_is_not_doubted(classes, images, accuracy):
-    assert share_doubted(accuracy, classes, images) < 0.01
+def test_modest_learning_is_not_warned_of(classes, images, accuracy):
+    assert share_warned_of(accuracy, classes, images) < 0.01
     assert all(map(beats_chance, drawn(accuracy, classes, images)))
 
 
@@ -64,7 +64,7 @@ def test_chance_is_guessing_the_commonest_class():
     assert beats_chance(found([3, 2], [3, 3])) and not beats_chance(found([2, 2], [3, 3]))
 
 
-def doubt(score, seed=0, space=SPACE, **settings):
+def warning(score, seed=0, space=SPACE, **settings):
     config = ExploreConfig(iterations=1, samples=30, survey=0, **settings)
     done = s4ext.explore(space, s4ext.Budget(), lambda _: score, seed=seed, **config.arguments())
     return done.iterations[0], noisy_direction(done.iterations[0], config)
@@ -91,13 +91,15 @@ def all_but_width_help(subnet):
         ("s3", all_but_width_help, 0, 0),
     ],
 )
-def test_noise_is_doubted_and_a_clear_slope_is_not(method, accuracy, least, most):
-    doubts = [doubt(Thresholds(accuracy, 1000, seed), seed, method=method)[1] for seed in range(10)]
-    assert least <= len(list(filter(None, doubts))) <= most
+def test_noise_is_warned_of_and_a_clear_slope_is_not(method, accuracy, least, most):
+    messages = [
+        warning(Thresholds(accuracy, 1000, seed), seed, method=method)[1] for seed in range(10)
+    ]
+    assert least <= len(list(filter(None, messages))) <= most
 
 
 def test_each_sign_of_noise_is_named_with_the_fix():
-    clear, message = doubt(linear(depth=0.01))
+    clear, message = warning(linear(depth=0.01))
     assert message is None and clear.direction == (0, 1, 0, 0)
     config = ExploreConfig(samples=30)
 
@@ -109,11 +111,11 @@ def test_each_sign_of_noise_is_named_with_the_fix():
     assert "only 30% of bootstrap draws" in with_errors(0.003)
     assert "explore.samples from 30" in with_errors(0.003)
     assert "within 2 standard errors" in with_errors(0.006)
-    assert "no choice changes the score" in doubt(linear(depth=0))[1]
+    assert "no choice changes the score" in warning(linear(depth=0))[1]
 
 
-def test_a_stop_that_no_noise_could_change_is_not_doubted():
+def test_a_stop_that_no_noise_could_change_is_not_warned_of():
     fixed = s4ext.SearchSpace(SPACE.family, embed_dim=16, depth=2, num_heads=2, mlp_ratio=2)
-    assert doubt(linear(depth=0), space=fixed)[1] is None
-    flat, message = doubt(Thresholds(lambda _: 0.5, 1000, 0), method="s3", threshold=0.05)
+    assert warning(linear(depth=0), space=fixed)[1] is None
+    flat, message = warning(Thresholds(lambda _: 0.5, 1000, 0), method="s3", threshold=0.05)
     assert (flat.stop_reason, message) == ("below_threshold", None)
