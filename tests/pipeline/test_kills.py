@@ -50,8 +50,9 @@ def test_a_run_killed_in_every_stage_ends_the_same_and_repeats_no_work(
         assert status == expected and "Traceback" not in output, (moment, output)
         assert ("the same command resumes" in output) is (number != signal.SIGKILL)
         outputs += output
-    assert Process(run_command(job), tmp_path).wait()[0] == 0
-    assert "Train supernet 1     resumes after epoch 1" in outputs
+    status, output = Process(run_command(job), tmp_path).wait()
+    outputs += output
+    assert status == 0 and "Train supernet 1     resumes after epoch 1" in outputs
     assert "Retrain the winner   resumes after epoch 2" in outputs
     assert outcome(tmp_path) == outcome(undisturbed)
     assert journal_keys(tmp_path / "out") == journal_keys(undisturbed / "out")
