@@ -18,6 +18,7 @@ from .families import Swin as Swin
 from .families import ViT as ViT
 from .geometry import Geometry as Geometry
 from .jobs import run as run
+from .jobs import shrink as shrink
 from .pipeline.folder import load_model as load_model
 from .pretrained.pretrained import Pretrained as Pretrained
 from .pretrained.pretrained import Supernet as Supernet

@@ -12,6 +12,7 @@ from s4ext.config.reading import overridden, read_settings
 from s4ext.errors import S4Error, S4Warning
 from s4ext.pipeline.job import run_job
 from s4ext.pipeline.progress import Progress, Silent
+from s4ext.pipeline.shrink_job import default_folder, shrink_job
 from s4ext.ranks import joined
 from s4ext.report import write_report
 
@@ -67,4 +68,66 @@ def run(
         write_report(folder)
     if result.get("failure"):
         warnings.warn(result["failure"], S4Warning, stacklevel=2)
+    return result
+
+
+def shrink(
+    model: Any,
+    data: Any,
+    *,
+    params: float | str | None = None,
+    macs: float | str | None = None,
+    image_size: int | None = None,
+    out: str | os.PathLike[str] | None = None,
+    epochs: int | None = None,
+    labels: bool | None = None,
+    architecture: str | os.PathLike[str] | None = None,
+    seed: int | None = None,
+    device: str | None = None,
+    settings: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Find the best small model within a pretrained one, as `s4ext shrink` does.
+
+    It resumes, reuses, logs and runs under torchrun as `run` does.
+
+    Args:
+        model: a name, a folder, a checkpoint, a state dict or a module, as for `Pretrained`.
+        data: anything that `load_data` takes, with labels or without.
+        params: the most parameters: a size such as "10M", or a share such as "50%" or 0.5.
+        macs: the most multiply-adds for an image, in the same forms. Give either, or both.
+        image_size: the side of the model's input. The default is the model's own.
+        out: the run's folder. The default is `runs/NAME-shrunk`, where a module's name is "model".
+        epochs: of distillation, by default some minutes' worth. 0 leaves it out.
+        labels: False ignores any that the data has.
+        architecture: the model that a checkpoint was trained from, if it does not record that.
+        seed: picks the held-out images, and all else that is random. The default is 0.
+        device: "auto", "cpu", "cuda" or "cuda:N".
+        settings: those of docs/shrink.md, as in `{"explore.method": "fixed"}`.
+
+    Returns:
+        The contents of `result.json`.
+
+    Raises:
+        S4Error: if the model cannot be read, the images are too few, or a setting is wrong.
+        BudgetError: if nothing meets the budget, or the original does.
+
+    Example:
+        >>> s4ext.shrink("facebook/dinov2-small", "photos", params="50%", out="small")
+        >>> model = s4ext.load_model("small")
+    """
+    if not isinstance(settings, Mapping | None):
+        raise S4Error(f"settings is a dict, not {type(settings).__name__}")
+    given = {"model": model, "data": data, "architecture": architecture}
+    named = {k: os.fspath(own) for k, own in given.items() if isinstance(own, str | os.PathLike)}
+    flags = {"architecture": architecture, "budget.params": params, "budget.macs": macs} | named
+    flags |= {"image_size": image_size, "epochs": epochs, "labels": labels, "seed": seed}
+    flags["device"] = device and str(device)
+    config = overridden(overridden({}, (), settings or {}), (), flags)
+    folder = default_folder(named.get("model")) if out is None else Path(out).expanduser()
+    with joined() as ranks:
+        progress = Progress() if ranks.is_first else Silent()
+        objects = (None if name in named else given[name] for name in ("model", "data"))
+        result = shrink_job(config, folder, progress, ranks, *objects)
+    if ranks.is_first:
+        write_report(folder)
     return result

@@ -23,6 +23,7 @@ from s4ext.cli.presets import presets
 from s4ext.cli.report import report
 from s4ext.cli.run import run
 from s4ext.cli.search import search
+from s4ext.cli.shrink import shrink
 from s4ext.cli.space import space
 from s4ext.cli.train import train
 from s4ext.errors import S4Error
@@ -33,6 +34,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+app.command()(shrink)
 app.command()(run)
 app.command()(presets)
 app.command()(space)
@@ -62,7 +64,7 @@ def _options(
     """Size-aware search for vision transformers. Try 's4ext run' for a demo."""
     command = context.invoked_subcommand
     is_launched = "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
-    if command not in ("run", "train", "evaluate", "search") and is_launched:
+    if command not in ("shrink", "run", "train", "evaluate", "search") and is_launched:
         raise S4Error(f"'s4ext {command}' does not divide its work: run it without torchrun")
 
 

@@ -25,6 +25,9 @@ Overrides = Annotated[
         "--set", metavar="KEY=VALUE", help="Change a setting, as in train.epochs=3. Repeatable."
     ),
 ]
+NoLabels = Annotated[
+    bool, typer.Option("--no-labels", help="Ignore labels, such as folders that are no classes.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Seed = Annotated[int | None, typer.Option("--seed", metavar="N", help="Seeds all that is random.")]
 Device = Annotated[

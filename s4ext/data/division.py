@@ -44,7 +44,13 @@ class Division:
             del self.rows[split]
 
 
-def by_content(labels: Labels, identities: Identities, seed: int, seen: Seen) -> Division:
+def by_content(
+    labels: Labels,
+    identities: Identities,
+    seed: int,
+    seen: Seen,
+    val_share: float = 1 / HELD_ONE_IN,
+) -> Division:
     """No image is in two splits, and each stays on the side that `seen` has it on."""
     division = Division(_given_rows(labels))
     rows = division.rows
@@ -63,7 +69,7 @@ def by_content(labels: Labels, identities: Identities, seed: int, seen: Seen) ->
 
     pool, missing = rows.pop("train"), [name for name in ("val", "test") if name not in rows]
     lots = _lots(identities[pool], seed)
-    places = _places(identities[pool], labels["train"][pool], lots, missing, seen)
+    places = _places(identities[pool], labels["train"][pool], lots, missing, seen, val_share)
     for name in missing:
         if len(held := np.flatnonzero(places == SPLITS.index(name))):
             rows[name] = pool[held[np.argsort(lots[held], kind="stable")]]
@@ -107,17 +113,18 @@ def _places(
     lots: NDArray[np.float64],
     missing: list[str],
     seen: Seen,
+    val_share: float,
 ) -> NDArray[np.int64]:
     """Each training image's split, as a position in `SPLITS`."""
     distinct, first, copy_of = np.unique(identities, return_index=True, return_inverse=True)
     lots, places = lots[first], np.full(len(distinct), _TRAIN)
     names = ["train", *missing]
     drawn = missing if len(identities) >= HELD_ONE_IN else []
-    share = 1 / HELD_ONE_IN
-    # In steps, since a share that followed the number of images would move some at each change.
-    while share * len(distinct) > _MAX_HELD_IMAGES:
-        share /= 2
     for name in drawn:
+        share = val_share if name == "val" else 1 / HELD_ONE_IN
+        # In steps, since a share that followed the number of images would move some at each change.
+        while share * len(distinct) > _MAX_HELD_IMAGES:
+            share /= 2
         places[(lots - _FIRST_LOT[name]) % 1 < share] = SPLITS.index(name)
     is_free = np.ones(len(distinct), bool)
     for name in names:

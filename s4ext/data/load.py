@@ -92,12 +92,23 @@ class Undivided:
     class_names: Sequence[str]
     labels: Labels
 
-    def divided(self, seed: int, seen: Seen | None = None, as_format_1: bool = False) -> Data:
-        """The demo never changes, so it keeps the exact tenth that format 1 held out."""
+    def divided(
+        self,
+        seed: int,
+        seen: Seen | None = None,
+        as_format_1: bool = False,
+        by_class: bool = True,
+        val_share: float = 1 / HELD_ONE_IN,
+    ) -> Data:
+        """The demo never changes, so it keeps the exact tenth that format 1 held out.
+
+        `by_class` gives each split an image of each class, training first.
+        """
         identities = self.pool.identities
         division = by_position(self.labels, seed) if as_format_1 or not self.origin else None
         if division is None or (seen and self._goes_against(division, seen)):
-            division = by_content(self.labels, identities, seed, seen or Seen())
+            classes = {name: own * by_class for name, own in self.labels.items()}
+            division = by_content(classes, identities, seed, seen or Seen(), val_share)
         name = str(self.origin or DEMO)
         if not division.rows:
             raise S4Error(f"{name} has no images left, since {division.left_out[-1][2]}")
@@ -150,6 +161,16 @@ def decode_data(
         counts = {name: sum(len(each.labels) for each in own) for name, own in shards.items()}
         names, labels = (), {name: no_labels(count) for name, count in counts.items()}
     return Undivided(origin, target, origin.decoded(shards, target), names, labels)
+
+
+def class_names_in(path: Any) -> Sequence[str]:
+    """Those that `load_data` would find, without decoding. Unlabelled images have none."""
+    if isinstance(path, str) and path == DEMO:
+        return CLASS_NAMES
+    # `load_data` gives them.
+    with warnings.catch_warnings(action="ignore", category=S4Warning):
+        shards = (origin := Origin(path, labelled=None)).shards(Target())
+    return classes_and_labels(shards, None)[0] if origin.labelled else ()
 
 
 def classes_and_channels(path: str | PathLike[str], needed: Iterable[str] = ()) -> tuple[int, int]:

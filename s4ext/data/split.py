@@ -81,6 +81,11 @@ class Split(TensorSource):
         rows = self._rows[indices if isinstance(indices, slice) else indices.numpy()]
         return torch.from_numpy(self._pool.pixels[rows]), self.labels[indices]
 
+    def take(self, positions: slice | Rows) -> Split:
+        """The images at these positions, as they were decoded. It copies no pixels."""
+        rows, labels = self._rows[positions], self.labels[positions]
+        return Split(self._pool, rows, labels, self.class_names or (), self._target, self._origin)
+
     def resident(self, device: torch.device | str, limit_bytes: float) -> ImageSource:
         if self._images is not None:
             return super().resident(device, limit_bytes)

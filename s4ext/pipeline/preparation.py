@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from s4ext.config.schema import CommonConfig, Config, EvaluateConfig
+from s4ext.config.schema import CommonConfig, Config, EvaluateConfig, Section
 from s4ext.data import Data
 from s4ext.data.demo import DEMO
 from s4ext.data.load import Undivided, classes_and_channels, decode_data
@@ -71,11 +71,13 @@ class Setup:
         return images.divided(seed, as_format_1=True)
 
 
-def resolved(config: CommonConfig, space: SearchSpace | None = None) -> Record:
+def resolved(config: Section, space: SearchSpace | None = None) -> Record:
     """The config with every default filled in, in one spelling. It reads back as itself."""
     settings = config.model_dump(exclude={"retrain": {"sampling"}})
     settings |= {
-        key: _absolute(settings[key]) for key in ("data", "pretrained") if settings.get(key)
+        key: _absolute(settings[key])
+        for key in ("data", "pretrained", "model")
+        if settings.get(key)
     }
     if space:
         settings |= {"family": space.family.to_dict(), "space": space.to_dict()}

@@ -47,16 +47,21 @@ def search_inputs(
 
 
 def agreed_evaluator(
-    store: Store, supernet: Supernet, backend: str, dtype: torch.dtype, images: Split
+    store: Store,
+    supernet: Supernet,
+    backend: str,
+    dtype: torch.dtype,
+    images: Split,
+    memory_limit: int | None = None,
 ) -> Evaluator:
     """Under "auto" a run keeps to what it has chosen, and all ranks follow the first."""
     choices = store.latest("choices")
     if backend == "auto" and store.ranks.count > 1:
         with store.ranks.together():
             evaluator = Evaluator(supernet, dtype, backend, choices=choices)
-            evaluator.correct(supernet.covering_subnets, images, [0])
+            evaluator.logits(supernet.covering_subnets, images.take(slice(1)))
         choices = store.ranks.gathered(evaluator.choices)[0]
-    return Evaluator(supernet, dtype, backend, choices=choices)
+    return Evaluator(supernet, dtype, backend, memory_limit=memory_limit, choices=choices)
 
 
 def divided(

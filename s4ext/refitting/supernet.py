@@ -78,14 +78,7 @@ def refit_supernet(
         }
     for reader, (mean, covariance) in statistics.items():
         tensors |= {f"{reader}.mean": mean.float(), f"{reader}.covariance": covariance.float()}
-    whole = subnet.to_dict()
-    space = SearchSpace(
-        replace(family, refit=True),
-        embed_dim=_widths(subnet.embed_dim) if stream is not None else [subnet.embed_dim],
-        depth=[subnet.depth],
-        num_heads=[list(range(heads + 1)) for heads in whole["num_heads"]],
-        mlp_channels=[_multiples(channels) for channels in whole["mlp_channels"]],
-    )
+    space, whole = whole_space(original), subnet.to_dict()
     errors, shares = {}, iter(lost.values())
     for block in range(len(whole["num_heads"])):
         for axis in (f"num_heads.{block}", f"mlp_channels.{block}"):
@@ -93,6 +86,21 @@ def refit_supernet(
             errors[axis] = next(shares)[choices].tolist() if choices[-1] else [0.0]
     names = original.class_names
     return holding(lambda: Supernet(space, original.preprocessing, names), tensors), errors
+
+
+def whole_space(original: Model) -> SearchSpace:
+    """The space of `refit_supernet`."""
+    family: Any = original.family
+    whole, cuts_width = original.subnet, family.stream_tensors(original.subnet) is not None
+    if cuts_width and family.outputs_features:
+        family = replace(family, feature_head=True)
+    return SearchSpace(
+        replace(family, refit=True),
+        embed_dim=_widths(whole.embed_dim) if cuts_width else [whole.embed_dim],
+        depth=[whole.depth],
+        num_heads=[list(range(heads + 1)) for heads in whole.to_dict()["num_heads"]],
+        mlp_channels=[_multiples(channels) for channels in whole.to_dict()["mlp_channels"]],
+    )
 
 
 def holding(build: Callable[[], NetworkT], tensors: Tensors) -> NetworkT:
