@@ -154,7 +154,7 @@ class ShrinkStages:
         def build() -> Model:
             # A backbone whose stream cannot be rotated has no last layer to fit.
             if "head.weight" in (model := self._read(made)).state_dict():
-                heads.fit_to_outputs(model, self._features(model), outputs)
+                heads.fit_to_outputs(model.get_submodule("head"), self._features(model), outputs)
             return model
 
         return self._model("regressed", {"model": made.sha256, "images": len(train)}, build)
@@ -230,10 +230,13 @@ class ShrinkStages:
         """A delivered model runs as its users will run it, so that they get the same figures."""
         store, images = self._store, self.images[split]
         dtype, backend = (torch.float32, "torch") if as_delivered else self._for_models
+        reference = partial(self._reference, split)
+        # First, so that their time does not count as this model's.
+        for part in parts(images):
+            reference(part)
 
         def compute(_: object) -> Record:
             store.progress.advance("Test" if split == "test" else "Validate")
-            reference = partial(self._reference, split)
             if made is self.teacher:
                 return measured(self._family, images, reference, reference)
             outputs = self._outputs(made, images, dtype, backend)
@@ -301,8 +304,8 @@ class ShrinkStages:
         return heads.features_of(model, self.images["train"], self._fit_dtype, on_step)
 
     def _with_own_head(self, model: Model) -> Model:
-        model.to(self._device)
-        heads.fit_to_labels(model, self._features(model), self.images["train"].labels)
+        head = model.to(self._device).get_submodule("head")
+        heads.fit_to_labels(head, self._features(model), self.images["train"].labels)
         return model
 
 

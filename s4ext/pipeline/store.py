@@ -60,6 +60,7 @@ class Store:
     def __init__(self, root: Path, progress: Progress, ranks: Ranks = ALONE) -> None:
         self._root, self.progress, self.ranks, self.clock = root, progress, ranks, Clock()
         self._kept: set[str] = set()
+        self._timed: set[Path] = set()
 
     def stage(
         self, kind: str, inputs: Record, compute: Callable[[Path], Record], task: str | None = None
@@ -75,7 +76,7 @@ class Store:
         """
         with self.locked(kind, inputs) as folder:
             if artefact := self.ranks.from_first(partial(_read, folder)):
-                self.clock.add(artefact.seconds)
+                self.clock.add(0 if folder in self._timed else artefact.seconds)
                 if task:
                     self.progress.reused(task)
             else:
@@ -83,6 +84,7 @@ class Store:
                 record = compute(folder)
                 write = partial(put, folder, inputs, record, self.clock.spent() - earlier)
                 artefact = self.ranks.from_first(write)
+        self._timed.add(folder)
         self._kept.update(artefact.digests.values())
         return artefact
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from s4ext.data.source import ImageSource
 from s4ext.errors import S4Error
@@ -40,10 +40,10 @@ def features_of(
     return features
 
 
-def fit_to_labels(model: Model, features: Tensor, labels: Tensor) -> None:
+def fit_to_labels(head: nn.Module, features: Tensor, labels: Tensor) -> None:
     """The head is scaled so that its probabilities are calibrated on the images left out."""
     labels, best = labels.to(features.device), None
-    targets = F.one_hot(labels, model.family.num_classes).float()
+    targets = F.one_hot(labels, len(head.get_parameter("bias"))).float()
     # Without it, classes that never mix would make the scale infinite.
     smoothed = targets.lerp(targets.new_tensor(1 / targets.shape[1]), 1 / (len(labels) + 2))
     for weight, bias, left_out in _ridges(features, targets):
@@ -52,21 +52,21 @@ def fit_to_labels(model: Model, features: Tensor, labels: Tensor) -> None:
         if best is None or loss < best[0]:
             best = loss, scale * weight, scale * bias
     assert best
-    _set_head(model, *best[1:])
+    _set(head, *best[1:])
 
 
-def fit_to_outputs(model: Model, features: Tensor, outputs: Tensor) -> None:
+def fit_to_outputs(head: nn.Module, features: Tensor, outputs: Tensor) -> None:
     """Regresses either the outputs themselves, or what the present head lacks of them."""
-    own, outputs, best = model.state_dict(), outputs.to(features.device), None
+    own, outputs, best = head.state_dict(), outputs.to(features.device), None
     for share in (0, 1):
-        prior, shift = share * own["head.weight"].flatten(1), share * own["head.bias"]
+        prior, shift = share * own["weight"].flatten(1), share * own["bias"]
         lack = outputs - F.linear(features.float(), prior, shift)
         for weight, bias, left_out in _ridges(features, lack):
             loss = float(F.mse_loss(left_out, lack))
             if best is None or loss < best[0]:
                 best = loss, prior + weight, shift + bias
     assert best
-    _set_head(model, *best[1:])
+    _set(head, *best[1:])
 
 
 def _ridges(features: Tensor, targets: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -95,7 +95,7 @@ def _calibration(logits: Tensor, targets: Tensor) -> float:
     return float(scale)
 
 
-def _set_head(model: Model, weight: Tensor, bias: Tensor) -> None:
-    own = model.state_dict()
-    own["head.weight"].copy_(weight.reshape(own["head.weight"].shape))
-    own["head.bias"].copy_(bias)
+def _set(head: nn.Module, weight: Tensor, bias: Tensor) -> None:
+    own = head.state_dict()
+    own["weight"].copy_(weight.reshape(own["weight"].shape))
+    own["bias"].copy_(bias)

@@ -212,3 +212,11 @@ def test_training_is_not_refused_for_settings_that_it_never_reads(job, result):
     Path("gpu.yaml").write_text(text)
     assert result("train", "gpu.yaml", "--data", job / "data", "--out", "net")["epochs"]
     assert "dtype: fp16" in Path("net/config.yaml").read_text()
+
+
+def test_evaluate_gives_a_runs_final_model_the_test_accuracy_of_its_result(tmp_path, command):
+    result = tiny.run(tiny.write_job(tmp_path), tmp_path / "out")
+    scored = json.loads(command("evaluate", "out", "--json")[1])
+    assert scored["accuracy"] == result["best"]["test_accuracy"] and scored["divergence"] is None
+    status, _, errors = command("evaluate", "out", "--no-labels")
+    assert status == 2 and "nothing to measure" in errors

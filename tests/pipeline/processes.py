@@ -23,6 +23,7 @@ _FORKS.set_forkserver_preload(
     [
         __name__,
         "s4ext.pipeline.job",
+        "s4ext.pipeline.shrink_job",
         "s4ext.pipeline.commands",
         "s4ext.report",
         "s4ext.training.batches",

@@ -1,0 +1,1 @@
+"""Repeats the figures of docs/shrink.md: `python -m experiments.shrink FOLDER`."""

@@ -1,0 +1,241 @@
+"""Torch-Pruning with Taylor importance, given the heads, crops and distillation that s4ext has.
+
+Its settings, and then its optimiser and rate, are chosen on the validation images after short
+trials. Their time is not counted against it.
+"""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import time
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import torch_pruning as tp
+from timm.layers import Attention
+from timm.models.vision_transformer import VisionTransformer
+from torch import Tensor, nn
+
+import s4ext
+from s4ext.refitting import Views
+from s4ext.shrinking import heads
+
+_BATCH, _AT_ONCE, _TAYLOR_IMAGES, _BISECTIONS = 64, 32, 512, 7
+_TRIAL_SHARE, _WARM_UP = 0.1, 0.05
+
+
+@dataclass(frozen=True)
+class Setting:
+    isomorphic: bool
+    """Otherwise every layer loses the same share."""
+    width: bool
+    head_dims: bool
+    """Whole heads are always pruned."""
+
+
+SETTINGS = [
+    Setting(isomorphic, *others)
+    for isomorphic in (True, False)
+    for others in ((False, False), (True, False), (True, True))
+]
+RECIPES = [("adamw", 3e-4), ("adamw", 1e-4), ("adamw", 1e-3), ("muon", 3e-4), ("muon", 1e-3)]
+
+
+class _Prunable(Attention):
+    """timm's assumes that the heads together are as wide as the stream."""
+
+    def forward(self, x: Tensor, *_: Any, **__: Any) -> Tensor:
+        qkv = self.qkv(x)
+        if self.num_heads:
+            q, k, v = (
+                qkv.reshape(*x.shape[:2], 3, self.num_heads, -1).permute(2, 0, 3, 1, 4).unbind(0)
+            )
+            mixed = F.scaled_dot_product_attention(q, k, v, scale=self.scale)
+            qkv = mixed.transpose(1, 2).reshape(*x.shape[:2], -1)
+        return self.proj(qkv)
+
+
+def as_timm(original: s4ext.Model) -> VisionTransformer:
+    """For a plain ViT. Layer scale is already folded into its weights."""
+    family: Any = original.family
+    sizes, tensors = original.subnet.to_dict(), original.state_dict()
+    count, width = sizes["num_heads"][0], sizes["embed_dim"]
+    model = VisionTransformer(
+        family.image_size,
+        family.patch_size,
+        num_classes=family.num_classes,
+        embed_dim=width,
+        depth=sizes["depth"],
+        num_heads=count,
+        mlp_ratio=sizes["mlp_channels"][0] / width,
+        norm_layer=lambda size, **_: nn.LayerNorm(size, family.norm_eps or 1e-6),
+    )
+    for name in [name for name in tensors if ".qkv." in name]:
+        tensors[name] = tensors[name].unflatten(0, (count, 3, -1)).transpose(0, 1).flatten(0, 2)
+    model.load_state_dict(tensors)
+    for block in model.blocks:
+        block.attn.__class__ = _Prunable
+    return model.eval()
+
+
+def _size(model: nn.Module) -> int:
+    return sum(each.numel() for each in model.parameters())
+
+
+class Contest:
+    def __init__(
+        self, original: s4ext.Model, data: s4ext.Data, is_new: bool, in_bf16: bool, seed: int
+    ) -> None:
+        self._original, self._data, self._is_new, self._seed = original, data, is_new, seed
+        self._fast = torch.autocast("cpu", torch.bfloat16, in_bf16, cache_enabled=False)
+        self._teacher = teacher = as_timm(original)
+        features = self._features(teacher, data.train)
+        if is_new:
+            heads.fit_to_labels(teacher.head, features, data.train.labels)
+        self._aims = {"train": teacher.head(features).detach()}
+        self._aims |= {k: self._logits(teacher, getattr(data, k)) for k in ("val", "test")}
+        order = torch.randperm(len(data.train), generator=torch.Generator().manual_seed(seed))
+        for part in order[:_TAYLOR_IMAGES].split(_AT_ONCE):
+            images, labels = data.train.read(part)
+            with self._fast:
+                loss = F.cross_entropy(teacher(original.preprocessing(images)), labels)
+            loss.backward()
+        self._tutor = copy.deepcopy(teacher).to(torch.bfloat16 if in_bf16 else torch.float32)
+
+    def best(self, params: int, seconds: float) -> dict[str, Any]:
+        """The "params" and "test" figures of the final model, and the "trials" that chose it."""
+        fitting = {each: model for each in SETTINGS if (model := self._within(each, params))}
+        harms: dict[tuple[Setting, tuple[str, float]], float] = {}
+
+        def best_of(
+            *trials: tuple[Setting, tuple[str, float]],
+        ) -> tuple[Setting, tuple[str, float]]:
+            for setting, recipe in trials:
+                model = self._tuned(fitting[setting], *recipe, _TRIAL_SHARE * seconds)
+                harms[setting, recipe] = self._harm(model)
+            return min(harms, key=harms.__getitem__)
+
+        setting, _ = best_of(*((each, RECIPES[0]) for each in fitting))
+        setting, recipe = best_of(*((setting, each) for each in RECIPES[1:]))
+        model = self._tuned(fitting[setting], *recipe, seconds)
+        logits, test = self._logits(model, self._data.test), self._data.test
+        accuracy = float((logits.argmax(1) == test.labels).double().mean())
+        return {
+            "params": _size(model),
+            "test": {"accuracy": accuracy, "divergence": float(_kl(logits, self._aims["test"]))},
+            "trials": [asdict(k) | {"recipe": r, "harm": harm} for (k, r), harm in harms.items()],
+        }
+
+    def _within(self, setting: Setting, params: int) -> VisionTransformer | None:
+        """At the least ratio that fits, with a head in closed form."""
+        low, high, found = 0.0, 1.0, None
+        for _ in range(_BISECTIONS):
+            model = self._pruned(setting, ratio := (low + high) / 2)
+            low, high, found = (
+                (low, ratio, model) if _size(model) <= params else (ratio, high, found)
+            )
+        return found and self._with_head(found)
+
+    def _pruned(self, setting: Setting, ratio: float) -> VisionTransformer:
+        model, side = copy.deepcopy(self._teacher), self._original.family.image_size
+        for own, theirs in zip(model.parameters(), self._teacher.parameters(), strict=True):
+            own.grad = copy.deepcopy(theirs.grad)
+        pruner = tp.pruner.BasePruner(
+            model,
+            torch.zeros(1, 3, side, side),
+            tp.importance.GroupTaylorImportance(),
+            global_pruning=setting.isomorphic,
+            isomorphic=setting.isomorphic,
+            pruning_ratio=ratio,
+            head_pruning_ratio=ratio / 2 if setting.head_dims else ratio,
+            ignored_layers=[model.head, *([] if setting.width else [model.patch_embed.proj])],
+            num_heads={block.attn.qkv: block.attn.num_heads for block in model.blocks},
+            prune_num_heads=True,
+            prune_head_dims=setting.head_dims,
+            round_to=2 if setting.head_dims else 8,
+            unwrapped_parameters=[(model.cls_token, 2), (model.pos_embed, 2)],
+        )
+        pruner.step()
+        for block in model.blocks:
+            block.attn.num_heads = pruner.num_heads[block.attn.qkv]
+        model.zero_grad()
+        return model
+
+    def _tuned(self, start: VisionTransformer, name: str, rate: float, seconds: float) -> Any:
+        """Distils the original's outputs and last tokens, and keeps the best of all its states."""
+        model, train = copy.deepcopy(start), self._data.train
+        batches = (
+            views.read(places)
+            for epoch in itertools.count()
+            for views in [Views(train, self._original, 3 * len(train), self._seed + epoch)]
+            for places in torch.arange(2 * len(train), 3 * len(train)).split(_BATCH)
+        )
+        bridge = self._bridge(model, next(batches))
+        matrices = [
+            p for p in model.blocks.parameters() if name == "muon" and p.dim() == 2 and p.numel()
+        ]
+        rest = {*model.parameters(), *bridge.parameters()} - {*matrices}
+        optimisers: list[Any] = [torch.optim.AdamW(list(rest), weight_decay=0, fused=True)]
+        if matrices:
+            rule = {"momentum": 0.9, "adjust_lr_fn": "match_rms_adamw", "weight_decay": 0}
+            optimisers.append(torch.optim.Muon(matrices, **rule))  # type: ignore[arg-type]
+        began = time.perf_counter()
+        while (done := (time.perf_counter() - began) / seconds) < 1:
+            for x in (batch := next(batches)).split(_AT_ONCE):
+                (self._loss(model, bridge, x) * len(x) / len(batch)).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1)
+            for optimiser in optimisers:
+                optimiser.param_groups[0]["lr"] = rate * min(done / _WARM_UP, 1 - done)
+                optimiser.step()
+                optimiser.zero_grad()
+        return min(start, self._with_head(model), key=self._harm)
+
+    def _loss(self, model: VisionTransformer, bridge: nn.Linear, x: Tensor) -> Tensor:
+        with self._fast:
+            with torch.no_grad():
+                theirs = self._tutor.forward_features(x)
+                aim = self._tutor.forward_head(theirs)
+            ours = model.forward_features(x)
+            logits, ours = model.forward_head(ours), bridge(ours)
+        errors = (ours.float() - theirs.float()).square().mean((0, 2)) / theirs.float().var()
+        return _kl(logits.float(), aim.float()) + errors[0] + errors.mean()
+
+    @torch.no_grad()
+    def _bridge(self, model: VisionTransformer, x: Tensor) -> nn.Linear:
+        """Maps the model's last tokens, which may be narrower, to the original's."""
+        ours, theirs = (each.forward_features(x).flatten(0, 1) for each in (model, self._teacher))
+        bridge = nn.Linear(ours.shape[1], theirs.shape[1])
+        nn.init.zeros_(bridge.weight), nn.init.zeros_(bridge.bias)
+        heads.fit_to_outputs(bridge, ours, theirs)
+        return bridge
+
+    def _with_head(self, model: VisionTransformer) -> VisionTransformer:
+        other, features = copy.deepcopy(model), self._features(model, self._data.train)
+        if self._is_new:
+            heads.fit_to_labels(other.head, features, self._data.train.labels)
+        else:
+            heads.fit_to_outputs(other.head, features, self._aims["train"])
+        return min(model, other, key=self._harm)
+
+    def _harm(self, model: VisionTransformer) -> float:
+        logits, labels = self._logits(model, self._data.val), self._data.val.labels
+        return float(
+            F.cross_entropy(logits, labels) if self._is_new else _kl(logits, self._aims["val"])
+        )
+
+    @torch.no_grad()
+    def _features(self, model: VisionTransformer, images: Any) -> Tensor:
+        parts = (images.read(part)[0] for part in torch.arange(len(images)).split(_AT_ONCE))
+        inputs = (self._original.preprocessing(part) for part in parts)
+        with self._fast:
+            return torch.cat([model.forward_features(x)[:, 0].float().clone() for x in inputs])
+
+    def _logits(self, model: VisionTransformer, images: Any) -> Tensor:
+        return model.head(self._features(model, images)).detach()
+
+
+def _kl(logits: Tensor, aim: Tensor) -> Tensor:
+    return F.kl_div(logits.log_softmax(1), aim.softmax(1), reduction="batchmean")

@@ -1,0 +1,87 @@
+"""`s4ext evaluate` with no subnets: a folder's final model, on images that it has not seen."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from s4ext.config.schema import ScoringConfig
+from s4ext.data.load import decode_data
+from s4ext.data.split import Split
+from s4ext.data.splits import SPLITS
+from s4ext.data.statistics import data_digest
+from s4ext.data.target import Target
+from s4ext.errors import S4Error, S4Warning
+from s4ext.evaluation import Evaluator
+from s4ext.pipeline import files
+from s4ext.pipeline.commands import FORMAT
+from s4ext.pipeline.files import Record
+from s4ext.pipeline.folder import check_ranks_agree, load_model
+from s4ext.pipeline.outputs import measured, outputs_of, sizes_of
+from s4ext.pipeline.preparation import data_source
+from s4ext.pipeline.progress import Progress
+from s4ext.pipeline.saved import open_supernet
+from s4ext.ranks import Ranks
+from s4ext.search.scoring import check_option
+from s4ext.seen import Seen
+from s4ext.supernet import Model, Supernet
+
+
+def evaluate_model(
+    folder: Path,
+    config: ScoringConfig,
+    split: str | None,
+    labels: bool,
+    progress: Progress,
+    ranks: Ranks,
+) -> Record:
+    """A shrunk model is also compared with the original, which is its supernet's largest subnet."""
+
+    def read() -> tuple[Model, Supernet | None, bool]:
+        model, result = load_model(folder), files.read_result(folder) or {}
+        supernet = open_supernet(folder, None).supernet if result.get("search") else None
+        return model, supernet, result.get("command") == "shrink"
+
+    model, supernet, is_shrunk = ranks.from_first(read)
+    with ranks.together():
+        if model.family.outputs_features or not labels:
+            labelled: bool | None = False
+        else:
+            labelled = None if is_shrunk else True
+        if not (is_shrunk or labelled):
+            raise S4Error("without labels there is nothing to measure, but for a shrunk model")
+        decode = partial(progress.advance, "Decode images")
+        target, device = Target.of(model.preprocessing), ranks.device(config.device)
+        found = decode_data(data_source(config), target, model.class_names, decode, False, labelled)
+        if len(found.class_names) not in (0, model.family.num_classes):
+            raise S4Error(
+                f"the model has {model.family.num_classes:,} classes with no names, and the data "
+                f"has {len(found.class_names):,}: pass data with the model's classes"
+            )
+        if not (seen := supernet and supernet.seen):
+            message = "there is no record of the model's training, so it may have seen these images"
+            warnings.warn(message, S4Warning, stacklevel=2)
+        if split is None and "test" not in found.labels:
+            found = replace(found, labels={"test": np.concatenate(list(found.labels.values()))})
+        check_option("--split", split := split or "test", SPLITS)
+        if seen and split == "test":
+            # Validation images chose the model.
+            seen = Seen(train=np.concatenate([seen.train, seen.val]), test=seen.test)
+        data = found.divided(config.seed, seen)
+        images: Split = getattr(data, split)
+    check_ranks_agree(ranks, {"split": split}, {"data": data_digest(data)})
+    progress.advance("Score the model")
+    evaluator, reference = Evaluator(model.to(device), torch.float32, "torch"), None
+    if supernet and is_shrunk:
+        original = Evaluator(supernet.to(device), torch.float32, "torch")
+        reference = outputs_of(ranks, original, supernet.space.largest, images)
+    outputs = outputs_of(ranks, evaluator, model.subnet, images)
+    heading = {"format": FORMAT, "backend": evaluator.backend_name, "dtype": "float32"}
+    heading |= {"split": split, "images": len(images), "class_names": list(data.class_names)}
+    figures = measured(model.family, images, outputs, reference)
+    return heading | sizes_of(model.family, model.subnet) | figures
