@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import time
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,13 +16,13 @@ from transformers import AutoModel
 import s4ext
 
 MODEL, SIZE = "facebook/dinov2-small", 84
-CHOICES = {"embed_dim": [320, 384], "num_heads": [4, 5, 6], "mlp_ratio": [2, 3, 4]}
+CHOICES: dict[str, Any] = {"embed_dim": [320, 384], "num_heads": [4, 5, 6], "mlp_ratio": [2, 3, 4]}
 SUBNETS = [
     s4ext.Subnet(width, 12, heads, ratio)
     for width, heads, ratio in ((384, 6, 4), (384, 5, 3), (384, 4, 2), (320, 4, 2))
 ]
 FEW, RIDGE = 8, 1.0
-TRAINING = {"epochs": 2, "batch_size": 32, "lr": 1e-4}
+TRAINING: dict[str, Any] = {"epochs": 2, "batch_size": 32, "lr": 1e-5}
 
 
 def with_a_head(folder: str) -> tuple[s4ext.Pretrained, s4ext.Data]:

@@ -117,10 +117,10 @@ class Training:
             store.progress.resumed(task, len(epochs))
         for number in range(len(epochs)):
             log(number + 1)
-        on_step = partial(store.progress.advance, task)
-        on_step()
         with seeded(derive_seed(self.seed, self.number, _WEIGHTS)):
             network = _as_checkpointed(build(), state).to(device)
+        on_step = partial(store.progress.advance, task)
+        on_step()
         validate = _validation(store, network, data)
         seed = derive_seed(self.seed, self.number, _TRAINING)
         with training(network, data.train, self.recipe, seed, ranks) as trainer:

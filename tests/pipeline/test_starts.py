@@ -98,6 +98,22 @@ def test_a_pretrained_run_by_channels_resumes(job, tmp_path, backbone):
     assert set_up(load_config(str(stored), None)).resolved() == yaml.safe_load(stored.read_text())
 
 
+def test_a_pretrained_supernet_trains_alone_and_its_subnet_exports(job, backbone, command):
+    settings = [word for each in pretrained(backbone)[:4] for word in ("--set", each)]
+    common = job / "tiny.yaml", "--data", job / "data", *settings
+    subnet = '{"embed_dim": 24, "depth": 3, "num_heads": 2, "mlp_ratio": 2}'
+    for arguments in (
+        ("train", *common, "--set=train.epochs=1", "--out=supernet"),
+        ("export", "supernet", "--subnet", subnet, "--format=safetensors", "--out=exported"),
+    ):
+        status, _, err = command(*arguments)
+        assert status == 0, err
+    supernet, model = s4ext.Supernet.load("supernet"), s4ext.load_model("exported")
+    assert supernet.family.refit and not model.family.refit
+    images = torch.randn(2, 3, 8, 8)
+    torch.testing.assert_close(model(images), supernet(images, model.subnet))
+
+
 def test_a_run_names_its_pretrained_folder_by_its_whole_path(job, backbone, monkeypatch):
     folder = Path(backbone).resolve()
     monkeypatch.chdir(folder.parent)
