@@ -10,11 +10,11 @@ import copy
 import itertools
 import time
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
-import torch_pruning as tp
+import torch_pruning as tp  # type: ignore[import-untyped]
 from timm.layers import Attention
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
@@ -143,6 +143,7 @@ class Contest:
         model, side = copy.deepcopy(self._teacher), self._original.family.image_size
         for own, theirs in zip(model.parameters(), self._teacher.parameters(), strict=True):
             own.grad = copy.deepcopy(theirs.grad)
+        layers: list[Any] = [block.attn for block in model.blocks]
         pruner = tp.pruner.BasePruner(
             model,
             torch.zeros(1, 3, side, side),
@@ -152,15 +153,30 @@ class Contest:
             pruning_ratio=ratio,
             head_pruning_ratio=ratio / 2 if setting.head_dims else ratio,
             ignored_layers=[model.head, *([] if setting.width else [model.patch_embed.proj])],
-            num_heads={block.attn.qkv: block.attn.num_heads for block in model.blocks},
+            num_heads={layer.qkv: layer.num_heads for layer in layers},
             prune_num_heads=True,
             prune_head_dims=setting.head_dims,
             round_to=2 if setting.head_dims else 8,
             unwrapped_parameters=[(model.cls_token, 2), (model.pos_embed, 2)],
         )
+        # Where all of a branch is to go, it leaves all of it. Dropping the branch serves it better.
+        refused, check = set(), pruner.DG.check_pruning_group
+
+        def noting_refusals(group: Any) -> bool:
+            if not (is_allowed := bool(check(group))):
+                refused.add(group[0].dep.target.module)
+            return is_allowed
+
+        pruner.DG.check_pruning_group = noting_refusals
         pruner.step()
-        for block in model.blocks:
-            block.attn.num_heads = pruner.num_heads[block.attn.qkv]
+        for block in cast(Any, model.blocks):
+            attention, mlp = block.attn, block.mlp
+            for reader, writer in ((attention.qkv, attention.proj), (mlp.fc1, mlp.fc2)):
+                if reader in refused or (writer is attention.proj and not pruner.num_heads[reader]):
+                    tp.prune_linear_out_channels(reader, list(range(reader.out_features)))
+                    tp.prune_linear_in_channels(writer, list(range(writer.in_features)))
+        for layer in layers:
+            layer.num_heads = pruner.num_heads[layer.qkv]
         model.zero_grad()
         return model
 

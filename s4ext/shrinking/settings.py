@@ -85,7 +85,7 @@ class ShrinkConfig(Section):
     data: str | None = Field(default=None, min_length=1)
     labels: bool = True
     image_size: int | None = Field(default=None, ge=1, le=4096)
-    budget: Limits = Field(default={}, validate_default=True)  # type: ignore[assignment]
+    budget: Limits = Field(default={}, validate_default=True)
     epochs: int | None = Field(default=None, ge=0, le=MAX_EPOCHS)
     seed: int = Field(default=0, ge=0, lt=2**64)
     device: str = "auto"
