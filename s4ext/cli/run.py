@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from s4ext.cli import options
-from s4ext.cli.output import print_json
 from s4ext.errors import S4Error
 
 
@@ -30,9 +29,8 @@ def run(
     """
     from s4ext.cli.launch import launched
     from s4ext.cli.origins import naming_origins
-    from s4ext.cli.summary import print_summary
+    from s4ext.cli.summary import conclude
     from s4ext.pipeline.job import run_job
-    from s4ext.report import write_report
 
     folder = out.expanduser() if out else Path("runs", Path(config).stem)
     flags = {"data": data, "seed": seed, "device": device}
@@ -45,10 +43,6 @@ def run(
         result = run_job(settings, folder, progress, ranks)
     if not ranks.is_first:
         return
-    write_report(folder)
-    if json:
-        print_json(result)
-    else:
-        print_summary(result, folder)
+    conclude(result, folder, json)
     if failure := result.get("failure"):
         raise S4Error(f"{failure}. All that the run made is kept in {folder}")

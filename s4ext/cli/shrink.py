@@ -6,7 +6,6 @@ from typing import Annotated, Any
 import typer
 
 from s4ext.cli import options
-from s4ext.cli.output import print_json
 
 _MODEL_HELP = "A timm name, a Hugging Face repository, a model's folder or a checkpoint."
 _SIZE_HELP = "The most {}: a size such as {}, or a share of the original's such as 50%."
@@ -39,9 +38,8 @@ def shrink(
     Repeat the command to resume. Another budget in the same folder reuses the statistics.
     """
     from s4ext.cli.launch import launched
-    from s4ext.cli.summary import print_summary
+    from s4ext.cli.summary import conclude
     from s4ext.pipeline.shrink_job import default_folder, shrink_job
-    from s4ext.report import write_report
 
     folder = out.expanduser() if out else default_folder(model)
     flags: dict[str, object] = {"model": model, "architecture": architecture, "data": data}
@@ -54,8 +52,4 @@ def shrink(
         result = shrink_job(settings, folder, progress, ranks)
     if not ranks.is_first:
         return
-    write_report(folder)
-    if json:
-        print_json(result)
-    else:
-        print_summary(result, folder)
+    conclude(result, folder, json)

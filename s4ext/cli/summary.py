@@ -7,10 +7,18 @@ from typing import Any
 
 from rich.table import Table
 
-from s4ext.cli.output import by_class_sections, print_sections, table
+from s4ext.cli.output import by_class_sections, print_json, print_sections, table
 from s4ext.pipeline import wording
-from s4ext.report import REPORT, tables
+from s4ext.report import REPORT, tables, write_report
 from s4ext.report.record import Run
+
+
+def conclude(result: dict[str, Any], folder: Path, as_json: bool) -> None:
+    write_report(folder)
+    if as_json:
+        print_json(result)
+    else:
+        print_summary(result, folder)
 
 
 def print_summary(result: dict[str, Any], folder: Path) -> None:

@@ -126,6 +126,9 @@ def _settings(folder: Path) -> dict[str, Any]:
     if not {"format", "data", "seed", "budget"} <= stored.keys():
         return {}
     settings = {name: stored[name] for name in ("format", "data", "seed", "budget")}
+    # A shrink's config may give shares, and its journal has the sizes.
+    header = files.read_header(folder / files.JOURNAL) or {}
+    settings["budget"] = header.get("budget", settings["budget"])
     search = stored.get("search")
     metric = search.get("metric", "accuracy") if isinstance(search, dict) else "accuracy"
     return settings if metric == "accuracy" else settings | {"search": {"metric": metric}}

@@ -54,6 +54,17 @@ def test_torch_pruning_starts_from_the_same_model_and_fits_the_budget(job):
     assert len(theirs["trials"]) == len(pruning.SETTINGS) + len(pruning.RECIPES) - 1
 
 
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+def test_a_branch_that_loses_all_its_heads_is_dropped_and_the_rest_trains(job):
+    pruning = pytest.importorskip("experiments.shrink.pruning")
+    original = s4ext.Pretrained(job.case.model).model(class_names=list("abcdefghij"))
+    data = s4ext.load_data(job.images, preprocessing=original.preprocessing)
+    contest = pruning.Contest(original, data, True, True, 0)
+    model = contest._pruned(pruning.Setting(False, False, False), 0.8)
+    assert [block.attn.qkv.weight.numel() for block in model.blocks] == [0, 0]
+    assert contest._harm(contest._tuned(model, "muon", 1e-3, 0.1)) <= contest._harm(model)
+
+
 def test_tables_give_means_and_spreads():
     rows = [{"budget": 50, "name": "a", "accuracy": own} for own in (0.4, 0.5, 0.6)]
     assert command.table(rows).endswith("| 50% | a | 3 | 50.0% ±10.0% |")

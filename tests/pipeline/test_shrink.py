@@ -120,6 +120,8 @@ def test_the_other_commands_take_the_folder(inputs, finished, command):
     assert row["images"] == "80" and row["accuracy"] == "" and float(row["divergence"]) > 0
     assert "Accuracy by class" in command("evaluate", "out")[1]
     assert len(json.loads(command("evaluate", "out", "--random", 2, "--json")[1])["subnets"]) == 2
+    searched = command("search", "out", "--set", "search.generations=1", "--json")[1]
+    assert json.loads(searched)["budget"] == result["budget"]
     assert len(command("predict", "out", inputs / "flat", "--csv")[1].splitlines()) == 81
     assert (
         command("export", "out", "--format", "safetensors")[0] == command("report", "out")[0] == 0
