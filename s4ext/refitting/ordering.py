@@ -10,21 +10,22 @@ import torch
 from torch import Tensor
 
 # Channels are picked one by one from a short list, and then taken out of the rest all at once.
-_SHORT_LIST, _AT_ONCE = 256, 32
+_SHORT_LIST, _AT_ONCE = 256, 64
 
 
 def selection_order(covariance: Tensor, weight: Tensor, unit: int) -> Tensor:
     """For a layer of this weight, whose inputs come in units of `unit` and have this covariance."""
-    cross = covariance @ weight.T
+    covariance = covariance.float()
+    cross = covariance @ weight.float().T
     left, chosen = torch.arange(len(covariance), device=weight.device), []
     while len(left):
         picked = (
             _next_channels(covariance, cross) if unit == 1 else _next_head(covariance, cross, unit)
         )
-        rest = torch.ones_like(left, dtype=torch.bool).index_fill_(0, picked, False)
+        rest = torch.ones_like(left).index_fill_(0, picked, 0).nonzero()[:, 0]
         rows = covariance[picked]
         regression = torch.linalg.solve(rows[:, picked], rows[:, rest]).T
-        covariance = covariance[rest][:, rest].addmm_(regression, rows[:, rest], alpha=-1)
+        covariance = covariance[rest].index_select(1, rest).addmm_(regression, rows[:, rest], alpha=-1)
         cross = cross[rest].addmm_(regression, cross[picked], alpha=-1)
         chosen.append(left[picked])
         left = left[rest]
