@@ -75,6 +75,7 @@ class TokenSampler:
 
     def __init__(self, network: Network, steps: tuple[Step, ...], seed: int) -> None:
         self._prefix: int = getattr(network.family, "prefix_tokens", 0)
+        self._classes = 2 if getattr(network.family, "pool", None) == "cls_dist" else 1
         self._generator = torch.Generator().manual_seed(seed)
         self._class_shares, only_first = [], False
         for step in reversed(steps):
@@ -89,7 +90,7 @@ class TokenSampler:
         shares[: self._prefix] = len(patches) / len(order)
         if self._prefix:
             share = self._class_shares[index]
-            shares[0] = share / (1 - share) * len(patches)
+            shares[: self._classes] = share / (1 - share) * len(patches)
         return TokenSample(places.to(x.device), (shares / shares.sum()).to(x.device))
 
 

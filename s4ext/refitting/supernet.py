@@ -55,8 +55,9 @@ def refit_supernet(
 ) -> tuple[Supernet, dict[str, list[float]]]:
     """The supernet of all that fits within a model whose family goes `by_channels`.
 
-    Its largest subnet computes what the model does. The second result gives, for each block's axis
-    and each of its choices, the share of the branch's variance that is lost.
+    Its largest subnet computes what the model does, and it shares the tensors that need no change.
+    The second result gives, for each block's axis and each of its choices, the share of the
+    branch's variance that is lost.
     """
     model = _folded(original)
     count = views or min(_MOST_VIEWS, _VIEWS_AN_IMAGE * len(images))
@@ -163,8 +164,6 @@ def _reorder(tensors: Tensors, step: Refittable, mean: Tensor, covariance: Tenso
     """Also stores the writer's statistics. Gives the variance lost by each number of units."""
     covariance.diagonal().add_(_RIDGE * covariance.diagonal().mean().clamp(min=1e-12))
     weight = tensors[f"{step.writer}.weight"].double()
-    # A norm follows, so what is added to all channels alike has no effect.
-    weight = weight - weight.mean(0)
     order = selection_order(covariance, weight, step.unit)
     inputs = (order[:, None] * step.unit + torch.arange(step.unit, device=order.device)).flatten()
     factor = torch.linalg.cholesky(covariance[inputs][:, inputs])

@@ -14,7 +14,6 @@ from s4ext.supernet.network import Network
 
 _LEAST_AREA = 0.4
 _MOST_ASPECT = 4 / 3
-_MIXED = 0.0
 
 
 class Views:
@@ -31,8 +30,6 @@ class Views:
         self._boxes = _random_boxes(count, generator)
         self._boxes[: 2 * total] = torch.eye(2, 3)
         self._boxes[total : 2 * total, 0, 0] = -1
-        self._shares = torch.rand(count, generator=generator) * _MIXED
-        self._shares[: 2 * total] = 0
 
     def __len__(self) -> int:
         return len(self._sources)
@@ -45,8 +42,7 @@ class Views:
         if not x.isfinite().all():
             raise S4Error("the images hold NaN or infinity")
         grid = F.affine_grid(self._boxes[places].to(device), list(x.shape), align_corners=False)
-        x = F.grid_sample(x, grid, padding_mode="border", align_corners=False)
-        return x.lerp(x.roll(1, 0), self._shares[places].to(device)[:, None, None, None])
+        return F.grid_sample(x, grid, padding_mode="border", align_corners=False)
 
     def batches(self, size: int) -> Iterator[Tensor]:
         return map(self.read, torch.arange(len(self)).split(size))

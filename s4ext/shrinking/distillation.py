@@ -9,14 +9,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from s4ext.refitting.moments import variance
-from s4ext.steps.refit import Writer
 
 from s4ext.data.source import ImageSource
 from s4ext.ops.pytorch import PYTORCH
+from s4ext.refitting.moments import variance
 from s4ext.refitting.runner import Runner
 from s4ext.refitting.views import Views
 from s4ext.seeding import derive_seed
+from s4ext.steps.refit import Writer
 from s4ext.steps.units import Refittable
 from s4ext.supernet import Model, Supernet
 from s4ext.supernet.network import LiveWeights
@@ -53,7 +53,9 @@ class Distillation:
         self._teacher, self._whole = Runner(supernet, dtype), supernet.steps(supernet.space.largest)
         self._steps = student.steps(student.subnet)
         self._layers = _whitened_layers(student, supernet, self._spreads(), dtype)
-        self._optimiser = torch.optim.Adam([layer.change for layer in self._layers], betas=_BETAS, fused=True)
+        self._optimiser = torch.optim.Adam(
+            [layer.change for layer in self._layers], betas=_BETAS, fused=True
+        )
 
     @torch.no_grad()
     def _spreads(self) -> dict[str, float]:
@@ -160,7 +162,9 @@ class _WhitenedLayer:
         weight, bias = self._weight.grad, self._bias.grad
         assert weight is not None and bias is not None
         centred = weight.addr_(bias, self._mean, alpha=-1).to(self._whiten.dtype)
-        self.change.grad = torch.cat([centred @ self._whiten.T, self._bias_scale * bias[:, None]], 1)
+        self.change.grad = torch.cat(
+            [centred @ self._whiten.T, self._bias_scale * bias[:, None]], 1
+        )
 
     def apply_change(self) -> None:
         change = (self.change[:, :-1].to(self._whiten.dtype) @ self._whiten).float()
@@ -177,5 +181,13 @@ def _whitened_layers(student, supernet, spreads, dtype):
                 mean, matrix = refit.narrowed(whole.__getitem__).values()
                 matrix = matrix.double()
                 covariance = matrix @ matrix.T if isinstance(refit, Writer) else matrix
-                layers.append(_WhitenedLayer(student.get_submodule(refit.name), mean, covariance, spreads[refit.name], dtype))
+                layers.append(
+                    _WhitenedLayer(
+                        student.get_submodule(refit.name),
+                        mean,
+                        covariance,
+                        spreads[refit.name],
+                        dtype,
+                    )
+                )
     return layers

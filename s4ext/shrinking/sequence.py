@@ -152,7 +152,10 @@ class _Fit:
             # variance alone, the fit would learn to make none, or to make them everywhere.
             spread = torch.maximum(variance(y), variance(aim))
             lack = aim - y
-            return inner, lack.sub_(lack.mean(-1, keepdim=True)), sample.shares / spread
+            if step.width < batch.theirs.shape[-1]:
+                # The dropped components add a constant to the first channels, which norms remove.
+                lack -= lack.mean(-1, keepdim=True)
+            return inner, lack, sample.shares / spread
 
         more_weight, more_bias = self._correction(rows, self._fitted)
         weight += more_weight
