@@ -25,7 +25,9 @@ def selection_order(covariance: Tensor, weight: Tensor, unit: int) -> Tensor:
         rest = torch.ones_like(left).index_fill_(0, picked, 0).nonzero()[:, 0]
         rows = covariance[picked]
         regression = torch.linalg.solve(rows[:, picked], rows[:, rest]).T
-        covariance = covariance[rest].index_select(1, rest).addmm_(regression, rows[:, rest], alpha=-1)
+        covariance = (
+            covariance[rest].index_select(1, rest).addmm_(regression, rows[:, rest], alpha=-1)
+        )
         cross = cross[rest].addmm_(regression, cross[picked], alpha=-1)
         chosen.append(left[picked])
         left = left[rest]

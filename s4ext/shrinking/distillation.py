@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from contextlib import nullcontext
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from s4ext.data.source import ImageSource
@@ -16,18 +17,15 @@ from s4ext.refitting.moments import variance
 from s4ext.refitting.runner import Runner
 from s4ext.refitting.views import Views
 from s4ext.seeding import derive_seed
+from s4ext.shrinking.whitening import WhitenedLayer
 from s4ext.steps.refit import Writer
 from s4ext.steps.units import Refittable
 from s4ext.supernet import Model, Supernet
 from s4ext.supernet.network import LiveWeights
 
-_BATCH = 64
-_ELEMENTS_AT_ONCE = 2**21
-_LEARNING_RATE, _WARM_UP = 2e-4, 0.05
-_TOKEN_WEIGHT = 1.0
-_MOST_EPOCHS, _MACS = 30, 3e13
-_MOST_VIEWS = 4096
-_DAMPING, _READER_SPREAD, _BETAS = 0.1, 1.0, (0.9, 0.98)
+_BATCH, _ELEMENTS_AT_ONCE = 32, 2**21
+_LEARNING_RATE, _WARM_UP, _BETAS = 1e-3, 0.05, (0.9, 0.98)
+_MOST_EPOCHS, _MACS, _MOST_VIEWS = 30, 1.2e13, 4096
 
 
 def default_epochs(original: Model, images: int) -> int:
@@ -52,21 +50,33 @@ class Distillation:
         self._seed, self._dtype, self.epoch = seed, dtype, 0
         self._teacher, self._whole = Runner(supernet, dtype), supernet.steps(supernet.space.largest)
         self._steps = student.steps(student.subnet)
-        self._layers = _whitened_layers(student, supernet, self._spreads(), dtype)
-        self._optimiser = torch.optim.Adam(
-            [layer.change for layer in self._layers], betas=_BETAS, fused=True
-        )
+        self._layers = list(self._whitened_layers(supernet))
+        changes = [layer.change for layer in self._layers]
+        self._optimiser = torch.optim.Adam([{"params": changes}], betas=_BETAS, fused=True)
 
     @torch.no_grad()
-    def _spreads(self) -> dict[str, float]:
-        """For each layer, the standard deviation of what it writes to, in a typical token."""
-        x, spreads = Views(self._images, self._student, 8, self._seed).read(torch.arange(8)), {}
-        for step in self._whole:
-            x = self._teacher.run(step, x)
-            if isinstance(step, Refittable):
-                spreads[step.writer] = float(variance(x).median().sqrt())
-                spreads[step.reader] = _READER_SPREAD
-        return spreads | {"head": float(x.float().std())}
+    def _whitened_layers(self, supernet: Supernet) -> Iterator[WhitenedLayer]:
+        """Those that the supernet refits, by its statistics. Embeddings and norms stay fixed."""
+        x = next(Views(self._images, self._student, 8, self._seed).batches(8))
+        stored, steps = supernet.state_dict(), supernet.steps(self._student.subnet)
+        for step, original in zip(steps, self._whole, strict=True):
+            x = self._teacher.run(original, x)
+            for refit in step.refits():
+                layer, is_writer = (
+                    self._student.get_submodule(refit.name),
+                    isinstance(refit, Writer),
+                )
+                # A skipped branch has no weight, and a head on two pooled vectors has two.
+                if not refit.inputs or layer.get_parameter("weight").dim() != 2:
+                    continue
+                mean, matrix = (
+                    each.double() for each in refit.narrowed(stored.__getitem__).values()
+                )
+                # A stream can have any scale, while what enters an activation has about 1.
+                is_inner = isinstance(step, Refittable) and not is_writer
+                spread = 1 if is_inner else float(variance(x).median().sqrt())
+                covariance = matrix @ matrix.T if is_writer else matrix
+                yield WhitenedLayer(layer, mean, covariance, spread, self._dtype)
 
     def run_epoch(self) -> float:
         """Gives the mean loss."""
@@ -118,7 +128,7 @@ class Distillation:
             divergence = 2 * (1 - F.cosine_similarity(outputs, aim)).mean()
         else:
             divergence = F.kl_div(outputs.log_softmax(1), aim.softmax(1), reduction="batchmean")
-        return divergence + _TOKEN_WEIGHT * (errors[0] + errors.mean())
+        return divergence + errors[0] + errors.mean()
 
     def state_dict(self) -> dict[str, Tensor]:
         state = {f"model/{name}": tensor for name, tensor in self._student.state_dict().items()}
@@ -135,59 +145,3 @@ class Distillation:
                 _, place, key = name.split("/")
                 saved["state"].setdefault(int(place), {})[key] = tensor
         self._optimiser.load_state_dict(saved)
-
-
-class _WhitenedLayer:
-    """Lets an optimiser step on a layer as if its inputs were centred and white.
-
-    A few directions hold most of an input's variance. A plain step that is small enough for those
-    does nothing in the rest, where a refitted layer has most to learn.
-    """
-
-    def __init__(
-        self, layer: nn.Module, mean: Tensor, covariance: Tensor, spread: float, dtype: torch.dtype
-    ) -> None:
-        self._weight, self._bias = layer.get_parameter("weight"), layer.get_parameter("bias")
-        identity = torch.eye(len(mean)).to(covariance)
-        damped = covariance + _DAMPING * covariance.diagonal().mean().clamp(min=1e-3) * identity
-        whiten = torch.linalg.solve_triangular(torch.linalg.cholesky(damped), identity, upper=False)
-        whiten = torch.block_diag(whiten, identity[:1, :1])
-        whiten[:-1, -1] = -whiten[:-1, :-1] @ mean.to(whiten)
-        whiten *= spread / len(whiten) ** 0.5
-        self._whiten, self._mean = whiten[:-1, :-1].to(dtype), mean.float()
-        self._bias_scale = float(whiten[-1, -1])
-        self.change = self._weight.new_zeros(len(self._weight), len(whiten))
-
-    def take_gradient(self) -> None:
-        weight, bias = self._weight.grad, self._bias.grad
-        assert weight is not None and bias is not None
-        centred = weight.addr_(bias, self._mean, alpha=-1).to(self._whiten.dtype)
-        self.change.grad = torch.cat(
-            [centred @ self._whiten.T, self._bias_scale * bias[:, None]], 1
-        )
-
-    def apply_change(self) -> None:
-        change = (self.change[:, :-1].to(self._whiten.dtype) @ self._whiten).float()
-        self._weight += change
-        self._bias += self._bias_scale * self.change[:, -1] - change @ self._mean
-        self.change.zero_()
-
-
-def _whitened_layers(student, supernet, spreads, dtype):
-    whole, layers = supernet.state_dict(), []
-    for step in supernet.family.steps(student.subnet):
-        for refit in step.refits():
-            if refit.inputs:
-                mean, matrix = refit.narrowed(whole.__getitem__).values()
-                matrix = matrix.double()
-                covariance = matrix @ matrix.T if isinstance(refit, Writer) else matrix
-                layers.append(
-                    _WhitenedLayer(
-                        student.get_submodule(refit.name),
-                        mean,
-                        covariance,
-                        spreads[refit.name],
-                        dtype,
-                    )
-                )
-    return layers

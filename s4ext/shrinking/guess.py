@@ -33,7 +33,7 @@ def loss_curves(space: SearchSpace, errors: Curves, score: Score) -> Curves:
     whole = space.largest
     subnets = [space.with_choice(whole, axis, space.axes[axis][place]) for axis, place in cuts]
     # The whole model's own divergence is rounding, which every cut has too.
-    floor, *scores = map(float, score([whole, *subnets]))
+    floor, *scores = np.asarray(score([whole, *subnets]), float)
     curves = {}
     for axis, own in errors.items():
         points = [
@@ -60,7 +60,7 @@ def guess(space: SearchSpace, curves: Curves, budget: Budget, score: Score) -> S
         if not budget.allows(space.family, [narrow.smallest]).all():
             continue
         subnet = narrow.cheapest(partial(loss, width), budget)[0]
-        (scores[subnet],) = map(float, score([subnet]))
+        (scores[subnet],) = np.asarray(score([subnet]), float)
         if len(scores) > 2 and max(list(scores.values())[-2:]) < max(scores.values()):
             break
     if not scores:

@@ -28,7 +28,7 @@ from s4ext.steps.units import Refittable, Skipped
 from s4ext.supernet import Model, Supernet
 
 _STREAM_BYTES = 2 * 2**30
-_MOST_VIEWS, _VIEWS_AN_IMAGE, _MOST_HELD_OUT = 8000, 8, 256
+_MOST_VIEWS, _VIEWS_AN_IMAGE, _MOST_HELD_OUT = 6000, 8, 256
 # A reader has few inputs, so some of the views are enough.
 _READER_VIEWS = 1500
 # As shares of the inputs' mean variance.
@@ -145,8 +145,9 @@ class _Fit:
         def rows(batch: _Streams) -> tuple[Tensor, Tensor, Tensor]:
             sample = self._sampler(index, batch.ours)
             x, aim = sample(batch.ours), sample(batch.theirs)[..., : step.width]
-            is_skipped = isinstance(step, Skipped)
-            inner = x[..., :0] if is_skipped else runner.inner(step, batch.ours, sample)
+            inner = (
+                x[..., :0] if isinstance(step, Skipped) else runner.inner(step, batch.ours, sample)
+            )
             y = (x + bias).add_(F.linear(inner, rounded))
             # A ViT makes a few tokens huge, and the two models may pick different ones. By either
             # variance alone, the fit would learn to make none, or to make them everywhere.
