@@ -1,5 +1,6 @@
 """The commands with `--device cuda`, each in a process that has the pretend GPU."""
 
+import json
 import shutil
 import signal
 from functools import partial
@@ -15,6 +16,7 @@ from tests.pipeline.processes import signal_in_stage
 from tests.pretend_gpu import fashion
 from tests.pretend_gpu.agreement import assert_agrees, check_run
 from tests.pretend_gpu.fashion import kernels
+from tests.pretrained.originals import transformers_model
 
 NATIVE = "--set=evaluate.backend=native"
 KERNELS = {"norm_gemm", "attention", "gemm", "fused_mlp"}
@@ -89,6 +91,28 @@ def test_export(job, finished, tmp_path):
     in_onnx = session.run(None, {session.get_inputs()[0].name: images.numpy()})[0]
     for logits in (program(images).detach(), in_onnx):
         np.testing.assert_allclose(logits, expected, atol=1e-3)
+
+
+def test_shrink(job, tmp_path):
+    sizes = {"image_size": 28, "patch_size": 14, "num_attention_heads": 2, "intermediate_size": 8}
+    transformers_model(**sizes).save_pretrained(tmp_path / "model")
+    processor = {"size": 28, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    (tmp_path / "model/preprocessor_config.json").write_text(json.dumps(processor))
+    brief = ["fit.views=64", "finish.views=64", "explore={images: 4, iterations: 1}", "curve=[]"]
+    arguments = ["shrink", "model", "--data", job / "data", "--params", "70%", "--epochs", 1]
+    arguments += ["--out", "out", NATIVE, *(f"--set={each}" for each in brief)]
+    ended = fashion.s4ext(tmp_path, *arguments, "--device", "cuda", "--json")
+    result = ended.json()
+    assert (result["backend"], result["dtype"]) == ("native-cuda", "bfloat16")
+    assert kernels(ended.calls) >= KERNELS and len(result["finish"]) == 3
+    model = s4ext.load_model(tmp_path / "out")
+    data = s4ext.load_data(job / "data", preprocessing=model.preprocessing)
+    hits = model(data.test.images).argmax(1) == data.test.labels
+    assert hits.double().mean() == result["best"]["test_accuracy"] > 0.7  # Chance is 0.25.
+    # The kernels measured this one.
+    kept = [step for step in result["finish"] if step["kept"]][-1]
+    loss = torch.nn.functional.cross_entropy(model(data.val.images), data.val.labels)
+    assert kept["validation"]["loss"] == pytest.approx(loss.item(), rel=0.05)
 
 
 def test_bench(tmp_path):
