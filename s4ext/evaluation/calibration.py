@@ -10,11 +10,13 @@ import torch
 
 from s4ext.errors import BackendError, S4Warning
 from s4ext.evaluation.call_shapes import CallShape
-from s4ext.evaluation.census import Use, census, width_of
+from s4ext.evaluation.census import Use, census, shapes_called, width_of
 from s4ext.evaluation.contenders import CONTENDERS
+from s4ext.evaluation.plan import StepTable
 from s4ext.evaluation.probe import ProbeError, Verdict
 from s4ext.evaluation.verdicts import BATCH_SLACK, verdicts, verdicts_path
 from s4ext.space import Subnet
+from s4ext.supernet import Supernet
 from s4ext.supernet.network import Network
 
 # Only the native kernels give the same bits in every batch, and run with no Python between steps.
@@ -24,6 +26,8 @@ _SHAPE_MARGIN, _TOTAL_MARGIN = 0.05, 0.03
 _PYTHON_SECONDS = 100e-6
 # A child takes seconds to start, so one probes all of a space that has no more widths than this.
 _WIDTHS_AT_ONCE = 4
+# With more values of a dimension, as in a pretrained model's whole range, most shapes never run.
+_VALUES_AT_ONCE = 12
 
 
 def check_choices(choices: Mapping[str, str] | None) -> None:
@@ -47,23 +51,37 @@ class Calibration:
         self._verdicts: dict[CallShape, Verdict] = {}
         self._uses: dict[CallShape, Use] = {}
         self._asked: dict[Hashable, int] = {}
+        """The images for which each shape, and each step, has been covered."""
         self._checked: dict[Hashable, int] = {}
         self._warned: set[object] = set()
         self._can_probe = True
 
-    def cover(self, network: Network, subnets: Iterable[Subnet], images: int, share: bool) -> int:
-        """Choose for all subnets as wide as one of these, for batches of about so many images.
+    def cover(self, network: Network, table: StepTable, images: int, share: bool) -> int:
+        """Choose for all that these subnets can call, for batches of about so many images.
 
         Returns the largest batch on which their kernels have been checked.
         """
-        widths = {width_of(network, subnet): subnet for subnet in subnets}
-        if new := {w: s for w, s in widths.items() if BATCH_SLACK * self._asked.get(w, 0) < images}:
-            every = {width_of(network, subnet): subnet for subnet in network.covering_subnets}
-            new = every if len(every) <= _WIDTHS_AT_ONCE else new
-            checked = self._choose(census(network, new.values(), self._dtype, share), images)
+
+        def is_new(key: Hashable) -> bool:
+            return BATCH_SLACK * self._asked.get(key, 0) < images
+
+        if new := {step: subnet for step, subnet in table.first_uses.items() if is_new(step)}:
+            alone = [[subnet] for subnet in dict.fromkeys(new.values())]
+            needed = shapes_called(network, alone, self._dtype, share)
+            if any(map(is_new, needed)):
+                widths = _widths_to_come(network, table.first_uses.values())
+                uses = needed | census(network, widths, self._dtype, share)
+                self._choose(uses, images)
+                self._asked |= dict.fromkeys(uses, max(self._largest_checked(uses), images))
+            checked = self._largest_checked(needed)
             self._asked |= dict.fromkeys(new, max(checked, images))
             self._checked |= dict.fromkeys(new, checked)
-        return min(self._checked[width] for width in widths)
+        return min(self._checked[step] for step in table.first_uses)
+
+    def _largest_checked(self, uses: Mapping[CallShape, Use]) -> int:
+        checked = uses.keys() - self.unchecked
+        batches = (self._verdicts[shape].batch // uses[shape].batch_per_image for shape in checked)
+        return max(min(batches, default=sys.maxsize), 1)
 
     def is_host_bound(self, images: int) -> bool:
         """Whether the native kernels would end such a batch before Python could launch others."""
@@ -75,7 +93,7 @@ class Calibration:
             seconds += use.calls * verdict.seconds["native"] * batch / verdict.batch
         return seconds < _PYTHON_SECONDS * sum(use.calls for use in self._uses.values())
 
-    def _choose(self, uses: Mapping[CallShape, Use], images: int) -> int:
+    def _choose(self, uses: Mapping[CallShape, Use], images: int) -> None:
         found = self._judged({shape: images * use.batch_per_image for shape, use in uses.items()})
         for shape, choice in _fastest(found, uses).items():
             if self.given.get(str(shape)) in found[shape].seconds:
@@ -83,12 +101,10 @@ class Calibration:
             # Another width may have met this shape, and its scores must stay as they were.
             elif self._verdicts.get(shape) != found[shape]:
                 self.chosen[shape] = choice
-        self.unchecked = (self.unchecked | uses.keys()) - found.keys()
+        self.unchecked |= uses.keys() - found.keys()
         self._verdicts |= found
         self._uses |= uses
         self._warn_of_faults(found)
-        batches = (max(found[shape].batch // uses[shape].batch_per_image, 1) for shape in found)
-        return min(batches, default=sys.maxsize)
 
     def _judged(self, batches: Mapping[CallShape, int]) -> dict[CallShape, Verdict]:
         found: dict[CallShape, Verdict] = {}
@@ -118,6 +134,19 @@ class Calibration:
                 f"({next(iter(faults.values()))}), so others take their place. Delete "
                 f"{verdicts_path(self._device, self._dtype)} to check them again"
             )
+
+
+def _widths_to_come(network: Network, subnets: Iterable[Subnet]) -> Iterable[Subnet]:
+    """A subnet of each width whose shapes are all worth probing along with these subnets' own."""
+    if isinstance(network, Supernet):
+        declared, values = network.family.declared, network.space.values
+        if any(len(values[k]) > _VALUES_AT_ONCE for k in values if declared[k].scope != "network"):
+            return ()
+    every, own = (
+        {width_of(network, subnet): subnet for subnet in each}.values()
+        for each in (network.covering_subnets, dict.fromkeys(subnets))
+    )
+    return every if len(every) <= _WIDTHS_AT_ONCE else own
 
 
 def _warn(message: str) -> None:

@@ -47,11 +47,18 @@ class _Unsolved(PreparedWeights):
         return self.layer(layer.name) if isinstance(layer, Refit) else super().sliced(layer)
 
 
-@torch.no_grad()
 def census(
     network: Network, widths: Iterable[Subnet], dtype: torch.dtype, share: bool
 ) -> dict[CallShape, Use]:
-    """All the shapes that can be called at the width of one of these subnets."""
+    """All the shapes that the space can call at the width of one of these subnets."""
+    return shapes_called(network, _with_every_step(network, widths), dtype, share)
+
+
+@torch.no_grad()
+def shapes_called(
+    network: Network, calls: Iterable[Sequence[Subnet]], dtype: torch.dtype, share: bool
+) -> dict[CallShape, Use]:
+    """Those of an evaluator that is called with each of these lists."""
     uses: dict[CallShape, Use] = {}
     idle = _Idle()
 
@@ -63,15 +70,17 @@ def census(
 
     x = next(network.parameters()).new_zeros((1, *first_shape(network)), dtype=dtype)
     weights = _Unsolved(network, cast(Operators, ByShape(count)), dtype)
-    # A plan for each, since beside a larger sibling a step is no call of its own.
-    for subnets in _with_every_step(network, widths):
+    for subnets in calls:
         for plan in StepTable(network, subnets).plans(share):
             list(walk(plan, weights, x))
     return uses
 
 
 def _with_every_step(network: Network, widths: Iterable[Subnet]) -> Iterator[list[Subnet]]:
-    """For each width and each choice of a block, the subnets of all depths that always take it."""
+    """For each width and each choice of a block, the subnets of all depths that always take it.
+
+    They run apart, since beside a larger sibling a step is no call of its own.
+    """
     if not isinstance(network, Supernet):
         yield list(network.covering_subnets)
         return

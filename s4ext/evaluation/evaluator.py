@@ -304,8 +304,7 @@ class Evaluator:
 
     @torch.no_grad()
     def _evaluate(self, subnets: SubnetList, images: Selection, metric: metrics.Metric) -> Tensor:
-        subnets = _listed(subnets)
-        table = StepTable(self.supernet, subnets)
+        table = StepTable(self.supernet, _listed(subnets))
         if images.features is None and not table.fits_one_plan:
             images = replace(images, features=self._features(images.source))
         session, device = self._session(), self.device
@@ -313,15 +312,13 @@ class Evaluator:
         with explaining_lack_of_memory(device), torch.autocast(device.type, enabled=False):
             results = metric.zeros(len(table), images.count, device)
             for plan in table.plans(self._share, room) if images.count else ():
-                batch = self._batch(plan, subnets, images, session)
+                batch = self._batch(plan, table, images, session)
                 run = partial(self._run_plan, plan, images, metric, session)
                 by_leaf = self._ceiling.run(run, batch, device)
                 results[torch.from_numpy(plan.subnets)] = by_leaf[torch.from_numpy(plan.leaves)]
         return results
 
-    def _batch(
-        self, plan: Plan, subnets: Sequence[Subnet], images: Selection, session: Session
-    ) -> int:
+    def _batch(self, plan: Plan, table: StepTable, images: Selection, session: Session) -> int:
         """Under "auto", the kernels have then been checked on batches of that size."""
         backend, network = session.backend, self.supernet
         steps = plan.steps
@@ -333,7 +330,7 @@ class Evaluator:
         most = self._memory(session).largest_batch(plan, images.image_elements())
         most = min(wanted, most, max(len(images.source), images.count))
         if backend.calibration:
-            most = min(most, backend.calibration.cover(network, subnets, most, self._share))
+            most = min(most, backend.calibration.cover(network, table, most, self._share))
         return even_batch(images.count, most, backend.device)
 
     def _run_plan(
@@ -358,7 +355,7 @@ class Evaluator:
             del batch
             for first, logits in zip(range(0, len(results), LEAVES_AT_ONCE), groups, strict=True):
                 metric.add(results[first : first + LEAVES_AT_ONCE], span, logits, targets)
-                checksum += logits.sum()
+                checksum += logits.sum(dtype=torch.float32)
         check_labels(label_range.cpu(), classes)
         if metric.shape == () and not checksum.isfinite():
             raise S4Error(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -99,7 +100,7 @@ class StepTable:
     """Subnets as rows of step numbers. Among siblings, a larger step has a higher number."""
 
     def __init__(self, network: Network, subnets: Sequence[Subnet]) -> None:
-        lists = [network.steps(subnet) for subnet in subnets]
+        self._subnets, lists = subnets, [network.steps(subnet) for subnet in subnets]
         # Families hand out the same objects again and again, and hashing a step is slow.
         every = list(chain.from_iterable(lists))
         addresses = np.fromiter(map(id, every), np.intp, len(every))
@@ -144,6 +145,16 @@ class StepTable:
 
     def __len__(self) -> int:
         return len(self._rows)
+
+    @cached_property
+    def first_uses(self) -> dict[tuple[Step, bool], Subnet]:
+        """The first subnet to run each step, on all tokens (False) or on the first alone."""
+        codes, places = np.unique(2 * self._rows + self._first_token_only, return_index=True)
+        return {
+            (self.steps[code // 2], bool(code % 2)): self._subnets[place // self._rows.shape[1]]
+            for code, place in zip(codes.tolist(), places.tolist(), strict=True)
+            if code >= 0
+        }
 
     @property
     def fits_one_plan(self) -> bool:

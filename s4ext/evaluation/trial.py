@@ -48,6 +48,7 @@ class Trial:
         self._shape, self._device, self._dtype = shape, device, dtype
         self._images = max(_CHECKED_ROWS // math.prod(shape.input[:-1]), _FEWEST_IMAGES)
         few = torch.arange(self._images, device=device)
+        self._drawn: dict[bool, list[Tensor]] = {True: [], False: []}
         self._forms: dict[bool, tuple[Tensor, float]] = {}
         for plain in (True, False) if shape.operator in _WITH_TWO_FORMS else (True,):
             exact, rounded = (
@@ -75,14 +76,17 @@ class Trial:
         return torch.randint(self._images, (batch,), generator=generator).to(self._device)
 
     def _work(self, ops: Operators, dtype: torch.dtype, order: Tensor, plain: bool) -> Work:
-        operands = _Operands(ops, self._dtype, dtype, self._images, order)
+        operands = _Operands(ops, self._dtype, dtype, self._images, order, self._drawn[plain])
         arguments, keywords = operands.of(self._shape, plain)
         call = partial(getattr(ops, self._shape.operator), *arguments, **keywords)
         return call if self._shape.operator in ("mlp", "attention") else lambda: [call()]
 
 
 class _Operands:
-    """The same values each time, which `rounded_to` holds exactly."""
+    """The same values each time, which `rounded_to` holds exactly.
+
+    `drawn` keeps them, since the host takes far longer to draw them than a GPU to use them.
+    """
 
     def __init__(
         self,
@@ -91,14 +95,18 @@ class _Operands:
         dtype: torch.dtype,
         images: int,
         order: Tensor,
+        drawn: list[Tensor],
     ) -> None:
         self._ops, self._rounded_to, self._dtype = ops, rounded_to, dtype
         self._images, self._order = images, order
         self._generator = torch.Generator().manual_seed(0)
+        self._drawn, self._known = drawn, iter(drawn.copy())
 
     def _random(self, *shape: int, scale: float = 1.0) -> Tensor:
-        values = torch.randn(shape, generator=self._generator, device="cpu") * scale
-        return values.to(self._rounded_to).to(self._order.device, self._dtype)
+        if (values := next(self._known, None)) is None:
+            values = torch.randn(shape, generator=self._generator, device="cpu") * scale
+            self._drawn.append(values := values.to(self._rounded_to).to(self._order.device))
+        return values.to(self._dtype, copy=True)
 
     def _batch(self, *shape: int) -> Tensor:
         return self._random(self._images, *shape)[self._order]

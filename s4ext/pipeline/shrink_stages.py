@@ -20,7 +20,6 @@ from s4ext.pipeline import files
 from s4ext.pipeline.files import Record
 from s4ext.pipeline.folder import Folder
 from s4ext.pipeline.outputs import Outputs, measured, outputs_of, parts, sizes_of
-from s4ext.pipeline.preparation import backend_for
 from s4ext.pipeline.scores import StoredScorer, agreed_evaluator, scoring_inputs
 from s4ext.pipeline.shrink_preparation import Task
 from s4ext.pipeline.shrink_search import SUPERNET, Searching
@@ -62,7 +61,9 @@ class ShrinkStages:
     ) -> None:
         self._config, self._task, self._data, self._store = config, task, data, store
         self._device, header = store.ranks.device(config.device), store.header
-        self._backend = backend_for(config.evaluate, self._device)
+        # On a GPU, "auto" would check hundreds of shapes, each of which runs only a few times.
+        default = "native" if self._device.type == "cpu" else "torch"
+        self._backend = config.evaluate.backend or default
         self._family, self._dtype = original.family, getattr(torch, header["dtype"])
         # The fits have no loss scaling, which float16 would need.
         self._fit_dtype = torch.bfloat16 if self._dtype == torch.bfloat16 else torch.float32

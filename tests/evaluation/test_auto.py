@@ -198,6 +198,35 @@ def test_one_probe_serves_a_whole_search(probed):
     assert len(probed.jobs) == 1
 
 
+def hidden_sizes(job):
+    return {dict(shape.options).get("hidden") for shape, _, _ in job["trials"]} - {None}
+
+
+def refitted(channels):
+    choices = {"embed_dim": [16, 24], "depth": 2, "num_heads": 2, "mlp_channels": channels}
+    return small_supernet(choices, by_channels=True, refit=True)
+
+
+def test_a_space_of_many_sizes_is_checked_only_as_far_as_calls_need(probed):
+    evaluator = auto(refitted(range(0, 64, 4)))
+    for channels in [(8, 20), (20, 20), (8, 20), (0, 12)]:
+        logits(evaluator, [s4ext.Subnet(embed_dim=24, depth=2, num_heads=2, mlp_channels=channels)])
+    # The last block computes one token, which is another shape.
+    assert list(map(hidden_sizes, probed.jobs)) == [{8, 20}, {20}, {12}]
+
+
+def test_a_size_between_the_spaces_choices_is_checked_too(probed, monkeypatch):
+    plant(monkeypatch, lambda out, hidden: out + (hidden[-1] == 11))
+    evaluator = auto(supernet := refitted([8, 24]))
+    logits(evaluator, [supernet.space.largest])
+    subnet = s4ext.Subnet(embed_dim=24, depth=2, num_heads=2, mlp_channels=11)
+    with pytest.warns(s4ext.S4Warning, match="native mlp kernels failed"):
+        (found,) = logits(evaluator, [subnet])
+    expected = supernet(random_images(supernet.family, 4), subnet).detach()
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
+    assert list(map(hidden_sizes, probed.jobs)) == [{8, 24}, {11}]
+
+
 def test_a_child_that_lacks_memory_checks_a_smaller_batch_and_none_larger_runs(probed, monkeypatch):
     def crowded(out, _):
         if len(out) > 300:

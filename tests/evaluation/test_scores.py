@@ -79,6 +79,16 @@ def test_the_divergence_of_a_backbone_is_one_minus_the_cosine():
     assert found[1:].min() > 1e-3
 
 
+def test_features_whose_sum_passes_float16_still_give_a_score():
+    supernet = small_supernet(CHOICES | {"embed_dim": 16}, outputs_features=True, num_classes=16)
+    supernet.state_dict()["norm.bias"].fill_(1000)
+    images, evaluator = (
+        random_images(supernet.family, 5),
+        s4ext.Evaluator(supernet, torch.half, "torch"),
+    )
+    assert evaluator.divergence(supernet.space.largest, images, torch.ones(5, 16)) < 1e-3
+
+
 def test_a_wrong_reference_is_refused(evaluator, subnets, data):
     reference = torch.zeros(37, 7)
     for wrong, message in [

@@ -25,6 +25,7 @@ from tests.data.parquet_files import write_split
 from tests.pipeline import tiny
 from tests.pipeline.processes import Process, run_ranks, signal_at_call
 from tests.pretrained.originals import CLASSES, HF_SWIN, timm_vit, transformers_model
+from tests.targets import needs_gpu
 
 BRIEF = {
     "fit": {"views": 128},
@@ -224,6 +225,14 @@ def test_a_class_with_no_training_image_is_not_lost_in_silence(inputs, tmp_path)
     changes = {"data": str(tmp_path / "data"), "epochs": 0, "finish": {"sequence": False}}
     lacks, absent, chance = shrunk(inputs, tmp_path / "out", **changes)["warnings"]
     assert "unheard of" in lacks and "tench" in absent and "chance" in chance
+
+
+@needs_gpu
+def test_a_gpu_runs_every_stage_on_pytorch(inputs, tmp_path):
+    few = {"fit": {"views": 32}, "finish": {"views": 32}, "search": {"work": 0}, "curve": []}
+    result = shrunk(inputs, tmp_path / "out", **few, device="cuda", evaluate={}, epochs=1)
+    assert (result["backend"], len(result["finish"])) == ("torch-cuda", 3)
+    assert_delivers_the_best(result, "loss")
 
 
 @pytest.mark.parametrize(
