@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+import torch  # noqa: F401  # First, since on the pretend GPU its import ends by importing that.
 from hypothesis import HealthCheck, settings
 
 from s4ext.cli import main
