@@ -150,8 +150,9 @@ class StepTable:
     def first_uses(self) -> dict[tuple[Step, bool], Subnet]:
         """The first subnet to run each step, on all tokens (False) or on the first alone."""
         codes, places = np.unique(2 * self._rows + self._first_token_only, return_index=True)
+        depth = np.size(self._rows, 1)
         return {
-            (self.steps[code // 2], bool(code % 2)): self._subnets[place // self._rows.shape[1]]
+            (self.steps[code // 2], bool(code % 2)): self._subnets[place // depth]
             for code, place in zip(codes.tolist(), places.tolist(), strict=True)
             if code >= 0
         }
