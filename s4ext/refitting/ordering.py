@@ -47,7 +47,7 @@ def _next_channels(covariance: Tensor, cross: Tensor) -> Tensor:
     picked: list[int] = []
     for _ in range(min(_AT_ONCE, len(listed))):
         gains = cross.square().sum(1) / covariance.diagonal()
-        gains[picked] = -1
+        gains[picked] = -torch.inf
         picked.append(best := int(gains.argmax()))
         regression = covariance[best] / covariance[best, best]
         cross.addr_(regression, cross[best].clone(), alpha=-1)
