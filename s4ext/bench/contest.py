@@ -13,7 +13,7 @@ from s4ext.errors import BackendError
 from s4ext.evaluation.timing import seconds
 from s4ext.ops.tolerance import allowed_error, largest_error
 
-_PRODUCT_SIZE = {"cpu": 2048, "cuda": 8192}
+_GEMM_SIZE = {"cpu": 2048, "cuda": 8192}
 
 
 @dataclass(frozen=True)
@@ -53,8 +53,9 @@ class Row:
     details: dict[str, object]
 
 
-def matrix_product(setting: Setting) -> Side:
-    size = _PRODUCT_SIZE[setting.device.type]
+def large_gemm(setting: Setting) -> Side:
+    """Its rate stands for the peak."""
+    size = _GEMM_SIZE[setting.device.type]
     generator = torch.Generator(setting.device).manual_seed(0)
     a = torch.randn(size, size, generator=generator, device=setting.device, dtype=setting.dtype)
     out = torch.mm(a, a)
@@ -83,14 +84,12 @@ class Contest:
     baseline: Side
     details: dict[str, object] = field(default_factory=dict)
     _baseline_seconds: list[float] = field(default_factory=list, init=False)
-    _product_rates: list[float] = field(default_factory=list, init=False)
+    _peak_rates: list[float] = field(default_factory=list, init=False)
 
     def time_baseline(self) -> None:
         """The first half of a round."""
-        device, product = self.setting.device, matrix_product(self.setting)
-        self._product_rates.append(
-            product.flops / min(seconds(product.work, device) for _ in range(2))
-        )
+        device, gemm = self.setting.device, large_gemm(self.setting)
+        self._peak_rates.append(gemm.flops / min(seconds(gemm.work, device) for _ in range(2)))
         self._baseline_seconds.append(seconds(self.baseline.work, device))
 
     def time_ours(self) -> float:
@@ -104,7 +103,7 @@ class Contest:
         return self.row(our_seconds)
 
     def row(self, our_seconds: Sequence[float]) -> Row:
-        ours, baseline, product = self.ours, self.baseline, median(self._product_rates)
+        ours, baseline, peak = self.ours, self.baseline, median(self._peak_rates)
         our_median, baseline_median = median(our_seconds), median(self._baseline_seconds)
         ratios = [
             ours.units / own / (baseline.units / other)
@@ -119,8 +118,8 @@ class Contest:
             ratio=median(ratios),
             ratios=ratios,
             arithmetic_saved=baseline.flops / baseline.units / (ours.flops / ours.units),
-            share_of_product=ours.flops / our_median / product,
-            baseline_share_of_product=baseline.flops / baseline_median / product,
-            product_gflops=product / 1e9,
+            share_of_product=ours.flops / our_median / peak,
+            baseline_share_of_product=baseline.flops / baseline_median / peak,
+            product_gflops=peak / 1e9,
             details=self.details,
         )

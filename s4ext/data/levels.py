@@ -17,7 +17,7 @@ Deep = NDArray[np.integer[Any]]
 """Whole numbers of any range, of shape [channels, height, width]."""
 
 EIGHT_BITS, FULL_RANGE = (0, 255), (0, 65535)
-_MAX_MARKED, _FAR_FROM_ZERO = 0.01, 2
+_MAX_FAULTY, _FAR_FROM_ZERO = 0.01, 2
 _SAMPLE_FORMAT, _SIGNED = 339, 2  # A TIFF tag, and its value.
 _BIG_ENDIAN = {"B": True, "L": False, "N": sys.byteorder == "big"}
 
@@ -38,11 +38,11 @@ def deep_values(image: Image.Image) -> Deep | None:
     return None
 
 
-def extremes(values: Deep, skip_marks: bool) -> Levels:
-    """A few pixels of 65,535 mark faults or missing data, and may be skipped."""
+def extremes(values: Deep, skip_faults: bool) -> Levels:
+    """A few pixels of 65,535 stand for faults or missing data, and may be skipped."""
     colours = values[: 1 if len(values) < 3 else 3]
-    if skip_marks and (is_marked := colours == FULL_RANGE[1]).mean() < _MAX_MARKED:
-        colours = colours[~is_marked]
+    if skip_faults and (is_faulty := colours == FULL_RANGE[1]).mean() < _MAX_FAULTY:
+        colours = colours[~is_faulty]
     return int(colours.min()), int(colours.max())
 
 

@@ -221,7 +221,7 @@ class _PairBias:
     def __call__(self, parameter: Parameters) -> Tensor:
         size, table = self.size, parameter(self.table)
         offsets = table.T.unflatten(1, (2 * size - 1,) * 2)
-        # A product with one-hot rows, since a gather's backward pass is not repeatable on a GPU.
+        # Multiplies by one-hot rows, since a gather's backward pass is not repeatable on a GPU.
         places = torch.arange(size, device=table.device)
         entries = torch.arange(2 * size - 1, device=table.device)
         selects = ((places[:, None] - places + size - 1)[..., None] == entries).to(table.dtype)

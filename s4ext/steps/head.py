@@ -22,7 +22,7 @@ POOLS = ("cls", "mean", "cls_mean", "cls_dist")
 class Head(Step):
     """A norm, a pool and a linear layer. `ViT` describes the options.
 
-    A pool of two vectors has a weight of [outputs, 2, width], and sums their products.
+    A pool of two vectors has a weight of [outputs, 2, width], and adds up what each gives.
     """
 
     tokens: int

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-# Below this width, autocast's casts cost a CPU more than its bf16 products save.
+# Below this width, autocast's casts cost a CPU more than its bf16 matrix multiplications save.
 _MIN_CPU_BF16_WIDTH = 128
 
 

@@ -31,7 +31,7 @@ TOY = Workload(
 
 @pytest.fixture(autouse=True)
 def little_work(monkeypatch):
-    monkeypatch.setattr(contest, "matrix_product", lambda _: Side(lambda: None, 1, 1000))
+    monkeypatch.setattr(contest, "large_gemm", lambda _: Side(lambda: None, 1, 1000))
     monkeypatch.setitem(operators._FLOPS_TO_TIME, "cpu", 1)
 
 
@@ -44,8 +44,8 @@ def test_the_baseline_computes_the_supernets_logits():
 
 
 def test_a_row_follows_from_the_times(monkeypatch):
-    clock = {"product": iter([2, 1] * 3), "theirs": iter([8, 12, 10]), "ours": iter([2, 1, 4])}
-    monkeypatch.setattr(contest, "matrix_product", lambda _: Side(lambda: "product", 1, 100))
+    clock = {"gemm": iter([2, 1] * 3), "theirs": iter([8, 12, 10]), "ours": iter([2, 1, 4])}
+    monkeypatch.setattr(contest, "large_gemm", lambda _: Side(lambda: "gemm", 1, 100))
     monkeypatch.setattr(contest, "seconds", lambda work, _: next(clock[work()]))
     ours, theirs = Side(lambda: "ours", 20, 160), Side(lambda: "theirs", 40, 640)
     row = Contest("row", "images", "them", CPU, ours, theirs).run(rounds=3)

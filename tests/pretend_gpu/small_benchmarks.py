@@ -15,4 +15,4 @@ def shrink():
         vars(workload).update(space=SearchSpace(family, **choices), on_gpu=few)
     suite._RANDOM_SUBNETS = 6
     operators._FLOPS_TO_TIME["cuda"] = 1
-    contest._PRODUCT_SIZE["cuda"] = 64
+    contest._GEMM_SIZE["cuda"] = 64
