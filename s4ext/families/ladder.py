@@ -227,10 +227,6 @@ class CrossAttention(Branch):
     def size(self) -> int:
         return self.read.width
 
-    @property
-    def sibling_key(self) -> Hashable:
-        return self
-
     def run_siblings(
         self,
         ops: Operators,

@@ -14,13 +14,7 @@ from torch import Tensor
 from s4ext.errors import S4Error
 from s4ext.families.family import Family
 from s4ext.families.shunted_block import ConvolvedMlp, FullAttention, ShuntedAttention
-from s4ext.families.stages import (
-    EPS,
-    Stage,
-    check_widths,
-    for_each_stage,
-    stages,
-)
+from s4ext.families.stages import EPS, Stage, check_widths, for_each_stage, stages
 from s4ext.ops.operands import Layer, Stencil
 from s4ext.ops.operators import Operators
 from s4ext.space import Decision, Value

@@ -68,10 +68,6 @@ class _Attention(Branch):
     def size(self) -> int:
         return self.stage.heads
 
-    @property
-    def sibling_key(self) -> Hashable:
-        return self
-
     def run_siblings(
         self,
         ops: Operators,
@@ -178,7 +174,7 @@ class ShuntedAttention(_Attention):
 
 @dataclass(frozen=True)
 class ConvolvedMlp(Branch):
-    """Siblings share the first layer and the convolution. Each has its own second product."""
+    """Siblings share the first layer and the convolution. Each has its own second layer."""
 
     stage: Stage
     block: str

@@ -146,9 +146,9 @@ class Branch(Step):
     def size(self) -> int: ...
 
     @property
-    @abstractmethod
     def sibling_key(self) -> Hashable:
-        """Equal for siblings. A step with no valid siblings returns itself."""
+        """Equal for siblings. By default it is the step itself, which then has none."""
+        return self
 
     def sibling_macs(self, size: int) -> int:
         """What a smaller sibling of that `size` adds to a call. A partial sum adds nothing."""

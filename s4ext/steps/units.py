@@ -151,10 +151,6 @@ class Skipped(Branch):
     def size(self) -> int:
         return 0
 
-    @property
-    def sibling_key(self) -> Hashable:
-        return self
-
     def reads_first_token_only(self, first_token_only: bool) -> bool:
         return first_token_only
 
