@@ -52,12 +52,12 @@ def are_positions(names: Sequence[str]) -> bool:
 @cache
 def imagenet_names() -> tuple[str, ...]:
     """ImageNet's 1,000 classes, in the order of the models trained on it."""
-    return tuple(_imagenet("imagenet-1k").values())
+    return tuple(imagenet_classes("imagenet-1k").values())
 
 
 @cache
-def _imagenet(subset: str) -> dict[str, str]:
-    """Names by WordNet id."""
+def imagenet_classes(subset: str) -> dict[str, str]:
+    """Names by WordNet id, in the order of the models trained on that subset."""
     from timm.data import ImageNetInfo
 
     classes = ImageNetInfo(subset)
@@ -68,7 +68,9 @@ def _classes(names: list[str]) -> list[_Class]:
     ids = [match[1].lower() if (match := _WORDNET_ID.match(name)) else None for name in names]
     if len(names) == _IMAGENET_CLASSES and not any(ids):
         ids = _ids_by_imagenet_order(names)
-    described = _imagenet("imagenet-21k-goog") | _imagenet("imagenet-1k") if any(ids) else {}
+    described = (
+        imagenet_classes("imagenet-21k-goog") | imagenet_classes("imagenet-1k") if any(ids) else {}
+    )
     return [
         _Class(wordnet_id, (name, described[wordnet_id]) if wordnet_id in described else (name,))
         for name, wordnet_id in zip(names, ids, strict=True)
@@ -86,7 +88,7 @@ def _ids_by_imagenet_order(names: list[str]) -> list[str | None]:
     return [
         wordnet_id if agrees or not synonyms & taken else None
         for wordnet_id, agrees, synonyms in zip(
-            _imagenet("imagenet-1k"), in_place, given, strict=True
+            imagenet_classes("imagenet-1k"), in_place, given, strict=True
         )
     ]
 

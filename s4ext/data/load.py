@@ -183,9 +183,8 @@ def classes_and_channels(path: str | PathLike[str], needed: Iterable[str] = ()) 
 
     from s4ext.data.survey import channels_of
 
-    with warnings.catch_warnings():
-        # `load_data` gives them.
-        warnings.simplefilter("ignore", S4Warning)
+    # `load_data` gives them.
+    with warnings.catch_warnings(action="ignore", category=S4Warning):
         shards = Origin(path).shards(Target())
     names, labels = classes_and_labels(shards, None)
     present = SPLITS if len(labels.get("train", ())) >= HELD_ONE_IN else labels.keys()

@@ -11,11 +11,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, default_
 
 from s4ext.data.reader import Reader
 from s4ext.data.sampler import Sampling
-from s4ext.data.samples import (
-    Batch,
-    check_not_empty,
-    joined,
-)
+from s4ext.data.samples import Batch, check_not_empty, joined
 from s4ext.data.source import ImageSource, TensorSource, check_positions
 from s4ext.seeding import seeded
 

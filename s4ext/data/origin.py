@@ -87,9 +87,8 @@ class Origin:
         if self._source is None:
             raise S4Error("a pickled split has left its dataset behind")
         if target not in self._pools:
-            with warnings.catch_warnings():
-                # The first reading gave them.
-                warnings.simplefilter("ignore", S4Warning)
+            # The first reading gave them.
+            with warnings.catch_warnings(action="ignore", category=S4Warning):
                 again = Origin(self.path or self._source, None, self._format_1, self.labelled)
                 shards = again.shards(target)
             self._pools[target] = self.decoded(shards, target)

@@ -9,10 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from s4ext.data.samples import (
-    Batch,
-    checked_batch,
-)
+from s4ext.data.samples import Batch, checked_batch
 from s4ext.data.scale import ScaleCheck
 from s4ext.data.shard import positions_among
 from s4ext.data.source import check_labels

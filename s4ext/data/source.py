@@ -11,9 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from s4ext.data.samples import (
-    Batch,
-)
+from s4ext.data.samples import Batch
 from s4ext.errors import S4Error
 from s4ext.preprocessing import Levels, Preprocessing
 from s4ext.seen import Identities, Seen

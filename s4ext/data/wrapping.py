@@ -15,11 +15,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from s4ext.data.loaders import DatasetSource, from_loader, read_once
 from s4ext.data.reader import Reader
-from s4ext.data.samples import (
-    PREPARED_KEY,
-    collate,
-    declared_names,
-)
+from s4ext.data.samples import PREPARED_KEY, collate, declared_names
 from s4ext.data.scale import ScaleCheck
 from s4ext.data.shard import IMAGE_KEYS
 from s4ext.data.source import ImageSource, TensorSource
@@ -33,8 +29,6 @@ def as_source(
     data: Any,
     *,
     num_classes: int | None = None,
-    channels: int | None = None,
-    image_size: int | None = None,
     preprocessing: Preprocessing | None = None,
     class_names: Sequence[str] | None = None,
     seen: Seen | None = None,
@@ -46,9 +40,8 @@ def as_source(
     Args:
         num_classes: labels are checked against it: at once if they are in memory, and else as
             they are read.
-        channels, image_size: what PIL images become. Tensors stay as they are.
-        preprocessing: a network's, in place of those two. A split of `load_data` that has
-            another geometry is decoded again.
+        preprocessing: a network's, which PIL images are fitted to. Tensors stay as they are. A
+            split of `load_data` that has another geometry is decoded again.
         class_names: a network's. If the data names its classes too, its labels are renumbered.
         seen: a supernet's. A held-out split with images that it trained on is refused.
         labelled: False also takes images alone, and leaves any labels unread.
@@ -60,9 +53,8 @@ def as_source(
         raise S4Error("these images were loaded without labels, and this needs them")
     if labelled and not training:
         _check_unseen(data, seen, preprocessing)
-    target = Target(channels, image_size)
+    target = Target.of(preprocessing) if preprocessing else Target()
     if preprocessing:
-        target = Target.of(preprocessing)
         # A network that trains takes on the levels of its images.
         data = _fitted(data, replace(preprocessing, levels=None) if training else preprocessing)
     if isinstance(data, ImageSource) and not isinstance(data, TensorSource):

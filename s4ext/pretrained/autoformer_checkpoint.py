@@ -20,7 +20,7 @@ from s4ext.errors import S4Error, S4Warning
 from s4ext.families import ViT
 from s4ext.geometry import Geometry
 from s4ext.ops.operands import MAX_OFFSET, OFFSET_ENTRIES
-from s4ext.pretrained.filling import check_within, filled
+from s4ext.pretrained.filling import filled
 from s4ext.pretrained.weight_files import OF_THE_TRAINING, prefix_of, read_checkpoint
 from s4ext.space import SearchSpace, Subnet, autoformer
 from s4ext.space.autoformer import dimensions_of, read_yaml
@@ -71,7 +71,12 @@ def read_supernet(
         ) from None
     space = _space(yaml, family)
     _check_stored_sizes(yaml, limits, origin)
-    check_within(space, limits, origin)
+    for name, limit in limits.items():
+        if (asked := space.choices[name][-1]) > limit:
+            raise S4Error(
+                f"the space asks for {name} {asked}, but the weights of {origin} fill {limit} at "
+                "most: lower its choices, or start from a larger model"
+            )
     preprocessing, names = _preprocessing(family), _class_names(family, options)
     return filled(lambda: kind(space, preprocessing, names), tensors, origin)
 

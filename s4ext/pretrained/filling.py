@@ -2,26 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from s4ext.errors import S4Error
-from s4ext.space import SearchSpace
 from s4ext.supernet.network import Network
 
 NetworkT = TypeVar("NetworkT", bound=Network)
-
-
-def check_within(space: SearchSpace, limits: Mapping[str, float], origin: str) -> None:
-    for name, limit in limits.items():
-        if (asked := space.choices[name][-1]) > limit:
-            raise S4Error(
-                f"the space asks for {name} {asked}, but the weights of {origin} fill {limit} at "
-                "most: lower its choices, or start from a larger model"
-            )
 
 
 def filled(build: Callable[[], NetworkT], tensors: dict[str, Tensor], origin: str) -> NetworkT:

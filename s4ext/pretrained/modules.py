@@ -23,13 +23,7 @@ from s4ext.families import Swin, ViT
 from s4ext.hub import full_name
 from s4ext.pretrained import timm_reader, transformers_reader
 from s4ext.pretrained.conversion import from_timm_layout
-from s4ext.pretrained.original import (
-    KNOWN,
-    LAYER,
-    Architecture,
-    Original,
-    unsupported,
-)
+from s4ext.pretrained.original import KNOWN, LAYER, Architecture, Original, unsupported
 
 # Of the output's norm. Rounding in float32 is a hundred times less.
 _TOLERANCE = 3e-4

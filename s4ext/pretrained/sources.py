@@ -17,12 +17,7 @@ from s4ext.errors import S4Error
 from s4ext.hub import find_file, full_name, has_files, is_folder, read_json, resolve
 from s4ext.pretrained import lora, timm_reader, transformers_reader
 from s4ext.pretrained.conversion import from_timm_layout
-from s4ext.pretrained.original import (
-    Architecture,
-    Original,
-    check_complete,
-    class_names_in,
-)
+from s4ext.pretrained.original import Architecture, Original, check_complete, class_names_in
 from s4ext.pretrained.state_dicts import timm_layout
 from s4ext.pretrained.weight_files import Checkpoint, checkpoint_in, read_checkpoint
 

@@ -9,12 +9,13 @@ from typing import Any
 
 import timm
 import torch
-from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_data_config
+from timm.data import infer_imagenet_subset, resolve_data_config
 from timm.layers import GluMlp, Mlp, PatchEmbed, SwiGLU
 from timm.models.swin_transformer import SwinTransformer
 from timm.models.vision_transformer import Attention, Block, VisionTransformer
 from torch import Tensor, nn
 
+from s4ext.data.classes import imagenet_classes
 from s4ext.errors import S4Error
 from s4ext.families import Swin, ViT
 from s4ext.image_processor import timm_geometry
@@ -211,9 +212,8 @@ def _with_classes(
         descriptions = [described.get(name, name) for name in names or ()] if described else None
         return replace(architecture, class_names=names, class_descriptions=descriptions)
     if subset := infer_imagenet_subset(settings):
-        imagenet = ImageNetInfo(subset)
+        classes = imagenet_classes(subset)
         # The ids tell apart the classes that share a name.
-        ids = imagenet.label_names()
-        names = [imagenet.label_name_to_description(each) for each in ids]
+        ids, names = list(classes), list(classes.values())
         return replace(architecture, class_names=names, class_descriptions=ids)
     return architecture

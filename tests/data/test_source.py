@@ -22,6 +22,7 @@ from torch.utils.data import (
 from s4ext.data import as_source
 from s4ext.data.source import TensorSource
 from s4ext.errors import S4Error
+from s4ext.preprocessing import Preprocessing
 
 IMAGES = torch.randint(256, (10, 3, 4, 4), generator=torch.Generator().manual_seed(0)).byte()
 LABELS = torch.arange(10) % 7
@@ -110,7 +111,8 @@ def test_a_dataset_is_read_only_where_asked():
 
 def test_pil_images_of_mixed_modes_and_sizes_become_what_is_asked():
     samples = [(Image.new("L", (9, 5), 70), 0), (Image.new("RGB", (3, 3), (70, 70, 70)), 1)]
-    images, _ = as_source(samples, channels=3, image_size=4).read(slice(None))
+    wanted = Preprocessing(4, [0.5] * 3, [0.5] * 3)
+    images, _ = as_source(samples, preprocessing=wanted).read(slice(None))
     assert torch.equal(images, torch.full((2, 3, 4, 4), 70, dtype=torch.uint8))
     with pytest.raises(S4Error, match=r"\[1, 5, 9\] and .* \[3, 3, 3\]"):
         as_source(samples).read(slice(None))

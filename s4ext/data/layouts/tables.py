@@ -218,8 +218,7 @@ def _sorted_splits(
     listing: Listing, entries: dict[Parts, _Entry], taken: Sequence[str]
 ) -> dict[str, Listing]:
     """Those that no table lists, and that have class folders."""
-    with warnings.catch_warnings(), suppress(S4Error):
-        warnings.simplefilter("ignore", S4Warning)
+    with warnings.catch_warnings(action="ignore", category=S4Warning), suppress(S4Error):
         found = split_listings(listing, named_split_folders)
         listed = {os.path.dirname(listing.path(image)) for image in entries}
         return {
