@@ -19,6 +19,7 @@ from s4ext.ops.kernels import Kernels
 from s4ext.ops.operands import Layer
 from s4ext.ops.operators import Operators
 from s4ext.space import Subnet
+from s4ext.space.layout import width_dimensions
 from s4ext.steps.refit import Refit
 from s4ext.steps.slices import Slice
 from s4ext.supernet import Supernet
@@ -100,7 +101,4 @@ def _with_every_step(network: Network, widths: Iterable[Subnet]) -> Iterator[lis
 
 
 def width_of(network: Network, subnet: Subnet) -> Hashable:
-    """Its values for the whole network, but for its depth, which changes no call's shape."""
-    declared = network.family.declared.values()
-    names = (each.name for each in declared if each.scope == "network" and each.name != "depth")
-    return tuple(getattr(subnet, name) for name in names)
+    return tuple(getattr(subnet, name) for name in width_dimensions(network.family))

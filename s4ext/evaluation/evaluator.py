@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from s4ext.data import as_source
-from s4ext.data.samples import as_tensor
+from s4ext.data.samples import as_tensor, check_not_empty
 from s4ext.data.source import ImageSource, check_labels, check_positions, to_device
 from s4ext.errors import S4Error
 from s4ext.evaluation import metrics
@@ -297,8 +297,8 @@ class Evaluator:
 
     def _measure(self, subnets: SubnetList, images: Selection, metric: metrics.Metric) -> NDArray:
         """A value for each subnet and image or, if the metric is summed, each subnet's mean."""
-        if metric.summed and not images.count:
-            raise S4Error("the data holds 0 images")
+        if metric.summed:
+            check_not_empty(images.count)
         values = self._evaluate(subnets, images, metric).cpu().numpy()
         return values / images.count if metric.summed else values
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from s4ext.data.samples import check_not_empty
 from s4ext.errors import S4Error
 from s4ext.evaluation.by_class import ClassAccuracy, Floats, class_weights
 from s4ext.space import Subnet
@@ -45,9 +46,6 @@ class Scorer(ABC):
 
     def correct(self, subnets: Sequence[Subnet], indices: Any) -> NDArray[np.bool_]:
         return self.measure("correct", subnets, indices)
-
-    def losses(self, subnets: Sequence[Subnet], indices: Any) -> NDArray[np.float32]:
-        return self.measure("losses", subnets, indices)
 
     def accuracy(self, subnets: Sequence[Subnet]) -> Floats:
         return self._mean("correct", subnets)
@@ -93,8 +91,7 @@ class Scorer(ABC):
 
     def _parts(self, subnets: Sequence[Subnet]) -> Iterator[NDArray[np.int64]]:
         """Dividing the images, unlike the subnets, bounds memory and loses no shared work."""
-        if not self.num_images:
-            raise S4Error("the data holds 0 images")
+        check_not_empty(self.num_images)
         rows = len(subnets) if isinstance(subnets, Sized) else 1
         size = max(_MOST_VALUES_AT_ONCE // max(rows, 1), 1)
         for start in range(0, self.num_images, size):

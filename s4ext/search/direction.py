@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from s4ext.search.gradient import Gradient
 from s4ext.search.uncertainty import Floats
-from s4ext.space import Budget, SearchSpace, count
-from s4ext.space.search_space import MAX_LISTED_AXES, Direction
+from s4ext.space import Budget, Direction, SearchSpace, count
+from s4ext.space.search_space import MAX_LISTED_AXES
 
 MOVES = ("cosine", "steepest")
 

@@ -28,9 +28,9 @@ from s4ext.search.reasons import reason_for
 from s4ext.search.records import costs_of, listed_choices, listed_reasons, named
 from s4ext.search.s3 import THRESHOLD, s3_gradient, s3_move
 from s4ext.search.scoring import Meter, Score
-from s4ext.space import Budget, SearchSpace, Subnet, Subnets, count
+from s4ext.space import Budget, Direction, SearchSpace, Subnet, Subnets, count
 from s4ext.space.budget import checked_budget
-from s4ext.space.search_space import Direction
+from s4ext.space.moves import shifted
 from s4ext.space.values import checked_integer, checked_seed, shown
 
 METHODS = ("s4", "s3", "s3-backtrack", "fixed")
@@ -302,11 +302,8 @@ def explore(
 
 
 def _is_possible(space: SearchSpace, rule_out: RuleOut | None, direction: Direction) -> bool:
-    try:
-        moved = space.shifted(direction)
-    except S4Error:
-        return False
-    return not (rule_out and rule_out(moved))
+    moved = shifted(space, direction)
+    return moved is not None and not (rule_out and rule_out(moved))
 
 
 def _ended(

@@ -21,7 +21,7 @@ from s4ext.search.gradient import Gradient
 from s4ext.search.scoring import Meter
 from s4ext.search.uncertainty import Floats
 from s4ext.space import Budget, SearchSpace, Subnet
-from s4ext.space.values import exact, plain
+from s4ext.space.choices import stepped
 
 # One proposal for each: a change counts for its gain less so many margins.
 _CAUTIONS = (0, 0.5, 1.5)
@@ -82,8 +82,7 @@ class Climb:
     def _values(self, subnet: Subnet) -> dict[str, Any]:
         """By axis. A block that the subnet lacks is at its center, as in `with_choice`."""
         encoding = self.space._encoding
-        row = encoding.encode(subnet)
-        row = np.where(encoding.used(row[None])[0], row, (np.array(encoding.radices) - 1) // 2)
+        row = encoding.centered(subnet)
         return {axis: own[row[encoding.axes[axis].start]] for axis, own in self.space.axes.items()}
 
     def _measure(self, here: dict[str, Any], meter: Meter) -> Changes:
@@ -130,14 +129,14 @@ class Climb:
     def _following(self, space: SearchSpace, values: dict[str, Any]) -> SearchSpace:
         """An axis whose value is its first or last choice gains one beyond, if that is allowed."""
         for axis, value in values.items():
-            choices, step = space.axes[axis], exact(space.steps[axis])
+            choices, step = space.axes[axis], space.steps[axis]
             # It gives up its farthest choice, unless that is beside the value.
             kept = max(len(choices) - 1, 2)
             if not step or choices[0] < value < choices[-1]:
                 continue
             side, near = (1, choices[-kept:]) if value == choices[-1] else (-1, choices[:kept])
             with suppress(S4Error):
-                moved = space.replaced({axis: [*near, plain(exact(value) + side * step)]})
+                moved = space.replaced({axis: [*near, stepped(value, side, step)]})
                 space = space if self._rule_out and self._rule_out(moved) else moved
         return space
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from s4ext.search.direction import Move
-from s4ext.space.search_space import Direction
+from s4ext.space import Direction
 
 _STOPS = {
     "no_legal_neighbor": "no neighbouring space is allowed",

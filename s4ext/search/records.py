@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from s4ext.space import Budget, SearchSpace
-from s4ext.space.search_space import Direction
+from s4ext.space import Budget, Direction, SearchSpace
 
 
 def costs_of(budget: Budget) -> list[str]:

@@ -11,9 +11,8 @@ from s4ext.search.direction import Move
 from s4ext.search.gradient import Gradient
 from s4ext.search.scoring import Meter, Score
 from s4ext.search.uncertainty import Floats
-from s4ext.space import Budget, SearchSpace, Subnet, Subnets
+from s4ext.space import Budget, Direction, SearchSpace, Subnet, Subnets
 from s4ext.space.encoding import Genes
-from s4ext.space.search_space import Direction
 from s4ext.space.values import Number
 
 THRESHOLD = 0.0005

@@ -6,7 +6,7 @@ from s4ext.space.costs import count
 from s4ext.space.dimension import Dimension
 from s4ext.space.layout import Decision, Layout, SizedStep
 from s4ext.space.search_space import SearchSpace
-from s4ext.space.steps import steps_of, values_of
+from s4ext.space.steps import steps_of
 from s4ext.space.subnet import Subnet
 from s4ext.space.subnets import Subnets
 from s4ext.space.values import Value
@@ -25,5 +25,4 @@ __all__ = [
     "count",
     "parse_size",
     "steps_of",
-    "values_of",
 ]

@@ -124,6 +124,12 @@ class Encoding:
         """With unused genes set to 0, so that equal subnets have equal rows."""
         return genes * self.used(genes)
 
+    def centered(self, subnet: Subnet) -> Genes:
+        """A subnet's row, with the blocks that it lacks at their center."""
+        row = self.encode(subnet)
+        centers = (np.array(self.radices) - 1) // 2
+        return np.where(self.used(row[None])[0], row, centers.astype(np.uint8))
+
     def random(self, count: int, rng: np.random.Generator) -> Genes:
         """Uniform draws, for the unused genes too."""
         return rng.integers(self.radices, size=(count, len(self.radices))).astype(np.uint8)

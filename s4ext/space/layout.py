@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any, ClassVar, Generic, TypeVar
 
 from s4ext.errors import S4Error
-from s4ext.space.dimension import STANDARD, Dimension
+from s4ext.space.dimension import BLOCK_COUNT, STANDARD, Dimension
 from s4ext.space.values import Value, shown
 
 REGISTERED: dict[str, Any] = {}
@@ -83,6 +83,12 @@ class Layout(ABC, Generic[StepT]):
         """What `step` adds to the cost `name`, one of `costs`: a whole number, at least 0."""
         size: int = step.cost(name)
         return size
+
+
+def width_dimensions(family: Layout[Any]) -> list[str]:
+    """Those of the whole network, but for its depth, which changes no layer's shape."""
+    network = (name for name, each in family.declared.items() if each.scope == "network")
+    return [name for name in network if name != BLOCK_COUNT]
 
 
 @lru_cache(maxsize=256)

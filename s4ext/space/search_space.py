@@ -116,9 +116,7 @@ class SearchSpace(Choices):
         check_names("a choice", {axis: value}, encoding.axes)
         if value not in (choices := self.axes[axis]):
             raise S4Error(f"{axis} {shown(value)} is none of the choices {list(choices)}")
-        row = encoding.encode(subnet)
-        unused = ~encoding.used(row[None])[0]
-        row[unused] = [(n - 1) // 2 for n, u in zip(encoding.radices, unused, strict=True) if u]
+        row = encoding.centered(subnet)
         row[encoding.axes[axis]] = choices.index(value)
         return encoding.decode(row.tolist())
 

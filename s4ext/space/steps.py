@@ -66,15 +66,8 @@ def steps_of(layout: Layout[StepT], subnet: Subnet) -> tuple[StepT, ...]:
     return outline.filled(values)
 
 
-def values_of(layout: Layout[Any], subnet: Subnet) -> dict[str, Any]:
-    """In the family's order: a number, or a tuple with a value for each block or stage.
-
-    Raises `S4Error` if the family cannot build the subnet.
-    """
-    return resolved(layout, subnet)[1]
-
-
 def resolved(layout: Layout[StepT], subnet: Subnet) -> tuple[Outline[StepT], dict[str, Any]]:
+    """Its layout, and in the family's order a number, or one for each block or stage."""
     if not isinstance(subnet, Subnet):
         raise S4Error(f"expected a Subnet, not {shown(subnet)}")
     declared, given = layout.declared, vars(subnet)

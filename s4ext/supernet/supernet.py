@@ -18,6 +18,7 @@ from s4ext.ops.pytorch import leading
 from s4ext.preprocessing import Levels, Preprocessing
 from s4ext.seen import Seen
 from s4ext.space import SearchSpace, Subnet
+from s4ext.space.layout import width_dimensions
 from s4ext.space.steps import resolved
 from s4ext.space.values import Number
 from s4ext.steps.step import Step
@@ -89,7 +90,8 @@ class Supernet(Network):
                 choices = self._choices.get((name, place), ())
                 if value in choices:
                     continue
-                if not (takes_less and name != "embed_dim" and value < max(choices, default=0)):
+                is_less = takes_less and value < max(choices, default=0)
+                if not is_less or name in width_dimensions(self.family):
                     raise S4Error(self._outside(name, value, choices))
         return outline.filled(values)
 
@@ -109,9 +111,9 @@ class Supernet(Network):
     @cached_property
     def covering_subnets(self) -> Sequence[Subnet]:
         subnets = [self.space.largest]
-        for (name, place), choices in self._choices.items():
-            if place is None and name != "depth":
-                subnets = [self.space.with_choice(s, name, v) for s in subnets for v in choices]
+        for name in width_dimensions(self.family):
+            choices = self.space.choices[name]
+            subnets = [self.space.with_choice(s, name, v) for s in subnets for v in choices]
         return subnets
 
     def record_training(self, seen: Seen | None, levels: Levels | None) -> None:

@@ -14,7 +14,8 @@ import pytest
 from scipy import stats
 
 from s4ext import Budget, BudgetError, Dimension, S4Error, SearchSpace, Subnet
-from s4ext.space import Decision, Layout, count, steps_of, values_of
+from s4ext.space import Decision, Layout, count, steps_of
+from s4ext.space.steps import resolved
 from tests.space.layouts import Step, plain_space
 
 
@@ -215,7 +216,7 @@ def convs(**changes):
 def test_a_stage_has_one_value_for_all_its_blocks():
     subnet = Subnet(width=2, repeats=2, kernel=[3, 5], filters=1)
     assert steps_of(Convs(), subnet)[1::2] == (mixing(2, 0, 3), mixing(2, 0, 3), mixing(2, 1, 5))
-    values = values_of(Convs(), subnet)
+    _, values = resolved(Convs(), subnet)
     assert list(values.values()) == [(3, 5), 2, (1, 1, 1), 2]
     assert Subnet(**values) == subnet == Subnet.from_dict(subnet.to_dict())
     assert subnet.depth is None and not hasattr(subnet, "kernels")
