@@ -37,8 +37,9 @@ def evaluate(
     if json and csv:
         raise S4Error("pass either --json or --csv, not both")
     flags = {"data": data, "seed": seed, "device": device}
-    folder = supernet.expanduser()
-    if (subnets, random, space) == (None, None, None) and (folder / files.MODEL).exists():
+    folder = options.model_folder(supernet)
+    is_supernet = folder.is_file() or (folder / files.SUPERNET).exists()
+    if (subnets, random, space) == (None, None, None) and not is_supernet:
         unused = ["search", "budget", "evaluate"]
         options.refuse_unused(overrides, unused, "a final model is scored as its users run it")
         result = _of_model(folder, overrides, flags, split, no_labels, rank_timeout)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from s4ext.errors import S4Error
+from s4ext.pipeline import files
 
 if TYPE_CHECKING:
     from s4ext.config.schema import Config
@@ -63,6 +64,11 @@ def load_settings(
 
     settings = defaults if source is None else defaults | read_settings(source)
     return overridden(settings, overrides or (), flags)
+
+
+def model_folder(given: Path) -> Path:
+    """A model's file stands for its folder."""
+    return (given.parent if given.name == files.MODEL else given).expanduser()
 
 
 def refuse_unused(overrides: list[str] | None, unused: Sequence[str], why: str) -> None:

@@ -42,8 +42,7 @@ def predict(
     from s4ext.pipeline.folder import load_model
     from s4ext.prediction import predictions
 
-    model = model.expanduser()
-    loaded = load_model(model.parent if model.name == "model.safetensors" else model)
+    loaded = load_model(options.model_folder(model))
     loaded.to(named_device(device or "auto"))
     found = predictions(loaded, [path.expanduser() for path in images], top)
     unreadable: list[str] = []

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -21,6 +22,7 @@ from s4ext.evaluation import ClassAccuracy
 from s4ext.pipeline import files
 from s4ext.pipeline.files import Record
 from s4ext.pipeline.folder import Folder, check_ranks_agree, claimed
+from s4ext.pipeline.migration import store_seen
 from s4ext.pipeline.preparation import (
     backend_and_dtype,
     check_batches,
@@ -45,6 +47,7 @@ from s4ext.pretrained.heads import with_classes
 from s4ext.ranks import Ranks
 from s4ext.search.scoring import check_option
 from s4ext.seeding import derive_seed, seeded
+from s4ext.seen import Seen
 from s4ext.space import SearchSpace, Subnet, count
 from s4ext.supernet import Model, Supernet
 
@@ -104,7 +107,8 @@ def train_further(
                 return Model(supernet.family, subnet, supernet.preprocessing, data.class_names)
             return supernet.extract(subnet) if subnet else supernet
 
-        return _train(folder, config, build, supernet.space, subnet, data, start.sha256, device)
+        space, weights = supernet.space, start.sha256
+        return _train(folder, config, build, space, subnet, data, weights, device, supernet.seen)
 
 
 def _command(subnet: Subnet | None) -> str:
@@ -120,6 +124,7 @@ def _train(
     data: Data,
     weights: str | None,
     device: torch.device,
+    seen_before: Seen | None = None,
 ) -> Record:
     kind, name = ("subnet", files.MODEL) if subnet else ("supernet", files.SUPERNET)
     recipe, number = (config.retrain, FINAL_MODEL) if subnet else (config.train, 1)
@@ -130,6 +135,11 @@ def _train(
     header, sizes = folder.header, (subnet or space).to_dict()
     training = Training(header, space.family, sizes, recipe, config.seed, number)
     made = training.run(folder, build, data, device, name, f"Train the {kind}")
+    if subnet and (seen := data.train.seen):
+        # A model's own file lists no images, and `s4ext evaluate` must leave these out.
+        folder.ranks.from_first(
+            partial(store_seen, folder.path, header["data"], seen | seen_before)
+        )
     folder.publish(made, name)
     outcome = made.record | {"validation": None, "failure": None}
     if subnet and "val" in data.splits:

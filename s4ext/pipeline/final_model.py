@@ -22,6 +22,7 @@ from s4ext.pipeline import files
 from s4ext.pipeline.commands import FORMAT
 from s4ext.pipeline.files import Record
 from s4ext.pipeline.folder import check_ranks_agree, load_model
+from s4ext.pipeline.migration import stored_seen
 from s4ext.pipeline.outputs import measured, outputs_of, sizes_of
 from s4ext.pipeline.preparation import data_source
 from s4ext.pipeline.progress import Progress
@@ -42,18 +43,23 @@ def evaluate_model(
 ) -> Record:
     """A shrunk model is also compared with the original, which is its supernet's largest subnet."""
 
-    def read() -> tuple[Model, Supernet | None, bool]:
-        model, result = load_model(folder), files.read_result(folder) or {}
-        supernet = open_supernet(folder, None).supernet if result.get("search") else None
-        return model, supernet, result.get("command") == "shrink"
+    def read() -> tuple[Model, Seen | None, Supernet | None]:
+        model, header = load_model(folder), files.read_header(folder / files.JOURNAL)
+        if not header or header["command"].startswith("train"):
+            return model, stored_seen(folder, header["data"]) if header else None, None
+        saved = open_supernet(folder, None)
+        if saved.format_1:
+            # That lists the images which it has seen.
+            saved.images_to_score(data_source(config), split or "test", progress)
+        return model, saved.supernet.seen, saved.supernet if header["command"] == "shrink" else None
 
-    model, supernet, is_shrunk = ranks.from_first(read)
+    model, seen, original = ranks.from_first(read)
     with ranks.together():
         if model.family.outputs_features or not labels:
             labelled: bool | None = False
         else:
-            labelled = None if is_shrunk else True
-        if not (is_shrunk or labelled):
+            labelled = None if original else True
+        if not (original or labelled):
             raise S4Error("without labels there is nothing to measure, but for a shrunk model")
         decode = partial(progress.advance, "Decode images")
         target, device = Target.of(model.preprocessing), ranks.device(config.device)
@@ -63,7 +69,7 @@ def evaluate_model(
                 f"the model has {model.family.num_classes:,} classes with no names, and the data "
                 f"has {len(found.class_names):,}: pass data with the model's classes"
             )
-        if not (seen := supernet and supernet.seen):
+        if not seen:
             message = "there is no record of the model's training, so it may have seen these images"
             warnings.warn(message, S4Warning, stacklevel=2)
         if split is None and "test" not in found.labels:
@@ -77,9 +83,9 @@ def evaluate_model(
     check_ranks_agree(ranks, {"split": split}, {"data": data_digest(data)})
     progress.advance("Score the model")
     evaluator, reference = Evaluator(model.to(device), torch.float32, "torch"), None
-    if supernet and is_shrunk:
-        original = Evaluator(supernet.to(device), torch.float32, "torch")
-        reference = outputs_of(ranks, original, supernet.space.largest, images)
+    if original:
+        whole = Evaluator(original.to(device), torch.float32, "torch")
+        reference = outputs_of(ranks, whole, original.space.largest, images)
     outputs = outputs_of(ranks, evaluator, model.subnet, images)
     heading = {"format": FORMAT, "backend": evaluator.backend_name, "dtype": "float32"}
     heading |= {"split": split, "images": len(images), "class_names": list(data.class_names)}

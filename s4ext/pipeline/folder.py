@@ -20,7 +20,7 @@ from s4ext.data import Data
 from s4ext.data.statistics import data_digest
 from s4ext.devices import dtype_name
 from s4ext.errors import S4Error, S4Warning
-from s4ext.families import FAMILIES
+from s4ext.families import FAMILIES, Family
 from s4ext.pipeline import files
 from s4ext.pipeline.files import Record
 from s4ext.pipeline.progress import Progress
@@ -36,7 +36,11 @@ _RECORDS = (files.RESULT, files.TRAINING, "report.html")
 _RESULTS = (*_RECORDS, "export", files.MODEL, files.SUPERNET, "retrained", "supernets")
 # The data may move, and one GPU may stand in for another. Their content and type are compared.
 _FREE_TO_CHANGE = ("data", "device")
-_INPUTS = {"data": "the images or labels", "weights": "the starting weights", "subnet": "the sizes"}
+_INPUTS = {
+    "data": "the images or labels",
+    "weights": "the starting weights or their settings",
+    "subnet": "the sizes",
+}
 _MOST_DIFFERENCES = 5
 
 
@@ -159,7 +163,9 @@ class Folder(Store):
         for name in _RESULTS:
             if (self.path / name).exists():
                 _move(self.path / name, kept / name)
-        header = before | header | {"number": before["number"] + 1}
+        # The user may have moved an earlier run back, and its number with it.
+        numbers = [int(each.name) for each in kept.parent.iterdir() if each.name.isdecimal()]
+        header = before | header | {"number": max(numbers) + 1}
         asked = {(each["device"], _flat(each).get("evaluate.dtype")) for each in (before, header)}
         if len(asked) == 1:
             # Scores are compared with each other, so another machine keeps to the first one's type.
@@ -223,8 +229,11 @@ def load_model(run_folder: str | os.PathLike[str]) -> Model:
                 f"the run in {folder} has no final model, since nothing in its last space fits the "
                 "budget: run with explore.method s3-backtrack or s4"
             )
+        others = (
+            f". Earlier ones are in {kept}" if (kept := folder / files.EARLIER).exists() else ""
+        )
         raise S4Error(
-            f"the run in {folder} has no final model yet: repeat its command to finish it"
+            f"the run in {folder} has no final model yet: repeat its command to finish it{others}"
         )
     if result and result.get("failure"):
         message = f"the run in {folder} failed: its final model is no better than chance"
@@ -232,8 +241,13 @@ def load_model(run_folder: str | os.PathLike[str]) -> Model:
     return Model.load(folder)
 
 
-def family_defaults(name: str) -> Record:
+def stated_options(family: Family) -> Record:
     """A release may add an option, and that must not make a stored run another one."""
+    defaults = _family_defaults(family.name)
+    return {k: v for k, v in family.to_dict().items() if k not in defaults or v != defaults[k]}
+
+
+def _family_defaults(name: str) -> Record:
     return {
         each.name: each.default for each in fields(FAMILIES[name]) if each.default is not MISSING
     }
@@ -299,7 +313,7 @@ def _flat(header: Record) -> Record:
     for key, value in header["config"].items():
         if isinstance(value, dict):
             if key == "family" and value.get("name") in FAMILIES:
-                value = json.loads(json.dumps(family_defaults(value["name"]))) | value
+                value = json.loads(json.dumps(_family_defaults(value["name"]))) | value
             flat |= {f"{key}.{name}": setting for name, setting in value.items()}
         elif key not in _FREE_TO_CHANGE:
             flat[key] = value

@@ -35,8 +35,9 @@ def run_job(
         setup = set_up(config, ranks=ranks, format_1=format_1, data=source)
     with claimed(out, "run", setup.resolved(), progress, ranks) as folder:
         with folder.clock.stage("load_data"):
+            begun = ranks.from_first(partial(files.read_header, out / files.JOURNAL))
             with ranks.together():
-                data, weights = setup.load(progress, format_1), setup.borrowed_weights()
+                data, weights = setup.load(progress, format_1), setup.borrowed_weights(begun)
                 recipes = {"train": config.train, "retrain": config.retrain}
                 check_batches(setup.space, setup.device, len(data.train), recipes, ranks)
                 if format_1 and data_digest(data) != format_1["data"]:

@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from warnings import catch_warnings, simplefilter
+from warnings import catch_warnings
 
 from s4ext.config.schema import Config
 from s4ext.data import Data
@@ -195,7 +195,7 @@ class Format1Record:
 
         A supernet has its own `seen` if its run trained it after resuming.
         """
-        seen = seen or self._stored_seen()
+        seen = seen or stored_seen(self.folder, self.digest)
         if (seen is None or source == self.source) and (same := self._match(decode, source)):
             return same[0].divided(self.seed, same[1], as_format_1=True), same[1]
         if seen is None and self.source and self.source != source:
@@ -214,8 +214,7 @@ class Format1Record:
 
     def _match(self, decode: Decode, source: str) -> tuple[Undivided, Seen] | None:
         """The images there, if they are those on record."""
-        with suppress(S4Error), catch_warnings():
-            simplefilter("ignore", S4Warning)
+        with suppress(S4Error), catch_warnings(action="ignore", category=S4Warning):
             images = decode(source, format_1=True)
             data = images.divided(self.seed, as_format_1=True)
             if data_digest(data) == self.digest and (seen := data.train.seen):
@@ -223,11 +222,13 @@ class Format1Record:
                 return images, seen
         return None
 
-    def _stored_seen(self) -> Seen | None:
-        with suppress(FileNotFoundError, *DAMAGE):
-            tensors, header = load_tensors(self.folder / files.SEEN, FORMAT)
-            return Seen.take_from(tensors) if header["data"] == self.digest else None
-        return None
+
+def stored_seen(folder: Path, digest: str) -> Seen | None:
+    """The list beside a network that has none of its own, if it is of the data with this digest."""
+    with suppress(FileNotFoundError, *DAMAGE):
+        tensors, header = load_tensors(folder / files.SEEN, FORMAT)
+        return Seen.take_from(tensors) if header["data"] == digest else None
+    return None
 
 
 def store_seen(folder: Path, digest: str, seen: Seen) -> None:

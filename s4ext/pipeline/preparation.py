@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -25,6 +26,7 @@ from s4ext.families import Family, Swin, ViT
 from s4ext.geometry import CENTRAL_SQUARE, Geometry
 from s4ext.ops import library
 from s4ext.pipeline.files import Record
+from s4ext.pipeline.folder import stated_options
 from s4ext.pipeline.progress import Progress
 from s4ext.preprocessing import Preprocessing
 from s4ext.pretrained.pretrained import Pretrained
@@ -52,10 +54,16 @@ class Setup:
     pretrained: Pretrained | None
     ranks: Ranks
 
-    def borrowed_weights(self) -> str | None:
-        """A digest of the pretrained model or the backbone, if the run has either."""
-        source = self.pretrained or self.space.family.front_end(self.space.largest)
-        return None if source is None else source.digest.hex()
+    def borrowed_weights(self, begun: Record | None = None) -> str | None:
+        """A digest of the pretrained model or the backbone, if the run has either.
+
+        `begun` is the run's header. One of an earlier release keeps its digest of weights alone.
+        """
+        if self.pretrained:
+            is_older = begun and begun["weights"] == (bare := self.pretrained.digest.hex())
+            return bare if is_older else pretrained_digest(self.pretrained)
+        backbone = self.space.family.front_end(self.space.largest)
+        return None if backbone is None else backbone.digest.hex()
 
     def resolved(self) -> Record:
         return resolved(self.config, self.space)
@@ -140,6 +148,14 @@ def backend_and_dtype(settings: EvaluateConfig, device: torch.device) -> tuple[s
 
 def open_pretrained(config: Config) -> Pretrained | None:
     return None if config.pretrained is None else Pretrained(config.pretrained)
+
+
+def pretrained_digest(pretrained: Pretrained) -> str:
+    """Its labels, options or processor may be corrected while the weights stay the same."""
+    own, options = pretrained.preprocessing, stated_options(pretrained.family(num_classes=1))
+    about = options, pretrained.class_names, own.image_size, own.mean, own.std
+    text = json.dumps([about, astuple(own.geometry)], sort_keys=True)
+    return hashlib.sha256(pretrained.digest + text.encode()).hexdigest()
 
 
 def beyond_weights(pretrained: Pretrained | None, space: SearchSpace) -> str | None:

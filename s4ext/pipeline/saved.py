@@ -116,6 +116,7 @@ def _searched(run: Path) -> Path:
         example = Path(files.NTH_SUPERNET.format(1)).parent
         raise S4Error(
             f"the run in {run} has searched no supernet: name one, such as {run / example}"
+            + ("" if result else ", or repeat its command to finish it")
         )
     return Path(run, result["search"]["weights"]).parent
 

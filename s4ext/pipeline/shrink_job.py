@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 import s4ext
 from s4ext.data import Data
@@ -37,6 +38,8 @@ def default_folder(model: str | None) -> Path:
     return Path("runs", f"{Path(model or 'model').name}-shrunk")
 
 
+# The caller may have turned gradients off, and distillation comes last.
+@torch.inference_mode(False)
 def shrink_job(
     settings: Record,
     out: Path,

@@ -11,6 +11,7 @@ from s4ext.data.load import class_names_in, decode_data
 from s4ext.data.target import Target
 from s4ext.errors import BudgetError, S4Error
 from s4ext.families.family import nearest_multiples
+from s4ext.pipeline.preparation import pretrained_digest
 from s4ext.pipeline.progress import Progress
 from s4ext.pretrained.pretrained import Pretrained
 from s4ext.refitting import least_images
@@ -58,7 +59,7 @@ def open_original(config: ShrinkConfig, model: Any, source: Any) -> tuple[Model,
     rows = dict(zip(names, pretrained.known_classes(names) if names else (), strict=True))
     new, known = ([n for n in names if (rows[n] is None) == is_new] for is_new in (True, False))
     budget = _checked_budget(config, original)
-    return original, Task(pretrained.digest.hex(), budget, bool(names), new, known)
+    return original, Task(pretrained_digest(pretrained), budget, bool(names), new, known)
 
 
 def _checked_budget(config: ShrinkConfig, original: Model) -> Budget:

@@ -88,20 +88,14 @@ class Store:
         self._kept.update(artefact.digests.values())
         return artefact
 
-    def network(
-        self,
-        kind: str,
-        inputs: Record,
-        build: Callable[[], Supernet | Model],
-        task: str | None = None,
-    ) -> Artefact:
+    def network(self, kind: str, inputs: Record, build: Callable[[], Supernet | Model]) -> Artefact:
         """A stage that only makes a network."""
 
         def compute(folder: Path) -> Record:
             self.ranks.from_first(partial(build().save, folder))
             return {}
 
-        return self.stage(kind, inputs, compute, task)
+        return self.stage(kind, inputs, compute)
 
     def load(self, kind: type[NetworkT], artefact: Artefact) -> NetworkT:
         """Networks are always read back, so that a fresh run and a resumed one score the same."""

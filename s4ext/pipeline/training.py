@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from s4ext.data import Data
-from s4ext.data.statistics import channel_statistics, data_digest
+from s4ext.data.statistics import channel_statistics
 from s4ext.errors import S4Error
 from s4ext.evaluation import Evaluator
 from s4ext.evaluation.retry import is_out_of_memory
@@ -20,7 +20,7 @@ from s4ext.families import Family
 from s4ext.geometry import CENTRAL_SQUARE
 from s4ext.pipeline import files
 from s4ext.pipeline.files import Record
-from s4ext.pipeline.folder import family_defaults
+from s4ext.pipeline.folder import Folder, stated_options
 from s4ext.pipeline.preparation import Setup
 from s4ext.pipeline.scores import StoredScorer, divided, scoring_inputs
 from s4ext.pipeline.store import Artefact, Store
@@ -62,9 +62,9 @@ class Training:
     def inputs(self) -> Record:
         own = {name: value for name, value in vars(self).items() if name != "header"}
         digests = {name: self.header[name] for name in ("data", "weights")}
-        defaults, options = family_defaults(self.family.name), self.family.to_dict().items()
-        family = {k: v for k, v in options if k not in defaults or v != defaults[k]}
-        return own | digests | {"family": family, "recipe": asdict(self.recipe)}
+        return (
+            own | digests | {"family": stated_options(self.family), "recipe": asdict(self.recipe)}
+        )
 
     def run(
         self,
@@ -178,7 +178,7 @@ def _validation(store: Store, network: Supernet | Model, data: Data) -> Callable
 class Builder:
     """Makes networks as they are before training."""
 
-    def __init__(self, setup: Setup, data: Data, store: Store) -> None:
+    def __init__(self, setup: Setup, data: Data, store: Folder) -> None:
         self._setup, self._family, self._data, self._store = setup, setup.space.family, data, store
 
     def supernet(self, space: SearchSpace) -> Supernet:
@@ -207,8 +207,9 @@ class Builder:
             model.preprocessing = self._as_begun(model.preprocessing)
             return whole_supernet(model, data.train, partial(self._store.progress.advance, task))
 
-        inputs = {"data": data_digest(data), "weights": setup.borrowed_weights(), "size": size}
-        return self._store.network("pretrained", inputs | {"seed": setup.config.seed}, build)
+        inputs = {name: self._store.header[name] for name in ("data", "weights")}
+        inputs |= {"size": size, "seed": setup.config.seed}
+        return self._store.network("pretrained", inputs, build)
 
     def _as_begun(self, preprocessing: Preprocessing) -> Preprocessing:
         """A run of format 1 keeps to central squares, also for the networks that it has left."""

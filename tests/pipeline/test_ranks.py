@@ -247,7 +247,7 @@ def test_ranks_with_different_backbones_are_refused(job, tmp_path):
     ]
     command = run_command(job, *(f"--set={override}" for override in overrides))
     for status, output in run_ranks([command] * 2, tmp_path, load_other_backbone_weights):
-        assert status == 2 and "the starting weights are not those of rank 0" in output
+        assert status == 2 and "weights or their settings are not those of rank 0" in output
 
 
 def test_a_launch_that_cannot_work_is_refused(command, monkeypatch):

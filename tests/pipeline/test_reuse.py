@@ -61,8 +61,19 @@ def test_other_images_reuse_nothing(copied, tmp_path):
     assert "the images or labels have changed" in heard.lines[0]
     assert not any("already done" in line for line in heard.lines)
     assert s4ext.load_model(copied / "earlier/1")
-    with pytest.raises(s4ext.S4Error, match="no final model yet"):
+    with pytest.raises(s4ext.S4Error, match=r"no final model yet.*Earlier ones are in"):
         s4ext.load_model(copied)
+
+
+def test_an_earlier_run_that_is_moved_back_costs_no_other_its_place(job, copied):
+    for rate in ("5e-3", "4e-3"):
+        tiny.run(job, copied, f"retrain.lr={rate}")
+    second = tiny.contents(copied / "earlier/2")
+    for name in ("journal.jsonl", "result.json", "model.safetensors"):
+        (copied / "earlier/1" / name).replace(copied / name)
+    tiny.run(job, copied, "retrain.lr=4e-3")
+    tiny.run(job, copied)
+    assert tiny.contents(copied / "earlier/2") == second
 
 
 @pytest.mark.parametrize("is_undone", [False, True])

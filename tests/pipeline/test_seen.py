@@ -59,6 +59,22 @@ def first(reads, tmp_path):
     return trained, val, test
 
 
+@pytest.mark.parametrize("start", ["c.yaml", "--start=S"])
+def test_a_subnet_trained_alone_is_tested_on_none_that_it_saw(
+    first, reads, command, tmp_path, start
+):
+    subnet = {"embed_dim": 8, "depth": 1, "num_heads": 1, "mlp_ratio": 1}
+    (tmp_path / "s.json").write_text(json.dumps(subnet))
+    shutil.copytree("data", "new")
+    if start != "c.yaml":
+        # What only the supernet trained on counts too.
+        shutil.rmtree("new")
+        fill(tmp_path / "new", 30, seed=1)
+    own = ["--subnet=s.json", "--data=new", "--seed=2", "--set=retrain.epochs=1", "--out=M"]
+    assert "no better than chance" in command("train", start, *own)[2]
+    assert reads("evaluate", "M/model.safetensors", "--data=data") == first[2]
+
+
 def test_further_training_keeps_both_sides_through_generations(first, reads, tmp_path):
     trained, val, test = first
     for start, out, seed in (("S", "T", 3), ("T", "U", 4)):

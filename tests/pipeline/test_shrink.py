@@ -188,6 +188,7 @@ def test_a_killed_shrink_has_a_report_and_ends_the_same(inputs, finished, tmp_pa
         kill = partial(signal_at_call, signal.SIGKILL, *moment)
         assert Process(work, tmp_path, kill).wait()[0] == -9
         assert command("report", "out")[0] == 0
+    assert "no final model yet" in command("evaluate", "out")[2]
     status, output = Process(work, tmp_path).wait()
     assert status == 0 and "resumes after epoch 1" in output, output
     assert tiny.outcome(tmp_path)[0] == tiny.untimed(finished[1])
@@ -216,6 +217,20 @@ def test_known_classes_keep_their_rows_and_a_lone_test_file_is_divided(inputs, t
     )
     # Of its own images, only those that neither fitted nor chose it are scored.
     assert json.loads(command("evaluate", "out", "--json")[1])["images"] == result["images"]["test"]
+
+
+@pytest.mark.filterwarnings("ignore:.*held out")
+def test_corrected_labels_of_the_model_make_it_start_again(inputs, tmp_path):
+    model, heads = shutil.copytree(inputs / "model", tmp_path / "model"), []
+    changes = {"model": str(model), "data": str(inputs / "known"), "epochs": 0, "curve": []}
+    changes |= {"explore": {"method": "fixed"}, "search": {"work": 0}}
+    config = json.loads((model / "config.json").read_text())
+    for names in (CLASSES, [CLASSES[4], *CLASSES[1:4], CLASSES[0]]):
+        labels = {"id2label": dict(enumerate(names)), "label2id": None}
+        (model / "config.json").write_text(json.dumps(config | labels))
+        shrunk(inputs, tmp_path / "out", finish={"sequence": False}, **changes)
+        heads.append(Supernet.load(tmp_path / "out/supernets/1").state_dict()["head.bias"])
+    torch.testing.assert_close(heads[1], heads[0][[1, 0, 2]])
 
 
 def test_a_class_with_no_training_image_is_not_lost_in_silence(inputs, tmp_path):
@@ -248,7 +263,8 @@ def test_a_gpu_runs_every_stage_on_pytorch(inputs, tmp_path):
 def test_a_module_shrinks_without_labels(inputs, command, build, data, labels):
     original = build()
     options = {"params": "70%", "epochs": 1, "labels": labels, "settings": BRIEF, "out": "out"}
-    result = s4ext.shrink(original, inputs / data, **options)
+    with torch.inference_mode(data == "flat"):
+        result = s4ext.shrink(original, inputs / data, **options)
     assert_delivers_the_best(result, "divergence")
     assert result["best"]["test_accuracy"] is None and result["class_names"] == []
     model = s4ext.load_model("out")

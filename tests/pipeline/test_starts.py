@@ -1,5 +1,6 @@
 """Whole runs of the other families, and from pretrained weights."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -148,7 +149,7 @@ def test_a_start_that_the_weights_cannot_fill_is_refused(
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("use", ["pretrained", "backbone"])
+@pytest.mark.parametrize("use", ["pretrained", "processor", "backbone"])
 def test_a_run_starts_again_with_other_weights(job, tmp_path, use):
     folder = tiny_backbone(tmp_path)
     ladder = [
@@ -156,12 +157,16 @@ def test_a_run_starts_again_with_other_weights(job, tmp_path, use):
         "space={embed_dim: [4, 8], depth: 1, mlp_ratio: 1}",
         "budget.params=1M",
     ]
-    overrides, out = pretrained(folder) if use == "pretrained" else ladder, tmp_path / "out"
+    overrides, out = ladder if use == "backbone" else pretrained(folder), tmp_path / "out"
     with pytest.raises(KeyboardInterrupt):
         tiny.run(job, out, *overrides, progress=tiny.InterruptAt("Train supernet 1", 1))
-    tiny_backbone(tmp_path, seed=1)
+    if use == "processor":
+        config = tmp_path / "config.json"
+        config.write_text(config.read_text().replace(json.dumps(MEAN), "[0, 0, 0]"))
+    else:
+        tiny_backbone(tmp_path, seed=1)
     heard = tiny.InterruptAt("Train supernet 1", 1)
     with pytest.raises(KeyboardInterrupt):
         tiny.run(job, out, *overrides, progress=heard)
-    assert "the starting weights have changed" in heard.lines[0]
+    assert "the starting weights or their settings have changed" in heard.lines[0]
     assert len(list(out.glob("store/supernet/*"))) == 2

@@ -53,6 +53,8 @@ def test_a_finished_run_is_read_scored_and_reported(s4ext_command):
     assert status == 0 and "warning" not in err
     assert json.loads(out)["subnets"][0]["accuracy"] == result["best"]["inherited_accuracy"]
     assert s4ext_command("search", "trained")[0] == 0
+    status, out, err = s4ext_command("evaluate", "finished", "--json")
+    assert "no record" not in err and json.loads(out)["images"] == result["images"]["test"]
 
 
 def test_an_unfinished_run_carries_on_from_its_checkpoint(s4ext_command):
