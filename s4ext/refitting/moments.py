@@ -20,7 +20,7 @@ _CLASS_SHARE, _LAST_CLASS_SHARE = 0.15, 0.8
 
 
 class Moments:
-    """Accumulates rows. The products take `dtype`, and their sums float32."""
+    """Accumulates rows. They are multiplied in `dtype`, and summed in float32."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
@@ -77,7 +77,8 @@ class TokenSampler:
         self._prefix: int = getattr(network.family, "prefix_tokens", 0)
         self._classes = 2 if getattr(network.family, "pool", None) == "cls_dist" else 1
         self._generator = torch.Generator().manual_seed(seed)
-        self._class_shares, only_first = [], False
+        self._class_shares: list[float] = []
+        only_first = False
         for step in reversed(steps):
             self._class_shares.insert(0, _LAST_CLASS_SHARE if only_first else _CLASS_SHARE)
             only_first = step.reads_first_token_only(only_first)

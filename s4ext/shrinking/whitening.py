@@ -35,6 +35,6 @@ class WhitenedLayer:
 
     def apply_change(self) -> None:
         change = (self.change[:, :-1].to(self._whiten.dtype) @ self._whiten).float()
-        self._weight += change
-        self._bias += self._scale * self.change[:, -1] - change @ self._mean
+        self._weight.add_(change)
+        self._bias.add_(self._scale * self.change[:, -1] - change @ self._mean)
         self.change.zero_()
