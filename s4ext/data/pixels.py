@@ -84,8 +84,8 @@ def _eight_bits(values: Deep, target: Target) -> Image.Image:
     levels = target.levels or (FULL_RANGE if target.is_format_1 else None)
     if levels is None:
         raise S4Error(
-            "images of more than 8 bits need one black and one white for them all: read them with "
-            "load_data, which finds those, or give the network's Preprocessing its levels"
+            "images of more than 8 bits need one black and one white for them all: save them with "
+            "8 bits. In Python, load_data finds those, or give the network's Preprocessing levels"
         )
     pixels = scaled(values, levels)
     if len(values) in (2, 4):

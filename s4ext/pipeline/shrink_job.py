@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -76,9 +77,21 @@ def shrink_job(
             return result
         noted = [_warn(folder, each) for each in _about_classes(task, data)]
         stages = ShrinkStages(config, task, data, folder, original)
+        if task.known_classes and not task.new_classes and (own := _at_chance(stages.original())):
+            # A head may have the right size or names, and never have been trained on them.
+            anew = replace(task, new_classes=task.known_classes, known_classes=[])
+            other = ShrinkStages(config, anew, data, folder, original)
+            if not _at_chance(other.original()):
+                task, stages = anew, other
+                message = f"the model's own head scores {own}, so a new one is fitted"
+                noted += [_warn(folder, each) for each in (message, *_about_classes(task, data))]
         del original
         outcome = _outcome(stages, folder, config, task)
-        noted += [_warn(folder, each) for each in _at_chance(outcome.pop("validation"))]
+        if scored := _at_chance(outcome.pop("validation")):
+            is_shared = _at_chance(stages.original())
+            fix = "Nor is the original: check the labels" if is_shared else "Raise the budget"
+            message = f"the model is not clearly better than chance: it scores {scored}"
+            noted.append(_warn(folder, f"{message}. {fix}, or add images"))
         images = {
             "train": len(data.train),
             "val": len(stages.images["val"]),
@@ -169,15 +182,11 @@ def _about_classes(task: Task, data: Data) -> list[str]:
     return messages
 
 
-def _at_chance(validation: Record) -> list[str]:
+def _at_chance(validation: Record) -> str | None:
+    """The accuracy in words, if it is not clearly better than chance."""
     if validation["accuracy"] is None:
-        return []
+        return None
     images = np.array(validation["images_by_class"])
     recalls = np.array([own or 0 for own in validation["accuracy_by_class"]])
     found = ClassAccuracy((recalls * images).round().astype(np.int64)[None], images)
-    if warnings.beats_chance(found):
-        return []
-    return [
-        f"the model is not clearly better than chance: it scores "
-        f"{warnings.against_chance_text(found)}. Raise the budget, or add images"
-    ]
+    return None if warnings.beats_chance(found) else warnings.against_chance_text(found)

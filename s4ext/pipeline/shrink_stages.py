@@ -98,6 +98,11 @@ class ShrinkStages:
         }
         return self._model("original", inputs, build)
 
+    def original(self) -> Record:
+        """Its figures on the validation images."""
+        with self._store.clock.stage("original"):
+            return self.figures(self.teacher, "val")
+
     def supernet(self) -> Artefact:
         task, views = "Collect statistics", self._config.fit.views
 

@@ -233,6 +233,15 @@ def test_corrected_labels_of_the_model_make_it_start_again(inputs, tmp_path):
     torch.testing.assert_close(heads[1], heads[0][[1, 0, 2]])
 
 
+def test_a_head_of_the_right_size_that_was_never_trained_is_replaced(inputs, tmp_path):
+    settings = BRIEF | {"curve": [], "search.work": 0, "explore.method": "fixed"}
+    options = {"params": "70%", "epochs": 0, "settings": settings, "out": tmp_path}
+    result = s4ext.shrink(timm_vit(num_classes=3), inputs / "new", **options)
+    (warning,) = result["warnings"]
+    assert "so a new one is fitted" in warning and result["best"]["test_accuracy"] > 0.7
+    assert_delivers_the_best(result, "loss")
+
+
 def test_a_class_with_no_training_image_is_not_lost_in_silence(inputs, tmp_path):
     images, names = tiny.noise(60), ["zebra", "unheard of", "tench"]
     for split, part in (("train", slice(50)), ("test", slice(50, 60))):
