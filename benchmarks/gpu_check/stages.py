@@ -15,8 +15,8 @@ PYTEST = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "-p", "no:cacheprov
 S4EXT = [sys.executable, "-m", "s4ext"]
 ON_CARD = ["--device", "cuda", "--json"]
 TESTED = (
-    *("benchmark", "cuda", "evaluation", "families", "ops"),
-    *("pretend_gpu", "run", "training", "triton_kernels"),
+    *("bench", "cuda", "evaluation", "families", "ops"),
+    *("pipeline", "pretend_gpu", "training", "triton_kernels"),
 )
 _SCORED_SUBNETS = 30
 

@@ -69,4 +69,5 @@ def test_the_hardware_check_covers_every_path_and_finds_a_wrong_kernel(monkeypat
     assert all(check.passed for check in results)
     assert {f"cpu {name}" for name in library.instruction_sets()} <= {c.target for c in results}
     break_mlp(monkeypatch)
-    assert {check.operator for check in checks.check_kernels() if not check.passed} == {"mlp"}
+    failed = {check.operator for check in checks.check_kernels() if not check.passed}
+    assert failed == {"mlp", "gated mlp"}
