@@ -27,7 +27,7 @@ NetworkT = TypeVar("NetworkT", bound=Network)
 
 _MOST_VIEWS, _VIEWS_AN_IMAGE = 2000, 4
 # A share of the mean variance. It pulls a refitted layer toward its plain slice.
-_RIDGE = 1e-3
+RIDGE = 1e-3
 # The kernels' tiles divide it.
 _CHANNEL_STEP = 64
 _LEAST_STEPS = 6
@@ -52,6 +52,7 @@ def refit_supernet(
     seed: int = 0,
     dtype: torch.dtype = torch.float32,
     on_step: OnStep = ignore_steps,
+    ridge: float = RIDGE,
 ) -> tuple[Supernet, dict[str, list[float]]]:
     """The supernet of all that fits within a model whose family goes `by_channels`.
 
@@ -66,7 +67,7 @@ def refit_supernet(
     subnet, tensors, lost = model.subnet, model.state_dict(), {}
     del model
     for step in list(writers):
-        lost[step] = _reorder(tensors, step, *writers.pop(step).result())
+        lost[step] = _reorder(tensors, step, *writers.pop(step).result(), ridge)
     stream = family.stream_tensors(subnet)
     statistics = {reader: moments.result() for reader, moments in readers.items()}
     if stream is not None:
@@ -160,9 +161,11 @@ def _measured(
     return readers, writers
 
 
-def _reorder(tensors: Tensors, step: Refittable, mean: Tensor, covariance: Tensor) -> Tensor:
+def _reorder(
+    tensors: Tensors, step: Refittable, mean: Tensor, covariance: Tensor, ridge: float
+) -> Tensor:
     """Also stores the writer's statistics. Gives the variance lost by each number of units."""
-    covariance.diagonal().add_(_RIDGE * covariance.diagonal().mean().clamp(min=1e-12))
+    covariance.diagonal().add_(ridge * covariance.diagonal().mean().clamp(min=1e-12))
     weight = tensors[f"{step.writer}.weight"].double()
     order = selection_order(covariance, weight, step.unit)
     inputs = (order[:, None] * step.unit + torch.arange(step.unit, device=order.device)).flatten()
