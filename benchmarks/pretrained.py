@@ -22,7 +22,7 @@ SUBNETS = [
     for width, heads, ratio in ((384, 6, 4), (384, 5, 3), (384, 4, 2), (320, 4, 2))
 ]
 FEW, RIDGE = 8, 1.0
-TRAINING: dict[str, Any] = {"epochs": 2, "batch_size": 32, "lr": 1e-5}
+TRAINING: dict[str, Any] = {"epochs": 2, "batch_size": 32, "lr": 1e-4, "relative_lr": True}
 
 
 def with_a_head(folder: str) -> tuple[s4ext.Pretrained, s4ext.Data]:

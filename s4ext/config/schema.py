@@ -34,6 +34,11 @@ FORMAT = 1
 _FINE_TUNING_LR = 1e-4
 
 
+def _fine_tuning(recipe: dict[str, Any]) -> dict[str, Any]:
+    """A rate that is given is every layer's, as it is from scratch."""
+    return {"lr": _FINE_TUNING_LR, "relative_lr": "lr" not in recipe} | recipe
+
+
 def _choices(given: Any) -> Any:
     """Numbers in lists of any depth, for `SearchSpace` to judge."""
     if isinstance(given, str) and "," in given:
@@ -194,8 +199,8 @@ class TrainingConfig(CommonConfig):
             return settings
         retrain = {"finetune": True} | retrain
         if validated(Retraining, {"finetune": retrain["finetune"]}).finetune:
-            retrain = {"lr": _FINE_TUNING_LR} | retrain
-        return settings | {"train": {"lr": _FINE_TUNING_LR} | train, "retrain": retrain}
+            retrain = _fine_tuning(retrain)
+        return settings | {"train": _fine_tuning(train), "retrain": retrain}
 
 
 class Config(ScoringConfig, TrainingConfig):

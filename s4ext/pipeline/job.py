@@ -30,8 +30,9 @@ def run_job(
     like any other, and the result's "failure" says so.
     """
     format_1 = ranks.from_first(partial(format_1_header, out))
+    header = ranks.from_first(partial(files.read_header, out / files.JOURNAL))
     with ranks.together():
-        config = validated(Config, with_former_defaults(settings, format_1))
+        config = validated(Config, with_former_defaults(settings, header, format_1))
         setup = set_up(config, ranks=ranks, format_1=format_1, data=source)
     with claimed(out, "run", setup.resolved(), progress, ranks) as folder:
         with folder.clock.stage("load_data"):

@@ -54,7 +54,7 @@ def migrate(run: Path) -> None:
     inputs = Inputs(config, space, config.budget.build(), header)
     _Adoption(run, records, inputs).adopt()
     newer = {"format": files.JOURNAL_FORMAT, "number": 1, "config": resolved(config, space)}
-    newer |= {"format_1": header} if header["format"] == 1 else {}
+    newer |= {"format_1": header} if header["format"] == 1 else {"was_format": header["format"]}
     files.write_journal(run / files.JOURNAL, header | newer, *records.values())
 
 
@@ -157,15 +157,20 @@ def format_1_header(run: Path) -> Record | None:
     return header and (header if header["format"] == 1 else header.get("format_1"))
 
 
-def with_former_defaults(settings: Record, format_1: Record | None) -> Record:
+def with_former_defaults(
+    settings: Record, header: Record | None, format_1: Record | None
+) -> Record:
     """So that the command which began a run resumes it, though some defaults have changed."""
-    if not format_1 or "min_steps" in format_1["config"]["train"]:
+    if not header or not (format_1 or header.get("was_format", header["format"]) == 2):
         return settings
-    stored = format_1["config"]
+    former = {name: {"relative_lr": False} for name in ("train", "retrain")}
+    if format_1 and "min_steps" not in format_1["config"]["train"]:
+        for name, keys in _OTHER_DEFAULTS.items():
+            former.setdefault(name, {}).update({key: format_1["config"][name][key] for key in keys})
     # A section that holds no settings is left for the schema to refuse.
     return settings | {
-        name: {key: stored[name][key] for key in keys} | (settings.get(name) or {})
-        for name, keys in _OTHER_DEFAULTS.items()
+        name: defaults | (settings.get(name) or {})
+        for name, defaults in former.items()
         if isinstance(settings.get(name), dict | None)
     }
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
@@ -67,7 +67,7 @@ class Inputs:
             "metric": config.search.metric,
             "budget": self.budget.to_dict() | {"rule": self.budget.rule},
             "explore": config.explore.model_dump(),
-            "train": asdict(config.train),
+            "train": config.train.to_dict(),
         }
 
     def model(self, subnet: Subnet, supernet: str | None) -> Training:

@@ -63,7 +63,7 @@ class Training:
         own = {name: value for name, value in vars(self).items() if name != "header"}
         digests = {name: self.header[name] for name in ("data", "weights")}
         return (
-            own | digests | {"family": stated_options(self.family), "recipe": asdict(self.recipe)}
+            own | digests | {"family": stated_options(self.family), "recipe": self.recipe.to_dict()}
         )
 
     def run(

@@ -21,7 +21,7 @@ from s4ext.supernet import Model, Supernet
 SupernetT = TypeVar("SupernetT", bound=Supernet)
 
 # What predicts a dropped unit on synthetic pictures holds only in part on real ones.
-_SYNTHETIC_RIDGE = 0.5
+_SYNTHETIC_RIDGE = 0.15
 _SYNTHETIC_PICTURES = 128
 
 

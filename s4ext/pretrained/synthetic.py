@@ -16,13 +16,13 @@ _SMALLEST_RADIUS, _GREY_SHARE, _LEAST_SHARPNESS = 0.03, 0.6, 0.2
 
 
 def synthetic_images(count: int, channels: int, side: int) -> Tensor:
-    """uint8 pictures, always the same: blots, discs or the demo's garments, half of them blurred."""
+    """uint8 pictures, always the same: blots, discs or the demo's garments, often blurred."""
     generator = torch.Generator().manual_seed(0)
     painter, pictures = _Painter(channels, side, generator), []
-    kinds = painter.garment, painter.blots, painter.collage, painter.garment, painter.discs
+    kinds = 2 * [painter.garment, painter.blots, painter.collage] + [painter.discs]
     for index in range(count):
         picture = kinds[index % len(kinds)](painter.paint())
-        if index % 2:
+        if index % 3:
             coarse = 1 + int(side * _LEAST_SHARPNESS ** float(painter.uniform(1)))
             picture = _resized(_resized(picture, coarse), side)
         pictures.append((255 * picture.clamp(0, 1)).byte())
@@ -59,7 +59,8 @@ class _Painter:
         return noise / noise.square().mean().sqrt()
 
     def paint(self, contrast: float = 0.15) -> Tensor:
-        return 0.15 + 0.7 * self._colour() + contrast * self._clouds(self._channels, -0.2)
+        colour, strength = self._colour(), 0.3 + 1.7 * self.uniform(1)
+        return colour + contrast * strength * self._clouds(self._channels, -0.2)
 
     def blots(self, picture: Tensor) -> Tensor:
         for blot in range(_BLOTS):

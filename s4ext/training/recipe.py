@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import ConfigDict, Field, model_validator
@@ -54,6 +54,7 @@ class Recipe:
     min_steps: Annotated[int | None, Field(ge=1, le=10**9)] = None
     batch_size: Annotated[int, Field(ge=1, le=10**6)] = 128
     lr: Annotated[float, Field(ge=1e-12, le=1e6)] = 2e-3
+    relative_lr: bool = False
     weight_decay: Annotated[float, Field(ge=0, le=1000)] = 0.05
     warmup: _Share = 0.1
     clip_grad: Annotated[float, Field(ge=0, le=1e6)] = 1.0
@@ -91,6 +92,10 @@ class Recipe:
     def __post_init__(self) -> None:
         for name, default in (("min_epochs", _MIN_EPOCHS), ("min_steps", _MIN_STEPS)):
             object.__setattr__(self, name, None if self.epochs else getattr(self, name) or default)
+
+    def to_dict(self) -> dict[str, Any]:
+        """`relative_lr` is left out unless it is on, as in what was stored before there was one."""
+        return {k: value for k, value in asdict(self).items() if value or k != "relative_lr"}
 
     def epochs_on(self, images: int) -> int:
         """How many epochs a training on so many images takes."""

@@ -30,6 +30,7 @@ from s4ext.training.batches import Batches
 from s4ext.training.crops import Floats, stored_side
 from s4ext.training.determinism import deterministic
 from s4ext.training.precision import trains_in_bf16
+from s4ext.training.rates import rate_shares
 from s4ext.training.recipe import Recipe, make_recipe
 
 # Looking at the loss waits for the device, so it happens only this often.
@@ -178,6 +179,14 @@ class Trainer:
         self._optimizer = create_optimizer_v2(
             network, "adamw", lr=recipe.lr, weight_decay=recipe.weight_decay, fused=True
         )
+        if recipe.relative_lr:
+            # A resumed training gets the same shares, since it restores its weights only later.
+            shares = rate_shares(network)
+            self._optimizer.param_groups = [
+                group | {"params": [parameter], "lr_scale": shares[parameter]}
+                for group in self._optimizer.param_groups
+                for parameter in group["params"]
+            ]
         self._total_steps = self.epochs * len(self._batches)
         warmup_steps = int(recipe.warmup * self._total_steps)
         self._schedule = CosineLRScheduler(
@@ -233,8 +242,8 @@ class Trainer:
                     on_step(step + 1, self._total_steps)
         loss = self._checked_sum("loss", total_loss, epoch) / steps
         self._checked_sum("weights", torch.nn.utils.get_total_norm(self._parameters), epoch)
-        lr = self._optimizer.param_groups[0]["lr"]
-        return Epoch(loss, lr, time.perf_counter() - started)
+        group = self._optimizer.param_groups[0]
+        return Epoch(loss, group["lr"] / group.get("lr_scale", 1), time.perf_counter() - started)
 
     def _subnets(self, seed: int, steps: int) -> Iterator[Sequence[Subnet]]:
         """The subnets that each step trains."""

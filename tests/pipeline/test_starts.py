@@ -125,11 +125,26 @@ def test_a_run_names_its_pretrained_folder_by_its_whole_path(job, backbone, monk
 def test_a_pretrained_start_fine_tunes_gently_unless_told_otherwise(job, backbone):
     def settings(*overrides):
         config = load_config(str(job / "tiny.yaml"), [*pretrained(backbone), *overrides])
-        return config.train.lr, config.retrain.lr, config.retrain.finetune
+        rates = [(each.lr, each.relative_lr) for each in (config.train, config.retrain)]
+        return *rates, config.retrain.finetune
 
-    assert settings() == (1e-4, 1e-4, True)
-    assert settings("retrain.finetune=no", "train.lr=0.5") == (0.5, 2e-3, False)
-    assert settings("pretrained=") == (2e-3, 2e-3, False)
+    assert settings() == ((1e-4, True), (1e-4, True), True)
+    assert settings("retrain.finetune=no", "train.lr=0.5") == ((0.5, False), (2e-3, False), False)
+    assert settings("train.lr=0.5", "train.relative_lr=true")[0] == (0.5, True)
+    assert settings("pretrained=") == ((2e-3, False), (2e-3, False), False)
+
+
+def test_relative_rates_are_the_same_after_an_interruption(job, tmp_path, backbone):
+    overrides = [*pretrained(backbone), "explore.iterations=0"]
+    overrides += ["train={epochs: 2, batch_size: 96, lr: 0.1, relative_lr: true}"]
+    cut = tiny.InterruptAt("Train supernet 1", 3)
+    with pytest.raises(KeyboardInterrupt):
+        tiny.run(job, tmp_path / "resumed", *overrides, progress=cut)
+    assert list(tmp_path.rglob("checkpoint.safetensors"))
+    for name in ("resumed", "whole"):
+        tiny.run(job, tmp_path / name, *overrides)
+    resumed, whole = (s4ext.Supernet.load(each) for each in tmp_path.glob("*/supernets/1"))
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -101,6 +101,29 @@ def test_updates_equal_a_plain_adamw_loop(sampling):
             torch.testing.assert_close(value, named[name], atol=1e-4, rtol=0)
 
 
+def test_a_relative_rate_follows_each_layers_scale():
+    """Adam's first step moves every weight by its rate."""
+    network = supernet()
+    network = network.extract(network.space.largest)
+    scales = {"attn.proj": 0.002, "attn.qkv": 0.05, "mlp.fc1": 0.5, "mlp.fc2": 0}
+    with torch.no_grad():
+        for name, scale in scales.items():
+            network.get_parameter(f"blocks.0.{name}.weight").sign_().mul_(scale)
+        network.blocks.get_parameter("0.mlp.fc2.weight")[0, 0] = 1e-3
+        network.head.weight.sign_().mul_(0.02)
+        network.pos_embed.sign_().mul_(0.03)
+    before = copy.deepcopy(network)
+    settings = {"epochs": 1, "lr": 0.01, "warmup": 0, "weight_decay": 0, "clip_grad": 0}
+    (epoch,) = s4ext.train(network, coloured(24), relative_lr=True, **settings)
+    shares = {"head.weight": 1, "pos_embed": 0.3}
+    for name, share in zip(scales, (0.02, 0.5, 1, 0.01), strict=True):
+        shares |= {f"blocks.0.{name}.{leaf}": share for leaf in ("weight", "bias")}
+    for name, share in shares.items():
+        moved = (network.get_parameter(name) - before.get_parameter(name)).abs().max()
+        assert moved.item() == pytest.approx(0.01 * share, rel=0.02), name
+    assert epoch.lr == pytest.approx(0.01)
+
+
 def test_single_path_draws_from_the_whole_space():
     network = supernet()
     calls = watch_calls(network)
