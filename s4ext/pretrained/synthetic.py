@@ -5,6 +5,8 @@ Variety counts for more than realism: a layer that is fitted to one kind of pict
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
@@ -15,6 +17,7 @@ _BLOTS, _GARMENTS, _DISCS = 5, 4, 200
 _SMALLEST_RADIUS, _GREY_SHARE, _LEAST_SHARPNESS = 0.03, 0.6, 0.2
 
 
+@lru_cache(maxsize=2)
 def synthetic_images(count: int, channels: int, side: int) -> Tensor:
     """uint8 pictures, always the same: blots, discs or the demo's garments, often blurred."""
     generator = torch.Generator().manual_seed(0)

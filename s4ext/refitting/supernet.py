@@ -27,7 +27,7 @@ NetworkT = TypeVar("NetworkT", bound=Network)
 
 _MOST_VIEWS, _VIEWS_AN_IMAGE = 2000, 4
 # A share of the mean variance. It pulls a refitted layer toward its plain slice.
-RIDGE = 1e-3
+RIDGE, _SILENT = 1e-3, 1e-6
 # The kernels' tiles divide it.
 _CHANNEL_STEP = 64
 _LEAST_STEPS = 6
@@ -165,7 +165,10 @@ def _reorder(
     tensors: Tensors, step: Refittable, mean: Tensor, covariance: Tensor, ridge: float
 ) -> Tensor:
     """Also stores the writer's statistics. Gives the variance lost by each number of units."""
-    covariance.diagonal().add_(ridge * covariance.diagonal().mean().clamp(min=1e-12))
+    variances = covariance.diagonal()
+    typical = variances.mean().clamp(min=1e-12)
+    # More than the usual ridge would make a unit that never fires look useful.
+    variances += typical * (variances / typical / _SILENT).clamp(RIDGE, ridge)
     weight = tensors[f"{step.writer}.weight"].double()
     order = selection_order(covariance, weight, step.unit)
     inputs = (order[:, None] * step.unit + torch.arange(step.unit, device=order.device)).flatten()

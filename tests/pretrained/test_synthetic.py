@@ -23,11 +23,11 @@ def test_the_pictures_vary_in_brightness_and_sharpness():
 
 @pytest.mark.parametrize(("count", "ridge"), [(0, 0.15), (8, 0.075), (16, 0.001)])
 def test_the_ridge_grows_with_the_share_of_synthetic_pictures(count, ridge):
-    """A channel that never fires has no variance but the ridge."""
+    """Among copies of one channel, only the ridge tells a variance from a covariance."""
     model = timm_vit()
     with torch.no_grad():
-        model.blocks[0].mlp.fc1.bias[0] = -100
+        for tensor in model.blocks[0].mlp.fc1.parameters():
+            tensor[1:] = tensor[0]
     images = synthetic_images(count, 3, 16) if count else None
     factor = Supernet.from_pretrained(model, images=images).get_buffer("blocks.0.mlp.fc2.factor")
-    variances = factor.square().sum(1)
-    assert float(variances.min() / variances.mean()) == pytest.approx(ridge / (1 + ridge), rel=0.01)
+    assert float(factor[0, 0] / factor[1, 0]) - 1 == pytest.approx(ridge, rel=0.01)

@@ -105,11 +105,10 @@ def test_a_relative_rate_follows_each_layers_scale():
     """Adam's first step moves every weight by its rate."""
     network = supernet()
     network = network.extract(network.space.largest)
-    scales = {"attn.proj": 0.002, "attn.qkv": 0.05, "mlp.fc1": 0.5, "mlp.fc2": 0}
+    scales = {"attn.proj": 0.002, "attn.qkv": 0.05, "mlp.fc1": 0.5, "mlp.fc2": 5e-4}
     with torch.no_grad():
         for name, scale in scales.items():
             network.get_parameter(f"blocks.0.{name}.weight").sign_().mul_(scale)
-        network.blocks.get_parameter("0.mlp.fc2.weight")[0, 0] = 1e-3
         network.head.weight.sign_().mul_(0.02)
         network.pos_embed.sign_().mul_(0.03)
     before = copy.deepcopy(network)
