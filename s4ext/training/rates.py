@@ -16,7 +16,7 @@ _LEAST_SHARE = 0.01
 
 def rate_shares(network: nn.Module) -> dict[Tensor, float]:
     """Each parameter's share of the rate. A bias goes by its weight. The head may be new."""
-    parameters, shares = dict(network.named_parameters()), {}
+    parameters, shares = dict(network.named_parameters()), dict[Tensor, float]()
     for name, parameter in parameters.items():
         weight = parameters.get(name.removesuffix("bias") + "weight", parameter).detach()
         scale = float(weight.float().square().mean().sqrt().nan_to_num())

@@ -57,7 +57,10 @@ def test_reused_work_still_counts_in_the_timings(job, finished, copied):
         path.write_text(json.dumps(json.loads(path.read_text()) | {"seconds": 1000}))
     (copied / "result.json").unlink()
     timings, supernets = tiny.run(job, copied)["timings"], len(finished[1]["training"]) - 1
-    assert [timing["seconds"] // 1000 for timing in timings.values()] == [0, supernets, 1, 1, 1, 5]
+    # Two sets of weights are scored on two splits, and inherited ones that win are extracted.
+    tests = 4 + (finished[1]["best"]["weights"] == "inherited")
+    stages = [timing["seconds"] // 1000 for timing in timings.values()]
+    assert stages == [0, supernets, 1, 1, 1, tests]
     assert sum(timing["share"] for timing in timings.values()) == pytest.approx(1)
 
 
