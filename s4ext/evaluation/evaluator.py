@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -198,7 +200,9 @@ class Evaluator:
         """
         return self.scorer(data).by_class(_listed(subnets))
 
-    def scorer(self, data: Any, metric: str = "accuracy", reference: Any = None) -> Scorer:
+    def scorer(
+        self, data: Any, metric: str = "accuracy", reference: Any = None, temperature: float = 1
+    ) -> Scorer:
         """The score on this data, as a function for `explore` and `evolve`. Higher is better.
 
         It keeps a frozen front end's features from one call to the next, and can be pickled.
@@ -208,13 +212,17 @@ class Evaluator:
             metric: "accuracy" or "balanced_accuracy"; or "loss" or "divergence", whose score is
                 minus that figure.
             reference: the original's outputs, as for `divergence`.
+            temperature: a divergence divides both models' logits by it. Above 1, a few confident
+                images no longer decide the mean, so fewer images rank subnets well.
         """
+        if not (isinstance(temperature, Real) and 0 < float(temperature) < math.inf):
+            raise S4Error(f"temperature must be a positive number, not {temperature!r}")
         source = self._source(data, labelled=metric != "divergence")
         if reference is not None or metric == "divergence":
             reference = self._checked_reference(reference, source)
         # A front end reads its images only once, so they need not move to the device.
         source = source if self.supernet.front_end else self._resident(source)
-        return _DataScorer(self, source, metric, reference)
+        return _DataScorer(self, source, metric, reference, temperature)
 
     @contextmanager
     def frozen(self) -> Iterator[None]:
@@ -283,6 +291,7 @@ class Evaluator:
         subnets: SubnetList,
         images: Selection,
         reference: Tensor | None = None,
+        temperature: float = 1,
     ) -> NDArray[Any]:
         if quantity != "divergences":
             metric = metrics.LOSSES if quantity == "losses" else metrics.hits(1, summed=False)
@@ -293,7 +302,9 @@ class Evaluator:
             check_positions(images.positions, len(reference))
             reference = reference[images.positions]
         of_features = self.supernet.family.outputs_features
-        return self._measure(subnets, images, metrics.divergence(reference, of_features))
+        return self._measure(
+            subnets, images, metrics.divergence(reference, of_features, temperature)
+        )
 
     def _measure(self, subnets: SubnetList, images: Selection, metric: metrics.Metric) -> NDArray:
         """A value for each subnet and image or, if the metric is summed, each subnet's mean."""
@@ -367,10 +378,16 @@ class Evaluator:
 
 class _DataScorer(Scorer):
     def __init__(
-        self, evaluator: Evaluator, source: ImageSource, metric: str, reference: Tensor | None
+        self,
+        evaluator: Evaluator,
+        source: ImageSource,
+        metric: str,
+        reference: Tensor | None,
+        temperature: float,
     ) -> None:
         super().__init__(metric, len(source), evaluator._outputs)
         self._evaluator, self._source, self._reference = evaluator, source, reference
+        self._temperature = temperature
         self._features: FeatureSource | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -392,7 +409,9 @@ class _DataScorer(Scorer):
             self._features = None  # Frees their memory first.
             self._features = self._evaluator._features(self._source)
         images = Selection.of(self._source, indices, self._features)
-        return self._evaluator._by_image(quantity, subnets, images, self._reference)
+        return self._evaluator._by_image(
+            quantity, subnets, images, self._reference, self._temperature
+        )
 
     def _check_labelled(self) -> None:
         if self.metric == "divergence":

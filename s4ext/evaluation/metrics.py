@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -72,8 +73,8 @@ LOSS = Metric(_cross_entropy, torch.float64, summed=True)
 LOSSES = Metric(_cross_entropy, torch.float32)
 
 
-def _kl_divergence(logits: Tensor, reference: Tensor) -> Tensor:
-    original = reference.log_softmax(-1)
+def _kl_divergence(temperature: float, logits: Tensor, reference: Tensor) -> Tensor:
+    original, logits = (reference / temperature).log_softmax(-1), logits.float() / temperature
     return (original.exp() * (original - logits.float().log_softmax(-1))).sum(-1).clamp_min(0)
 
 
@@ -81,6 +82,6 @@ def _cosine_distance(features: Tensor, reference: Tensor) -> Tensor:
     return (1 - torch.cosine_similarity(features.float(), reference, dim=-1)).clamp_min(0)
 
 
-def divergence(reference: Tensor, of_features: bool) -> Metric:
-    of = _cosine_distance if of_features else _kl_divergence
+def divergence(reference: Tensor, of_features: bool, temperature: float) -> Metric:
+    of = _cosine_distance if of_features else partial(_kl_divergence, temperature)
     return Metric(of, torch.float32, reference=reference)

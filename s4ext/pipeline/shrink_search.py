@@ -41,7 +41,7 @@ class Searching:
                 "curves", self._few.inputs, compute, "Measure each cut"
             ).record
             store.progress.advance("Guess")
-            self._guess = guess(plan.whole, self._curves, plan.budget, self._few)
+            self._guess = guess(plan.whole, self._curves, plan.budget, self._all)
 
     def searched(self) -> tuple[Subnet, Record]:
         """The winner, and the fields of result.json on how it was found."""

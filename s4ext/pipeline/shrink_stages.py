@@ -133,8 +133,10 @@ class ShrinkStages:
         inputs = scoring_inputs(store.header, made.sha256, "val", self._backend, "") | self._shared
 
         def scorer(count: int) -> StoredScorer:
-            own = evaluator.scorer(val.take(slice(count)), "divergence", reference[:count])
-            return StoredScorer(store, evaluator, own, inputs | {"images": count}, SUPERNET)
+            some, temperature = val.take(slice(count)), self._config.search.temperature
+            own = evaluator.scorer(some, "divergence", reference[:count], temperature)
+            more = {"images": count, "temperature": temperature}
+            return StoredScorer(store, evaluator, own, inputs | more, SUPERNET)
 
         with evaluator.frozen():
             searching = Searching(store, plan, scorer, made.record)

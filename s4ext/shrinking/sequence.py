@@ -27,7 +27,7 @@ from s4ext.steps.step import Step
 from s4ext.steps.units import Refittable, Skipped
 from s4ext.supernet import Model, Supernet
 
-_STREAM_BYTES = 2 * 2**30
+_STREAM_BYTES = 5 * 2**28
 _MOST_VIEWS, _VIEWS_AN_IMAGE, _MOST_HELD_OUT = 6000, 8, 256
 # A reader has few inputs, so some of the views are enough.
 _READER_VIEWS = 1500

@@ -69,6 +69,7 @@ class Moves(Section):
 
 class Search(Section):
     images: Count | None = None
+    temperature: float = Field(default=2, ge=0.01, le=100)
     work: int | None = Field(default=None, ge=0)
     population: int = Field(default=12, ge=2, le=MAX_POPULATION)
 

@@ -212,3 +212,15 @@ def test_wrong_subnets_and_images_are_named(evaluator, subnets, data):
         evaluator.logits(subnets, data[0].numpy().astype(object))
     with pytest.raises(s4ext.S4Error, match="0 images"):
         evaluator.accuracy(subnets, s4ext.data.source.TensorSource(data[0][:0], data[1][:0]))
+
+
+def test_a_temperature_softens_both_sides_of_a_divergence(evaluator, subnets, data):
+    reference = 5 * torch.randn(37, 7, generator=torch.Generator().manual_seed(1))
+    ours = (evaluator.logits(subnets, data[0]).cpu().double() / 3).log_softmax(-1)
+    theirs = (reference.double() / 3).softmax(-1)
+    expected = [F.kl_div(each, theirs, reduction="batchmean").item() for each in ours]
+    scorer = evaluator.scorer(data[0], "divergence", reference, temperature=3)
+    np.testing.assert_allclose(-scorer(subnets), expected, rtol=1e-5)
+    for wrong in (0, float("nan"), "2"):
+        with pytest.raises(s4ext.S4Error, match="temperature"):
+            evaluator.scorer(data[0], "divergence", reference, wrong)
