@@ -71,7 +71,13 @@ def shrunk(inputs, out, progress=None, **changes):
 
 @pytest.fixture(scope="module")
 def finished(inputs):
-    return inputs / "out", shrunk(inputs, inputs / "out")
+    """On one thread, like the child processes that are compared with it."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        return inputs / "out", shrunk(inputs, inputs / "out")
+    finally:
+        torch.set_num_threads(threads)
 
 
 def by_name(result):
