@@ -69,15 +69,18 @@ def shrunk(inputs, out, progress=None, **changes):
     return shrink_job(settings, out, progress or tiny.Listener())
 
 
-@pytest.fixture(scope="module")
-def finished(inputs):
-    """On one thread, like the child processes that are compared with it."""
+@pytest.fixture(scope="module", autouse=True)
+def one_thread():
+    """As in the child processes whose results are compared with this one's."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    try:
-        return inputs / "out", shrunk(inputs, inputs / "out")
-    finally:
-        torch.set_num_threads(threads)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="module")
+def finished(inputs):
+    return inputs / "out", shrunk(inputs, inputs / "out")
 
 
 def by_name(result):
