@@ -82,6 +82,6 @@ def _cosine_distance(features: Tensor, reference: Tensor) -> Tensor:
     return (1 - torch.cosine_similarity(features.float(), reference, dim=-1)).clamp_min(0)
 
 
-def divergence(reference: Tensor, of_features: bool, temperature: float) -> Metric:
+def divergence(reference: Tensor, of_features: bool, temperature: float = 1) -> Metric:
     of = _cosine_distance if of_features else partial(_kl_divergence, temperature)
     return Metric(of, torch.float32, reference=reference)
