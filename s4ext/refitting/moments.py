@@ -14,7 +14,7 @@ from s4ext.supernet.network import Network
 
 _BAND = 192
 # Tokens of one image are much alike, so a few each from many images tell more than all from a few.
-_PATCHES = 48
+SAMPLED_PATCHES = 48
 # The class token's share of an image's weight. Where nothing else is read, patches only steady it.
 _CLASS_SHARE, _LAST_CLASS_SHARE = 0.15, 0.8
 
@@ -85,7 +85,7 @@ class TokenSampler:
 
     def __call__(self, index: int, x: Tensor) -> TokenSample:
         order = torch.randperm(x.shape[1] - self._prefix, generator=self._generator)
-        patches = order[:_PATCHES].sort().values + self._prefix
+        patches = order[:SAMPLED_PATCHES].sort().values + self._prefix
         places = torch.cat([torch.arange(self._prefix), patches])
         shares = torch.ones(len(places))
         shares[: self._prefix] = len(patches) / len(order)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from s4ext.data.source import ImageSource
 from s4ext.errors import S4Error
-from s4ext.refitting.moments import Moments, TokenSampler, variance
+from s4ext.refitting.moments import SAMPLED_PATCHES, Moments, TokenSampler, variance
 from s4ext.refitting.ordering import selection_order
 from s4ext.refitting.runner import Runner, batch_size
 from s4ext.refitting.stream import Tensors, fold_norm, principal_rotation, rotate
@@ -40,7 +40,8 @@ def ignore_steps(done: int, total: int) -> None:
 def least_images(model: Model) -> int:
     """With fewer, some layer would have more inputs than there are tokens to fit it to."""
     branches = (step for step in model.steps(model.subnet) if isinstance(step, Refittable))
-    return max(16, *(-(-step.size * step.unit // min(step.tokens, 48)) for step in branches))
+    needed = (-(-step.size * step.unit // min(step.tokens, SAMPLED_PATCHES)) for step in branches)
+    return max(16, *needed)
 
 
 @torch.no_grad()

@@ -62,10 +62,8 @@ class Distillation:
         for step, original in zip(steps, self._whole, strict=True):
             x = self._teacher.run(original, x)
             for refit in step.refits():
-                layer, is_writer = (
-                    self._student.get_submodule(refit.name),
-                    isinstance(refit, Writer),
-                )
+                layer = self._student.get_submodule(refit.name)
+                is_writer = isinstance(refit, Writer)
                 # A skipped branch has no weight, and a head on two pooled vectors has two.
                 if not refit.inputs or layer.get_parameter("weight").dim() != 2:
                     continue
