@@ -12,6 +12,10 @@ class BudgetError(S4Error):
     """No subnet, or no legal space, meets the budget."""
 
 
+class NotTimedError(S4Error):
+    """A table of latencies does not cover a step."""
+
+
 class BackendError(S4Error):
     """The requested back end cannot run on this build, device or type."""
 

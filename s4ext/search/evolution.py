@@ -11,10 +11,10 @@ from s4ext.errors import BudgetError, S4Error
 from s4ext.search import scoring
 from s4ext.search.breeding import Breeder
 from s4ext.search.racing import Race
-from s4ext.search.records import costs_of
+from s4ext.search.records import counted
 from s4ext.search.results import Candidate, Generation, SearchResult
 from s4ext.search.scoring import Meter, Score
-from s4ext.space import Budget, SearchSpace, Subnet, Subnets, count
+from s4ext.space import Budget, SearchSpace, Subnet, Subnets
 from s4ext.space.budget import checked_budget
 from s4ext.space.encoding import Genes
 from s4ext.space.values import checked_integer, checked_seed, is_collection, shown
@@ -160,7 +160,7 @@ class Evolution:
     def _finish(self) -> Generation | None:
         scores = np.array([self._told[subnet] for subnet in self._places])
         subnets, dropped = self._asked[~np.isnan(scores)], self._asked[np.isnan(scores)]
-        costs = {c: count(self._space.family, subnets, c).tolist() for c in costs_of(self._budget)}
+        costs = counted(self._budget, self._space.family, subnets)
         scored = []
         for place, subnet in enumerate(subnets):
             own = {name: values[place] for name, values in costs.items()}
@@ -236,7 +236,8 @@ def evolve(
 
     while subnets := search.ask():
         if race:
-            sizes = np.array([count(space.family, subnets, cost) for cost in fronts], np.int64)
+            costs = [search._budget.count(space.family, subnets, cost) for cost in fronts]
+            sizes = np.array(costs, np.int64)
             scores = race.run(subnets, sizes.reshape(-1, len(subnets)).T)
         else:
             scores = meter(subnets)

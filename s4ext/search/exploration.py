@@ -25,10 +25,10 @@ from s4ext.search.direction import (
 from s4ext.search.gradient import MAX_SAMPLES, accuracy_gradient, check_gradient_arguments
 from s4ext.search.local import Climb
 from s4ext.search.reasons import reason_for
-from s4ext.search.records import costs_of, listed_choices, listed_reasons, named
+from s4ext.search.records import counted, listed_choices, listed_reasons, named
 from s4ext.search.s3 import THRESHOLD, s3_gradient, s3_move
 from s4ext.search.scoring import Meter, Score
-from s4ext.space import Budget, Direction, SearchSpace, Subnet, Subnets, count
+from s4ext.space import Budget, Direction, SearchSpace, Subnet, Subnets
 from s4ext.space.budget import checked_budget
 from s4ext.space.moves import shifted
 from s4ext.space.values import checked_integer, checked_seed, shown
@@ -61,7 +61,7 @@ class Survey:
             "mean": self.mean,
             "scores": list(self.scores),
             "fits": self.budget.allows(family, self.subnets).tolist(),
-            **{cost: count(family, self.subnets, cost).tolist() for cost in costs_of(self.budget)},
+            **counted(self.budget, family, self.subnets),
         }
 
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from s4ext.space import Budget, Direction, SearchSpace
+from s4ext.space import Budget, Direction, Layout, SearchSpace, Subnet
 
 
-def costs_of(budget: Budget) -> list[str]:
-    """Those that results give."""
-    return list(dict.fromkeys(["params", "macs", *budget.limits]))
+def counted(budget: Budget, family: Layout[Any], subnets: Sequence[Subnet]) -> dict[str, list[int]]:
+    """The costs that results give."""
+    names = dict.fromkeys(["params", "macs", *budget.limits])
+    return {name: budget.count(family, subnets, name).tolist() for name in names}
 
 
 def listed_choices(space: SearchSpace) -> dict[str, list[Any]]:

@@ -16,9 +16,10 @@ from numpy.typing import NDArray
 
 from s4ext._space import MAX_COSTS, MAX_SIZE
 from s4ext.errors import BudgetError
-from s4ext.space.costs import count
+from s4ext.space.costs import LATENCY, Cost, StepTimes, count
 from s4ext.space.layout import Layout
 from s4ext.space.subnet import Subnet
+from s4ext.space.times import parse_time, time_text
 from s4ext.space.values import shown
 
 RULES = ("smallest", "center", "largest")
@@ -63,7 +64,9 @@ class Budget:
         min_params: The fewest parameters.
         rule: The subnet of a space that must meet the upper limits for the space to be legal:
             "smallest", "center" or "largest".
-        **limits: `NAME=` or `min_NAME=`, for any cost among the family's `costs`.
+        latency_table: The `LatencyTable` that predicts `latency`.
+        **limits: `NAME=` or `min_NAME=`, for any cost among the family's `costs`. With a table,
+            `latency` is text such as "20ms", or microseconds.
 
     Raises:
         BudgetError: If a limit is no positive number, a minimum is above its maximum, or more than
@@ -78,6 +81,7 @@ class Budget:
     macs: int | None
     min_params: int | None
     rule: str
+    latency_table: StepTimes | None
     _others: tuple[tuple[str, int], ...]
 
     def __init__(
@@ -86,10 +90,19 @@ class Budget:
         macs: float | str | None = None,
         min_params: float | str | None = None,
         rule: str = "center",
+        latency_table: StepTimes | None = None,
         **limits: float | str | None,
     ) -> None:
         if not isinstance(rule, str) or rule not in RULES:
             raise BudgetError(f"rule must be one of {', '.join(RULES)}, not {shown(rule)}")
+        if not isinstance(latency_table, StepTimes | None):
+            raise BudgetError(f"latency_table must be a LatencyTable, not {shown(latency_table)}")
+        for key in (LATENCY, f"min_{LATENCY}"):
+            text = limits.get(key)
+            if isinstance(text, str) and latency_table:
+                limits[key] = parse_time(text)
+            elif isinstance(text, str) and not _SIZE.fullmatch(text.strip().lower()):
+                raise BudgetError(f"{key}={shown(text)} needs latency_table=profile(space)")
         named = {"params": params, "macs": macs, "min_params": min_params}
         sizes = {
             key: (math.ceil if key.startswith("min_") else math.floor)(_exact_size(key, size))
@@ -97,7 +110,7 @@ class Budget:
             if size is not None
         }
         vars(self).update({key: sizes.pop(key, None) for key in named}, rule=rule)
-        vars(self).update(_others=tuple(sorted(sizes.items())))
+        vars(self).update(_others=tuple(sorted(sizes.items())), latency_table=latency_table)
         for name, (least, most) in self.limits.items():
             if least > most:
                 raise BudgetError(f"min_{name}={least:,} is above {name}={most:,}")
@@ -111,24 +124,46 @@ class Budget:
         names = (key.removeprefix("min_") for key in sizes)
         return {name: (sizes.get(f"min_{name}", 0), sizes.get(name, MAX_SIZE)) for name in names}
 
+    @cached_property
+    def costs(self) -> tuple[Cost, ...]:
+        """What counts each of `limits`: its name, or the latency's table."""
+        return tuple(map(self._cost, self.limits))
+
+    def count(
+        self, family: Layout[Any], subnets: Subnet | Sequence[Subnet], name: str
+    ) -> NDArray[np.int64]:
+        """The cost `name` of the family's `subnets`. The table's latency is in microseconds."""
+        return count(family, subnets, self._cost(name))
+
+    def _cost(self, name: str) -> Cost:
+        return self.latency_table or name if name == LATENCY else name
+
     def allows(self, family: Layout[Any], subnets: Subnet | Sequence[Subnet]) -> NDArray[np.bool_]:
         """Whether each of the family's `subnets` meets every limit. One subnet gives one bool."""
         fits = np.ones(() if isinstance(subnets, Subnet) else len(subnets), dtype=np.bool_)
         for name, (least, most) in self.limits.items():
-            sizes = count(family, subnets, name)
+            sizes = self.count(family, subnets, name)
             fits &= (least <= sizes) & (sizes <= most)
         return fits[()]
 
     def to_dict(self) -> dict[str, Any]:
-        """The arguments that differ from their defaults: `Budget(**budget.to_dict())` is equal."""
+        """The arguments that differ from their defaults, but for `latency_table`."""
         sizes = {"params": self.params, "macs": self.macs, "min_params": self.min_params}
         given = sizes | dict(self._others) | {"rule": self.rule}
         return {name: value for name, value in given.items() if value not in (None, "center")}
 
+    def identity(self) -> dict[str, Any]:
+        """`to_dict`, with the digest of any table: all that decides which subnets fit."""
+        table = self.latency_table
+        return self.to_dict() | ({"latency_table": table.digest} if table else {})
+
     def __repr__(self) -> str:
+        given = self.to_dict()
+        if self.latency_table:
+            given |= {k: time_text(v) for k, v in given.items() if k.endswith(LATENCY)}
         fields = (
             f"{name}={value:_}" if isinstance(value, int) else f"{name}={value!r}"
-            for name, value in self.to_dict().items()
+            for name, value in given.items()
         )
         return f"Budget({', '.join(fields)})"
 

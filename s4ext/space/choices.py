@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 from s4ext._space import MAX_CHOICES, MAX_GENES
 from s4ext.errors import S4Error, did_you_mean
 from s4ext.space.budget import RULES, Budget, checked_budget
-from s4ext.space.costs import count
 from s4ext.space.dimension import Dimension, listed
 from s4ext.space.encoding import Encoding
 from s4ext.space.enumerator import share_of
@@ -200,7 +199,7 @@ class Choices:
     def _misses(self, budget: Budget, rule: str) -> tuple[bool, bool]:
         """Whether that rule's subnet is over an upper limit, and whether under a lower one."""
         subnet = self._subnet_by(rule)
-        sizes = [(count(self.family, subnet, k), *limit) for k, limit in budget.limits.items()]
+        sizes = [(budget.count(self.family, subnet, k), *own) for k, own in budget.limits.items()]
         return any(n > most for n, _, most in sizes), any(n < least for n, least, _ in sizes)
 
     def _checked_limits(self, limits: Mapping[str, float]) -> tuple[tuple[str, Number], ...]:

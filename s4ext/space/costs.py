@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -23,16 +24,35 @@ from s4ext.space.values import Number, Value, exact, is_collection, shown
 Slot = tuple[str, tuple[int, ...], tuple[Number, ...]]
 """A dimension, the blocks or stages that take one value of it, and the values to choose from."""
 
+LATENCY = "latency"
+
 _Call = tuple[Callable[..., SizedStep], tuple[Any, ...]]
 
 
-def count(layout: Layout[Any], subnets: Subnet | Iterable[Subnet], what: str) -> NDArray[np.int64]:
+class StepTimes(ABC):
+    """A cost that is measured, and so is no part of a family. It is immutable and hashable."""
+
+    @abstractmethod
+    def microseconds(self, step: Any) -> int:
+        """What `step` adds. Raises `S4Error` if it is not known."""
+
+    @property
+    @abstractmethod
+    def digest(self) -> str:
+        """Of all that decides the times."""
+
+
+Cost = str | StepTimes
+"""The name of one of a family's `costs`, or a table of times."""
+
+
+def count(layout: Layout[Any], subnets: Subnet | Iterable[Subnet], what: Cost) -> NDArray[np.int64]:
     """Adds up a cost over each subnet's steps.
 
     Args:
         layout: The family.
         subnets: One subnet or many. `Subnets` of this family are counted in C++.
-        what: One of the family's `costs`, such as "params" or "macs".
+        what: One of the family's `costs`, such as "params" or "macs"; or a `LatencyTable`.
 
     Returns:
         An array or, for a single subnet, a `numpy.int64`.
@@ -52,22 +72,24 @@ def count(layout: Layout[Any], subnets: Subnet | Iterable[Subnet], what: str) ->
     return np.array([_total(layout, steps_of(layout, s), what) for s in listed], dtype=np.int64)
 
 
-def check_costs(family: Layout[Any], names: Iterable[str]) -> None:
+def check_costs(family: Layout[Any], names: Iterable[Cost]) -> None:
     for name in names:
-        if name not in family.costs:
+        if not isinstance(name, StepTimes) and name not in family.costs:
             hint = did_you_mean(name, family.costs)
+            if name == LATENCY:
+                hint = "it is measured, so pass Budget(latency=..., latency_table=profile(space))"
             raise S4Error(f"{type(family).__name__} has no cost {shown(name)}: {hint}")
 
 
 @lru_cache(maxsize=256)
-def table_of(encoding: Encoding, costs: tuple[str, ...]) -> _space.SizeTable:
+def table_of(encoding: Encoding, costs: tuple[Cost, ...]) -> _space.SizeTable:
     shapes, genes = zip(*shapes_of(encoding, costs).values(), strict=True)
     return _space.size_table(encoding.radices, len(encoding.network), shapes, genes)
 
 
 @lru_cache(maxsize=256)
 def shapes_of(
-    encoding: Encoding, costs: tuple[str, ...]
+    encoding: Encoding, costs: tuple[Cost, ...]
 ) -> dict[tuple[int, ...], tuple[_space.Shape, list[int]]]:
     """By the network's genes: the shape, and the gene of each of its slots."""
     check_costs(encoding.family, costs)
@@ -82,7 +104,7 @@ def shapes_of(
 
 @lru_cache(maxsize=1 << 12)
 def shape_of(
-    outline: Outline[Any], slots: tuple[Slot, ...], costs: tuple[str, ...]
+    outline: Outline[Any], slots: tuple[Slot, ...], costs: tuple[Cost, ...]
 ) -> tuple[_space.Shape, list[int]]:
     """The enumerator's table for one layout, and the order in which it holds `slots`.
 
@@ -104,18 +126,18 @@ def shape_of(
 
 
 @lru_cache(maxsize=1024)
-def _fixed_costs(outline: Outline[Any], costs: tuple[str, ...]) -> NDArray[np.int64]:
+def _fixed_costs(outline: Outline[Any], costs: tuple[Cost, ...]) -> NDArray[np.int64]:
     steps = [step for step in outline.items if not isinstance(step, Decision)]
     return np.array([_total(outline.family, steps, name) for name in costs], dtype=np.int64)
 
 
 @lru_cache(maxsize=1 << 15)
-def _spread(outline: Outline[Any], slot: Slot, costs: tuple[str, ...]) -> int:
+def _spread(outline: Outline[Any], slot: Slot, costs: tuple[Cost, ...]) -> int:
     return int(np.ptp(_slot_costs(outline, slot, costs)))
 
 
 @lru_cache(maxsize=1 << 15)
-def _slot_costs(outline: Outline[Any], slot: Slot, costs: tuple[str, ...]) -> NDArray[np.int64]:
+def _slot_costs(outline: Outline[Any], slot: Slot, costs: tuple[Cost, ...]) -> NDArray[np.int64]:
     """[values, costs]"""
     name, places, values = slot
     items: Any = outline.items
@@ -139,21 +161,21 @@ def _option_costs(
     family: Layout[Any],
     calls: tuple[_Call, ...],
     values: tuple[Number, ...],
-    costs: tuple[str, ...],
+    costs: tuple[Cost, ...],
 ) -> NDArray[np.int64]:
     rows = [[_value_cost(family, calls, value, name) for name in costs] for value in values]
     return np.array(rows, dtype=np.int64)
 
 
 @lru_cache(maxsize=1 << 16)
-def _value_cost(family: Layout[Any], calls: tuple[_Call, ...], value: Number, name: str) -> int:
+def _value_cost(family: Layout[Any], calls: tuple[_Call, ...], value: Number, name: Cost) -> int:
     return _total(family, [make(*arguments, exact(value)) for make, arguments in calls], name)
 
 
-def _total(family: Layout[Any], steps: Sequence[SizedStep], name: str) -> int:
+def _total(family: Layout[Any], steps: Sequence[SizedStep], name: Cost) -> int:
     total = 0
     for step in steps:
-        size = family.cost(step, name)
+        size = family.cost(step, name) if isinstance(name, str) else name.microseconds(step)
         if not isinstance(size, int | Integral) or size < 0:
             raise S4Error(
                 f"the {name} of {shown(step)} must be a whole number of at least 0, not "

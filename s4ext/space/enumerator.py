@@ -24,7 +24,7 @@ Loss = Callable[[str, Any, Any], float]
 
 
 def share_of(encoding: Encoding, budget: Budget) -> float:
-    shapes = shapes_of(encoding, tuple(budget.limits)).values()
+    shapes = shapes_of(encoding, budget.costs).values()
     with within_table_limit(budget):
         shares = [_share(shape, budget) for shape, _ in shapes]
     return max(math.fsum(shares) / len(shares), sys.float_info.min) if any(shares) else 0.0
@@ -39,7 +39,7 @@ def _share(shape: _space.Shape, budget: Budget) -> float:
 @lru_cache(maxsize=4)
 def fitting_of(encoding: Encoding, budget: Budget) -> _space.FittingSubnets:
     with within_table_limit(budget):
-        return table_of(encoding, tuple(budget.limits)).within(list(budget.limits.values()))
+        return table_of(encoding, budget.costs).within(list(budget.limits.values()))
 
 
 def cheapest_of(encoding: Encoding, loss: Loss, budget: Budget, count: int) -> Genes:
@@ -49,7 +49,7 @@ def cheapest_of(encoding: Encoding, loss: Loss, budget: Budget, count: int) -> G
         return [_checked_loss(loss, name, position, value) for value in choices]
 
     found = []
-    for start, (shape, genes) in shapes_of(encoding, tuple(budget.limits)).items():
+    for start, (shape, genes) in shapes_of(encoding, budget.costs).items():
         if (fixed := sum(losses(gene, None)[i] for gene, i in enumerate(start))) == math.inf:
             continue
         sums: dict[int, Any] = dict.fromkeys(genes, 0.0)

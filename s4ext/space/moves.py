@@ -40,7 +40,7 @@ class _Move(NamedTuple):
 def best_move(
     space: Choices, gains: Mapping[str, float], budget: Budget, accept: Callable[[Any], object]
 ) -> Direction | None:
-    check_costs(space.family, budget.limits)
+    check_costs(space.family, budget.costs)
     length = math.hypot(*gains.values()) or 1
     gain = {axis: gains.get(axis, 0) / length for axis in space.axes}
     knapsacks = list(_knapsacks(space, budget))
@@ -109,7 +109,7 @@ def _knapsacks(
             values = tuple(stepped(anchors[axis], move, steps[axis]) for move in moves[axis])
             slots.append((genes[0].dimension, tuple(p for g in genes for p in g.places), values))
         outline = outline_of(space.family, *map(moved._anchors(budget.rule).get, network))
-        shape, order = shape_of(outline, tuple(slots), tuple(budget.limits))
+        shape, order = shape_of(outline, tuple(slots), budget.costs)
         yield direction, shape, {axes[i]: moves[axes[i]] for i in order}
 
 

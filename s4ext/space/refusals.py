@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import islice
 
+from s4ext.errors import NotTimedError
 from s4ext.space.budget import RULES, Budget
 from s4ext.space.choices import Choices, Direction, SpaceT, as_lists, stepped
-from s4ext.space.costs import count
+from s4ext.space.costs import LATENCY
 from s4ext.space.moves import shifted
+from s4ext.space.times import time_text
 
 # Enough for a space many times too large, and few enough for a prompt refusal.
 _MAX_SHIFTS_TRIED = 1500
@@ -39,8 +42,13 @@ def not_legal(space: Choices, budget: Budget) -> str:
 
 def _sizes(space: Choices, rule: str, budget: Budget) -> str:
     names = dict.fromkeys([space.family.costs[0], *budget.limits])
-    sizes = {name: count(space.family, getattr(space, rule), name) for name in names}
-    return " and ".join(f"{size:,} {_WORDS.get(name, name)}" for name, size in sizes.items())
+    sizes = {name: budget.count(space.family, getattr(space, rule), name) for name in names}
+    return " and ".join(
+        f"a latency of {time_text(int(size))}"
+        if name == LATENCY and budget.latency_table
+        else f"{size:,} {_WORDS.get(name, name)}"
+        for name, size in sizes.items()
+    )
 
 
 def nearest_legal(space: SpaceT, budget: Budget) -> SpaceT | None:
@@ -50,8 +58,9 @@ def nearest_legal(space: SpaceT, budget: Budget) -> SpaceT | None:
     for direction in islice(_shifts(space, signs), _MAX_SHIFTS_TRIED):
         moved = shifted(space, direction)
         # A single subnet rules out most shifts, without building a table.
-        if moved and not moved._misses(budget, "largest")[1] and moved.is_legal(budget):
-            return moved
+        with suppress(NotTimedError):
+            if moved and not moved._misses(budget, "largest")[1] and moved.is_legal(budget):
+                return moved
     return None
 
 
