@@ -20,6 +20,7 @@ from pydantic import (
 from s4ext.errors import S4Error, check_format
 from s4ext.evaluation.scorer import METRICS
 from s4ext.families import FAMILIES, Family
+from s4ext.families.vit import largest_image_size
 from s4ext.search import direction, evolution, exploration, s3
 from s4ext.search.gradient import MAX_SAMPLES
 from s4ext.search.scoring import check_option
@@ -68,7 +69,8 @@ class SpaceConfig(Section):
     per_block: bool = True
 
     def build(self, family: Family) -> SearchSpace:
-        return SearchSpace.from_dict(family, self.model_dump(exclude_none=True))
+        choices = self.model_dump(exclude_none=True)
+        return SearchSpace.from_dict(family.choosing(choices), choices)
 
 
 class BudgetConfig(Section):
@@ -237,6 +239,8 @@ class Config(ScoringConfig, TrainingConfig):
         name = name.lower() if isinstance(name, str) and name not in FAMILIES else name
         check_option("family.name", name, list(FAMILIES))
         taken = {field.name for field in fields(FAMILIES[name]) if field.init}
+        if (sizes := getattr(self.space, "image_size", None)) is not None:
+            defaults["image_size"] = largest_image_size(sizes)
         options = {key: value for key, value in defaults.items() if key in taken} | options
         holder = create_model("Holder", __base__=Section, family=(FAMILIES[name], ...))
         try:

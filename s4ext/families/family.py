@@ -80,6 +80,10 @@ class Family(Layout[Step]):
         """Each channel's mean and std, and perhaps a `Geometry`, where the family decides them."""
         return None
 
+    def of_model(self, subnet: Subnet) -> Family:
+        """The family of a `Model` that holds only `subnet`, which may take smaller images."""
+        return self
+
     def front_end(self, largest: Subnet) -> FrontEnd | None:
         """What feeds the first step of `largest` and of all smaller subnets, if not the images."""
         return None

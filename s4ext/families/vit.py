@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from s4ext._space import MAX_CHOICES
 from s4ext.errors import S4Error
 from s4ext.families.family import Family, nearest_multiples
 from s4ext.families.options import (
@@ -26,14 +27,17 @@ from s4ext.ops.operands import ACTIVATIONS, OFFSET_ENTRIES, Layer, Layers, Relat
 from s4ext.ops.operators import Operators
 from s4ext.ops.pytorch import leading
 from s4ext.space import Decision, Dimension, Subnet, Value
+from s4ext.space.steps import resolved
 from s4ext.space.values import checked_integer
 from s4ext.steps.attention import Attention
 from s4ext.steps.head import POOLS, AttentionPool, Head
 from s4ext.steps.mlp import Mlp
+from s4ext.steps.resize import Resize, resampled_positions
 from s4ext.steps.slices import Parameters, Shape
 from s4ext.steps.step import Step, Weights, layer_shapes, norm_of, normalised
 
 _TIMM_EPS, _AUTOFORMER_EPS = 1e-6, 1e-5
+_IMAGE_SIZE = Dimension("image_size", "network")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +74,8 @@ class ViT(Family):
             heads or channels is skipped, and only its output bias remains.
         refit: a supernet refits its layers to each subnet by least squares, from statistics that
             it stores, in place of slicing them.
+        resizes: subnets also choose an `image_size`, up to the family's. They take images of the
+            family's size, and shrink them and the positions.
 
     Raises:
         S4Error: if an option is wrong, or two do not go together.
@@ -100,6 +106,7 @@ class ViT(Family):
     feature_head: bool = False
     by_channels: bool = False
     refit: bool = False
+    resizes: bool = False
 
     __repr__ = short_repr
 
@@ -138,7 +145,15 @@ class ViT(Family):
     @property
     def dimensions(self) -> tuple[str | Dimension, ...]:
         per_block = BY_CHANNELS if self.by_channels else ("num_heads", "mlp_ratio")
-        return ("embed_dim", "depth", *per_block)
+        return ("embed_dim", "depth", *per_block, *[_IMAGE_SIZE] * self.resizes)
+
+    def choosing(self, dimensions: Collection[str]) -> Self:
+        return replace(self, resizes="image_size" in dimensions)
+
+    def of_model(self, subnet: Subnet) -> ViT:
+        return replace(
+            self, image_size=resolved(self, subnet)[1].get("image_size", self.image_size)
+        )
 
     @property
     def _grid(self) -> int:
@@ -159,6 +174,17 @@ class ViT(Family):
     def check_choices(self, choices: Mapping[str, Sequence[Value]]) -> None:
         if not self.by_channels:
             check_hidden(choices)
+        for size in map(int, choices.get("image_size", ())):
+            if size > self.image_size:
+                raise S4Error(
+                    f"image_size {size} is above the {self.image_size} px that the family takes: "
+                    "raise the family's image_size"
+                )
+            if size % self.patch_size:
+                raise S4Error(
+                    f"patch_size {self.patch_size} does not divide image_size {size}: "
+                    f"use {nearest_multiples(size, self.patch_size)}"
+                )
         for width in map(int, choices["embed_dim"]):
             if not self._has_head:
                 check_features(width, self.num_classes)
@@ -168,9 +194,17 @@ class ViT(Family):
                     f"use {nearest_multiples(width, self.head_dim)}"
                 )
 
-    def layout(self, embed_dim: int, depth: int) -> list[Step | Decision[Step]]:
-        """`depth` blocks of width `embed_dim`, between the stem and the head."""
-        layout: list[Step | Decision[Step]] = [Patches(self), Stem(self, embed_dim)]
+    def layout(
+        self, embed_dim: int, depth: int, image_size: int | None = None
+    ) -> list[Step | Decision[Step]]:
+        """`depth` blocks of width `embed_dim` between the stem and the head, at `image_size`."""
+        own = replace(self, image_size=image_size or self.image_size)
+        resize = [Resize(self.in_chans, self.image_size, own.image_size)] * (own != self)
+        stem = Stem(own, embed_dim, self._grid)
+        return [*resize, Patches(own), stem, *own._after_stem(embed_dim, depth)]
+
+    def _after_stem(self, embed_dim: int, depth: int) -> list[Step | Decision[Step]]:
+        layout: list[Step | Decision[Step]] = []
         channels = "mlp_channels" if self.by_channels else "mlp_ratio"
         for block in range(depth):
             name = f"blocks.{block}"
@@ -181,7 +215,7 @@ class ViT(Family):
     def stream_tensors(self, subnet: Subnet) -> dict[str, int] | None:
         if self.pre_norm or not self.final_norm or self.pool == "attention":
             return None
-        names = Stem(self, subnet.embed_dim).shapes()
+        names = Stem(self, subnet.embed_dim, self._grid).shapes()
         return {name: 0 if name.startswith("patch_embed") else 2 for name in names}
 
     def _attention(self, block: str, width: int, heads: Value) -> Step:
@@ -207,6 +241,11 @@ class ViT(Family):
         shared |= {"head_dim": self.head_dim, "activation": self.activation}
         pool = AttentionPool(self._tokens, width, norm=norm, hidden=self.pool_channels, **shared)
         return [pool, head(1, eps=self._eps, pool="cls", norm=None)]
+
+
+def largest_image_size(choices: Any) -> int:
+    """What a supernet for these choices of `image_size` takes."""
+    return int(max(_IMAGE_SIZE.checked_each(choices, MAX_CHOICES)))
 
 
 @dataclass(frozen=True)
@@ -238,9 +277,15 @@ class _TokenOffsets:
     """All that is added to the projected patches: the learned tokens, their bias and positions."""
 
     prefix: int
+    stored_grid: int
+    grid: int
+
+    def positions(self, parameter: Parameters) -> Tensor:
+        stored = parameter("pos_embed")[0]
+        return resampled_positions(stored, self.prefix, self.stored_grid, self.grid)
 
     def __call__(self, parameter: Parameters) -> Tensor:
-        positions = parameter("pos_embed")[0]
+        positions = self.positions(parameter)
         bias = parameter("patch_embed.proj.bias").expand(len(positions) - self.prefix, -1)
         return positions + (torch.cat([parameter("cls_token")[0], bias]) if self.prefix else bias)
 
@@ -249,15 +294,28 @@ class _TokenOffsets:
 class Stem(Step):
     vit: ViT
     width: int
+    stored_grid: int
+    """The patches a side that the network has positions for. A supernet may have more."""
+
+    @property
+    def _offsets(self) -> _TokenOffsets:
+        return _TokenOffsets(self.vit.prefix_tokens, self.stored_grid, self.vit._grid)
 
     def shapes(self) -> dict[str, Shape]:
         vit, patch = self.vit, (self.vit.patch_size,) * 2
         return {
             **({"cls_token": (1, vit.prefix_tokens, self.width)} if vit.prefix_tokens else {}),
-            "pos_embed": (1, vit._tokens, self.width),
+            "pos_embed": (1, vit.prefix_tokens + self.stored_grid**2, self.width),
             **layer_shapes("patch_embed.proj", self.width, vit.in_chans, *patch),
             **(layer_shapes("norm_pre", self.width) if vit.pre_norm else {}),
         }
+
+    def extracted(self, parameter: Parameters) -> dict[str, Tensor]:
+        return {"pos_embed": self._offsets.positions(parameter)[None]}
+
+    @property
+    def params(self) -> int:
+        return super().params - (self.stored_grid**2 - self.vit._grid**2) * self.width
 
     @property
     def macs(self) -> int:
@@ -269,7 +327,7 @@ class Stem(Step):
 
     def run(self, ops: Operators, weights: Weights, x: Tensor) -> Tensor:
         projection = weights.layer("patch_embed.proj", bias=False)
-        offsets = weights.derived(_TokenOffsets(self.vit.prefix_tokens))
+        offsets = weights.derived(self._offsets)
         x = ops.linear(x, projection, self.width, residual=offsets)
         if self.vit.pre_norm:
             return normalised(ops, x, norm_of(weights, "norm_pre", self.vit._eps))

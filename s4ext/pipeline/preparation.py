@@ -202,7 +202,7 @@ def space_on_data(
 
 
 def _pretrained_family(config: Config, pretrained: Pretrained, classes: int) -> ViT | Swin:
-    wanted = config.build_family(**pretrained.family(num_classes=classes).to_dict())
+    wanted = config.build_family(**pretrained.family(num_classes=classes).to_dict()).choosing(())
     family = pretrained.family(num_classes=wanted.num_classes, image_size=wanted.image_size)
     family = replace(family, by_channels=wanted.to_dict().get("by_channels", False))
     for name, value in family.to_dict().items():

@@ -14,16 +14,19 @@ from torch import Tensor, nn
 
 from s4ext.errors import S4Error
 from s4ext.families import Swin, ViT
+from s4ext.families.vit import largest_image_size
 from s4ext.pretrained.autoformer_checkpoint import read_supernet
 from s4ext.pretrained.filling import filled
 from s4ext.pretrained.heads import head_for, known_rows
 from s4ext.pretrained.original import classifying, shapes_of
 from s4ext.pretrained.refitted import whole_supernet, with_refit, within
 from s4ext.space import SearchSpace, Subnet
-from s4ext.space.values import Number, shown
+from s4ext.space.values import Number, is_collection, shown
 from s4ext.steps.units import Refittable
 from s4ext.supernet import Model, Preprocessing
 from s4ext.supernet import Supernet as PlainSupernet
+
+ImageSizes = int | Sequence[int] | None
 
 
 class Pretrained:
@@ -146,27 +149,30 @@ class Pretrained:
         return replace(family, by_channels=False, image_size=image_size)
 
     def space(
-        self, num_classes: int | None = None, image_size: int | None = None, **choices: Any
+        self, num_classes: int | None = None, image_size: ImageSizes = None, **choices: Any
     ) -> SearchSpace:
         """A space of `family(num_classes, image_size)` that cannot move past `limits`.
 
         Args:
             num_classes: by default the model's own.
-            image_size: by default the model's own.
+            image_size: by default the model's own. A list makes it a dimension of a ViT.
             **choices: as for `SearchSpace`. A dimension left out has the model's own size. With
                 `mlp_channels`, or a Swin's `num_heads`, the family goes `by_channels`.
 
         Raises:
             S4Error: if a choice is larger than the model.
         """
-        space = self.completed(self.family(num_classes, image_size), choices)
+        size: Any = image_size
+        if is_collection(size):
+            choices["image_size"], size = size, largest_image_size(size)
+        space = self.completed(self.family(num_classes, size), choices)
         self._check_within(space)
         limits = self._limits(space.family) | space.limits
         return SearchSpace.from_dict(space.family, space.to_dict() | {"limits": limits})
 
     def completed(self, family: ViT | Swin, choices: Mapping[str, Any]) -> SearchSpace:
         """The space of these `choices`, with the model's own sizes for the rest of `family`'s."""
-        whole = self._original.subnet.to_dict()
+        whole, family = self._original.subnet.to_dict(), family.choosing(choices)
         if choices.keys() & whole.keys() - self.limits.keys():
             family = replace(family, by_channels=True)
         sizes: dict[str, Any] = self._limits(family)
@@ -270,7 +276,7 @@ class Pretrained:
         kind = type(self._original.family)
         if not isinstance(space, SearchSpace) or not isinstance(space.family, kind):
             raise S4Error(f"{self._origin} fills a SearchSpace of a {kind.__name__}, not {space!r}")
-        family = replace(space.family, refit=False)
+        family = replace(space.family, refit=False).choosing(())
         mine = self.family(family.num_classes, family.image_size)
         theirs, own = _options(family), _options(replace(mine, by_channels=family.by_channels))
         for option, value in own.items():
@@ -293,7 +299,7 @@ class Supernet(PlainSupernet):
         *,
         architecture: str | PathLike[str] | None = None,
         num_classes: int | None = None,
-        image_size: int | None = None,
+        image_size: ImageSizes = None,
         class_names: Sequence[str] | None = None,
         order: bool = True,
         images: Any = None,
@@ -307,6 +313,7 @@ class Supernet(PlainSupernet):
                 record that.
             num_classes: by default the number of `class_names`, or else the model's own.
             image_size: by default the model's own. Positions are resampled as its library does.
+                A list makes it a dimension of a ViT, whose supernet takes the largest.
             class_names: the classifier keeps the model's rows for those that it knows.
             order: put each block's most useful heads and channels first, and refit each subnet's
                 layers by least squares. False gives plain slices of the stored weights.

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from s4ext.errors import S4Error
 from s4ext.space.dimension import BLOCK_COUNT, STANDARD, Dimension
@@ -68,6 +68,10 @@ class Layout(ABC, Generic[StepT]):
     def declared(self) -> Mapping[str, Dimension]:
         """`dimensions`, by name."""
         return _declared(tuple(self.dimensions))
+
+    def choosing(self, dimensions: Collection[str]) -> Self:
+        """This family, with those of its optional dimensions that are among `dimensions`."""
+        return self
 
     @abstractmethod
     def layout(self, *args: Any, **network: Any) -> Sequence[StepT | Decision[StepT]]:

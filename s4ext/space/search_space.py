@@ -120,6 +120,19 @@ class SearchSpace(Choices):
         row[encoding.axes[axis]] = choices.index(value)
         return encoding.decode(row.tolist())
 
+    def extended(self, **choices: Any) -> SearchSpace:
+        """This space with optional dimensions of its family, such as a ViT's `image_size`.
+
+        Args:
+            **choices: As for `SearchSpace`. Those of a dimension that it has are replaced.
+
+        Raises:
+            S4Error: If the family cannot have such a dimension, or cannot build a choice.
+        """
+        steps = {k: v for k, v in self.steps.items() if k.partition(".")[0] not in choices}
+        family = self.family.choosing([*self.dimensions, *choices])
+        return self.from_dict(family, self.to_dict() | {"steps": steps} | choices)
+
     def neighbors(self, budget: Budget | None = None) -> dict[Direction, SearchSpace]:
         """The spaces that are legal under `budget` and at most a step away on each axis.
 

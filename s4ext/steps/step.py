@@ -79,6 +79,10 @@ class Step(SizedStep):
         """The layers that this step derives for its own width."""
         return ()
 
+    def extracted(self, parameter: Parameters) -> dict[str, Tensor]:
+        """Its parameters that a plain model holds otherwise than as a slice or a refit."""
+        return {}
+
     def sides(self) -> Sequence[Side]:
         """With any, this step's `x` is a tuple: its input, and then their outputs.
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
@@ -26,7 +27,8 @@ class Model(Network):
 
     Args:
         family: such as `ViT(...)`.
-        subnet: the architecture within it.
+        subnet: the architecture within it. One that chooses an `image_size` gives that size to the
+            model's family and preprocessing.
         preprocessing: how uint8 images become inputs. The default is the family's own, or else a
             mean and a deviation of 0.5.
         class_names: a name for each output.
@@ -42,6 +44,10 @@ class Model(Network):
         preprocessing: Preprocessing | None = None,
         class_names: Sequence[str] | None = None,
     ) -> None:
+        if isinstance(family, Family):
+            given, family = family.image_size, family.of_model(subnet)
+            if preprocessing and preprocessing.image_size == given:
+                preprocessing = replace(preprocessing, image_size=family.image_size)
         super().__init__(family, subnet, preprocessing, class_names)
         self.subnet = subnet
         self._steps = family.steps(subnet)

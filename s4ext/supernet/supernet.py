@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import Self, cast
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
@@ -129,12 +129,16 @@ class Supernet(Network):
 
         Returns:
             A `Model` that computes what `self(images, subnet)` does. Refitted layers are solved,
-            so its family has `refit=False`, and it holds none of their statistics.
+            so its family has `refit=False`, and it holds none of their statistics. With a smaller
+            `image_size`, it takes images of that size, to which its preprocessing resizes.
 
         Raises:
             S4Error: if the subnet is outside the supernet.
         """
-        tensors = self._refitted(self.steps(subnet), statistics=False)
+        steps = self.steps(subnet)
+        tensors = self._refitted(steps, statistics=False)
+        for step in steps:
+            tensors |= step.extracted(tensors.__getitem__)
         family = replace(self.family, refit=False) if self.family.refit else self.family
         with torch.device("meta"):
             model = Model(family, subnet, self.preprocessing, self.class_names)
@@ -164,6 +168,28 @@ class Supernet(Network):
         for subnet in supernet.covering_subnets:
             self.steps(subnet)
         supernet._adopt(self._refitted(self.steps(space.largest)))
+        supernet.seen = self.seen
+        return supernet.train(self.training)
+
+    def extended(self, **choices: Any) -> Self:
+        """A supernet on the same tensors, not on copies, whose subnets also choose their tokens.
+
+        Args:
+            **choices: for a ViT's `image_size`, `merged_tokens` or both, as for `SearchSpace`.
+
+        Raises:
+            S4Error: if the family cannot have such a dimension, or it changes the weights.
+
+        Example:
+            >>> supernet.extended(image_size=[160, 192, 224], merged_tokens=[0, 4, 8])
+        """
+        if own := [name for name in choices if name in self.family.choosing(()).declared]:
+            raise S4Error(f"the weights are for this supernet's own {own[0]}: use narrowed")
+        with torch.device("meta"):
+            supernet = type(self)(
+                self.space.extended(**choices), self.preprocessing, self.class_names
+            )
+        supernet.load_state_dict(self.state_dict(keep_vars=True), assign=True)
         supernet.seen = self.seen
         return supernet.train(self.training)
 
