@@ -80,7 +80,7 @@ class Step(SizedStep):
         return ()
 
     def extracted(self, parameter: Parameters) -> dict[str, Tensor]:
-        """Its parameters that a plain model holds otherwise than as a slice or a refit."""
+        """Each `parameter` that a plain model holds otherwise than as a slice or a refit."""
         return {}
 
     def sides(self) -> Sequence[Side]:
