@@ -58,7 +58,17 @@ def _attention(
         "window": math.isqrt(windows.bias.shape[1]) if windows else 0,
         "shift": windows.shift if windows else 0,
         **_flags(given, "bias", "norm", "add_input", "refit", "qk_norm"),
+        **_flags(given, "token_sizes", "mean_keys"),
     }
+
+
+def _attend(k: Tensor, v: Tensor, head_dim: int, **given: Any) -> dict[str, int]:
+    return {"keys": k.shape[1], "head_dim": head_dim, **_flags(given, "token_sizes")}
+
+
+def _merge(keys: Tensor, prefix: int, count: int, **given: Any) -> dict[str, int]:
+    sizes = {"head_dim": keys.shape[2], "prefix": prefix, "count": count}
+    return sizes | _flags(given, "token_sizes")
 
 
 def _convolve(layer: Layer, out_features: int, stencil: Stencil) -> dict[str, int]:
@@ -73,10 +83,11 @@ _FIRST = {"attend": "q", "convolve": "maps"}
 # Each takes its operator's arguments after the first.
 _OPTIONS: dict[str, Callable[..., dict[str, int]]] = {
     "linear": _linear,
-    "norm": lambda norm: {"mean_only": norm is None},
+    "norm": lambda norm, **given: {"mean_only": norm is None, **_flags(given, "token_sizes")},
     "mlp": _mlp,
     "attention": _attention,
-    "attend": lambda k, v, head_dim: {"keys": k.shape[1], "head_dim": head_dim},
+    "attend": _attend,
+    "merge": _merge,
     "depthwise": lambda filters, residual, gelu=False: {"gelu": gelu},
     "convolve": _convolve,
     "add_bias": lambda bias: {},

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from s4ext.ops.operands import Layer, Layers, Norm, align_rows
-from s4ext.ops.pytorch import PyTorchOperators, fused_attention, normalise
+from s4ext.ops.pytorch import PyTorchOperators, fused_attention, normalise, size_bias
 
 
 class BlasOperators(PyTorchOperators):
@@ -79,7 +79,8 @@ class BlasOperators(PyTorchOperators):
         self, x: Tensor, qkv: Layer, heads: int, head_dim: int, **options: Any
     ) -> Tensor:
         if options.get("queries") == 1 and not (options.get("relative") or options.get("qk_norm")):
-            return _mix_for_first_token(normalise(x, options.get("norm")), qkv, heads, head_dim)
+            tokens, sizes = normalise(x, options.get("norm")), options.get("token_sizes")
+            return _mix_for_first_token(tokens, qkv, heads, head_dim, size_bias(sizes, x.dtype))
         return super().attention_inner(x, qkv, heads, head_dim, **options)
 
     def _outputs(
@@ -102,7 +103,9 @@ def _affine(rows: Tensor, layer: Layer, out_features: int) -> Tensor:
     return F.linear(rows, layer.weight[:out_features, : rows.shape[1]], bias)
 
 
-def _mix_for_first_token(tokens: Tensor, qkv: Layer, heads: int, head_dim: int) -> Tensor:
+def _mix_for_first_token(
+    tokens: Tensor, qkv: Layer, heads: int, head_dim: int, by_size: Tensor | None
+) -> Tensor:
     """Attention for one query, with no token's key or value computed.
 
     q . (W t) = (W^T q) . t, and a weighted mean of values is the value of the tokens' weighted
@@ -115,7 +118,7 @@ def _mix_for_first_token(tokens: Tensor, qkv: Layer, heads: int, head_dim: int) 
     q = torch.baddbmm(q_bias, tokens[:, 0].expand(heads, -1, -1), to_q.mT)
     # The heads now read the same keys and values, so they act as the queries of one head.
     probes, shared = (q @ to_k).transpose(0, 1)[:, None], tokens[:, None]
-    means = fused_attention(probes, shared, shared, scale=head_dim**-0.5)[:, 0]
+    means = fused_attention(probes, shared, shared, by_size, scale=head_dim**-0.5)[:, 0]
     values = torch.baddbmm(v_bias, means.transpose(0, 1), to_v.mT)
     return values.transpose(0, 1).flatten(1)[:, None]
 

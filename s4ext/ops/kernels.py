@@ -37,6 +37,11 @@ def _lists(layers: Layers) -> tuple[list[Tensor], list[Tensor]]:
     return [weight for weight, _ in own], [bias for _, bias in own if bias is not None]
 
 
+def _refuse_merging(merges: bool) -> None:
+    if merges:
+        raise S4Error('the native kernels cannot merge tokens: use backend="torch"')
+
+
 class Kernels:
     """Implements `Operators` with `torch.ops.<namespace>`. Nothing here is differentiable."""
 
@@ -89,7 +94,8 @@ class Kernels:
         self._call("linear", rows, *_norm(norm), *layer, gelu, residual, out_rows)
         return out
 
-    def norm(self, x: Tensor, norm: Norm | None) -> Tensor:
+    def norm(self, x: Tensor, norm: Norm | None, *, token_sizes: Tensor | None = None) -> Tensor:
+        _refuse_merging(token_sizes is not None)
         out = self.new_output(x, (x.shape[0], x.shape[-1]), x.dtype)
         self._call("norm", x, *_norm(norm), out)
         return out
@@ -126,7 +132,10 @@ class Kernels:
         windows: Windows | None = None,
         queries: int | None = None,
         add_input: bool = False,
+        token_sizes: Tensor | None = None,
+        mean_keys: bool = False,
     ) -> list[Tensor]:
+        _refuse_merging(mean_keys or token_sizes is not None)
         images, tokens, width = x.shape
         queries = tokens if queries is None else queries
         outs = [self.new_output(x, (images, queries, width), x.dtype) for _ in num_heads]
@@ -137,10 +146,19 @@ class Kernels:
         self._call("attention", x, *weights, *heads, *positions, queries, add_input, outs)
         return outs
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, head_dim: int) -> Tensor:
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, head_dim: int, *, token_sizes: Tensor | None = None
+    ) -> Tensor:
+        _refuse_merging(token_sizes is not None)
         out = self.new_output(q, q.shape, q.dtype)
         self._call("attend", q, k, v, head_dim, out)
         return out
+
+    def merge(
+        self, x: Tensor, keys: Tensor, prefix: int, count: int, *, token_sizes: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        _refuse_merging(True)
+        raise AssertionError
 
     def depthwise(
         self, x: Tensor, filters: Layer, residual: Tensor, *, gelu: bool = False

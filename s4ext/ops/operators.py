@@ -29,8 +29,11 @@ class Operators(Protocol):
     ) -> Tensor:
         """gelu(layer(norm(x))) + residual, a matrix whose rows repeat over those of `x`."""
 
-    def norm(self, x: Tensor, norm: Norm | None) -> Tensor:
-        """The mean row, after any norm: [groups, rows, width] to [groups, width]."""
+    def norm(self, x: Tensor, norm: Norm | None, *, token_sizes: Tensor | None = None) -> Tensor:
+        """The mean row, after any norm: [groups, rows, width] to [groups, width].
+
+        `token_sizes`, here and below, is [images, tokens]. A token counts as so many equal ones.
+        """
 
     def mlp(
         self,
@@ -64,14 +67,25 @@ class Operators(Protocol):
         windows: Windows | None = None,
         queries: int | None = None,
         add_input: bool = False,
+        token_sizes: Tensor | None = None,
+        mean_keys: bool = False,
     ) -> list[Tensor]:
         """One result for each of the ascending `num_heads`, for the first `queries` tokens.
 
-        `qk_norm` holds the layer norms of each head's q and k, which all heads share.
+        `qk_norm` holds the layer norms of each head's q and k, which all heads share. With
+        `mean_keys` as many results follow: the mean over those heads of each token's key,
+        [images, tokens, head_dim]. Neither it nor `token_sizes` goes with `relative` or `windows`.
         """
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, head_dim: int) -> Tensor:
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, head_dim: int, *, token_sizes: Tensor | None = None
+    ) -> Tensor:
         """Attention with no projections, on [images, queries or keys, heads * head_dim]."""
+
+    def merge(
+        self, x: Tensor, keys: Tensor, prefix: int, count: int, *, token_sizes: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """`count` fewer tokens, and their sizes, as `csrc/kernels.h` defines them."""
 
     def depthwise(
         self, x: Tensor, filters: Layer, residual: Tensor, *, gelu: bool = False

@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from s4ext.errors import S4Error
+from s4ext.ops.matching import Matching
 from s4ext.ops.operands import (
     MAX_OFFSET,
     OFFSET_ENTRIES,
@@ -100,7 +102,12 @@ def fused_attention(
     return torch.cat([attend(*part) for part in parts])
 
 
-def mix_heads(
+def size_bias(token_sizes: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """What makes attention count a key as `token_sizes` equal ones."""
+    return None if token_sizes is None else token_sizes.log().to(dtype)[:, None, None]
+
+
+def _mix_heads(
     packed: Tensor,
     heads: int,
     *,
@@ -108,8 +115,11 @@ def mix_heads(
     bias: Tensor | None = None,
     qk_norm: tuple[Norm, Norm] | None = None,
     relative: RelativePositions | None = None,
-) -> Tensor:
-    """Self-attention on tokens of [head, q/k/v, channel], to [batch, queries, head * channel]."""
+) -> tuple[Tensor, Tensor]:
+    """Self-attention on tokens of [head, q/k/v, channel], to [batch, queries, head * channel].
+
+    The keys follow, as [batch, heads, tokens, head_dim].
+    """
     q, k, v = (
         packed.unflatten(-1, (heads, 3, packed.shape[-1] // (3 * heads)))
         .permute(3, 0, 2, 1, 4)
@@ -120,7 +130,7 @@ def mix_heads(
     if qk_norm:
         q, k = normalise(q, qk_norm[0]).to(v.dtype), normalise(k, qk_norm[1]).to(v.dtype)
     mixed = _attend_relative(q, k, v, relative) if relative else fused_attention(q, k, v, bias)
-    return mixed.transpose(1, 2).flatten(2)
+    return mixed.transpose(1, 2).flatten(2), k
 
 
 class PyTorchOperators:
@@ -148,8 +158,12 @@ class PyTorchOperators:
             y = (repeats + residual[:, :out_features]).reshape(y.shape)
         return y.to(torch.promote_types(y.dtype, torch.float32)) if out_fp32 else y
 
-    def norm(self, x: Tensor, norm: Norm | None) -> Tensor:
-        return normalise(x, norm).mean(1)
+    def norm(self, x: Tensor, norm: Norm | None, *, token_sizes: Tensor | None = None) -> Tensor:
+        rows = normalise(x, norm)
+        if token_sizes is None:
+            return rows.mean(1)
+        sizes = token_sizes.to(torch.promote_types(rows.dtype, torch.float32))[..., None]
+        return ((rows * sizes).sum(1) / sizes.sum(1)).to(rows.dtype)
 
     def mlp(
         self,
@@ -190,11 +204,35 @@ class PyTorchOperators:
         *,
         queries: int | None = None,
         add_input: bool = False,
+        mean_keys: bool = False,
         **options: Any,
     ) -> list[Tensor]:
-        inner = self.attention_inner(x, qkv, num_heads[-1], head_dim, queries=queries, **options)
+        merges = mean_keys or options.get("token_sizes") is not None
+        if merges and (options.get("relative") or options.get("windows")):
+            raise S4Error("merged tokens have no place, so no relative positions or windows")
+        heads, means = num_heads[-1], []
+        if mean_keys:
+            inner, keys = self._inner_and_keys(x, qkv, heads, head_dim, queries=queries, **options)
+            means = [leading(keys, keys.shape[0], each).mean(1) for each in num_heads]
+        else:
+            inner = self.attention_inner(x, qkv, heads, head_dim, queries=queries, **options)
         sizes = [each * head_dim for each in num_heads]
-        return self._outputs(x[:, :queries] if queries else x, inner, sizes, proj, add_input)
+        outs = self._outputs(x[:, :queries] if queries else x, inner, sizes, proj, add_input)
+        return outs + means
+
+    def _inner_and_keys(
+        self,
+        x: Tensor,
+        qkv: Layer,
+        heads: int,
+        head_dim: int,
+        *,
+        norm: Norm | None = None,
+        token_sizes: Tensor | None = None,
+        **options: Any,
+    ) -> tuple[Tensor, Tensor]:
+        packed = self.linear(x, qkv, 3 * heads * head_dim, norm=norm)
+        return _mix_heads(packed, heads, bias=size_bias(token_sizes, packed.dtype), **options)
 
     def attention_inner(
         self,
@@ -205,19 +243,28 @@ class PyTorchOperators:
         *,
         norm: Norm | None = None,
         windows: Windows | None = None,
+        token_sizes: Tensor | None = None,
         **options: Any,
     ) -> Tensor:
         """What enters attention's output layer: [images, queries, heads * head_dim]."""
         if windows is None:
-            return mix_heads(self.linear(x, qkv, 3 * heads * head_dim, norm=norm), heads, **options)
+            options |= {"norm": norm, "token_sizes": token_sizes}
+            return self._inner_and_keys(x, qkv, heads, head_dim, **options)[0]
         partition = Partition.of(x, windows)
         packed = self.linear(partition.cut(normalise(x, norm)), qkv, 3 * heads * head_dim)
         bias = partition.bias(leading(windows.bias, heads).to(packed.dtype), packed.shape[0])
-        return partition.join(mix_heads(packed, heads, bias=bias, **options))
+        return partition.join(_mix_heads(packed, heads, bias=bias, **options)[0])
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, head_dim: int) -> Tensor:
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, head_dim: int, *, token_sizes: Tensor | None = None
+    ) -> Tensor:
         q, k, v = (each.unflatten(-1, (-1, head_dim)).transpose(1, 2) for each in (q, k, v))
-        return fused_attention(q, k, v).transpose(1, 2).flatten(2)
+        return fused_attention(q, k, v, size_bias(token_sizes, k.dtype)).transpose(1, 2).flatten(2)
+
+    def merge(
+        self, x: Tensor, keys: Tensor, prefix: int, count: int, *, token_sizes: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        return Matching.of(keys, prefix, count).merged(x, token_sizes)
 
     def depthwise(
         self, x: Tensor, filters: Layer, residual: Tensor, *, gelu: bool = False

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import starmap, zip_longest
 from typing import Any
 
 from torch import Tensor
@@ -11,15 +12,20 @@ from torch import Tensor
 from s4ext.ops.operators import Operators
 from s4ext.steps.slices import Shape
 from s4ext.steps.step import Weights, layer_shapes, norm_of
+from s4ext.steps.stream import Stream
 from s4ext.steps.units import Refittable
 
 
 @dataclass(frozen=True, kw_only=True)
 class Attention(Refittable):
-    """Its units are heads. The rows of `qkv` are ordered [head, q/k/v, channel]."""
+    """Its units are heads. The rows of `qkv` are ordered [head, q/k/v, channel].
+
+    If `keyed`, it also hands on the mean of its heads' keys, for a `Merge`.
+    """
 
     head_dim: int
     qk_norm: bool = False
+    keyed: bool = False
 
     @property
     def norm(self) -> str:
@@ -67,6 +73,10 @@ class Attention(Refittable):
         return self._macs(1)
 
     @property
+    def output_elements(self) -> int:
+        return super().output_elements + self.keyed * self.tokens * self.head_dim
+
+    @property
     def scratch_elements(self) -> int:
         return self.tokens * (2 * self.width + (6 + 3 * self.qk_norm) * self._inner)
 
@@ -78,15 +88,16 @@ class Attention(Refittable):
         self,
         ops: Operators,
         weights: Weights,
-        x: Tensor,
+        x: Tensor | Stream,
         sizes: Sequence[int],
         *,
         first_token_only: bool = False,
         add_input: bool = True,
     ) -> list[Tensor]:
         norms = [norm_of(weights, name, self.eps) for name in self._head_norms]
-        return ops.attention(
-            x,
+        stream = Stream.of(x)
+        outs = ops.attention(
+            stream.tokens,
             *self._layers(weights, sizes),
             sizes,
             self.head_dim,
@@ -94,5 +105,8 @@ class Attention(Refittable):
             qk_norm=(norms[0], norms[1]) if norms else None,
             queries=1 if first_token_only else None,
             add_input=add_input,
+            token_sizes=stream.sizes,
+            mean_keys=self.keyed,
             **self._positions(weights),
         )
+        return list(starmap(stream.passed_on, zip_longest(outs[: len(sizes)], outs[len(sizes) :])))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from s4ext.ops.operators import Operators
 from s4ext.steps.step import Weights, norm_of
+from s4ext.steps.stream import Stream
 from s4ext.steps.units import Refittable
 
 
@@ -25,6 +26,7 @@ class Mlp(Refittable):
         activation: "gelu", "gelu_tanh", "quick_gelu" or "silu".
         gated: fc1 has two rows for each channel, and the second multiplies the activated first.
         refit: refit both layers to the width and the units, in place of slicing them.
+        sized: an earlier step has merged tokens, whose sizes pass through this one.
     """
 
     activation: str = "gelu"
@@ -70,14 +72,15 @@ class Mlp(Refittable):
         self,
         ops: Operators,
         weights: Weights,
-        x: Tensor,
+        x: Tensor | Stream,
         sizes: Sequence[int],
         *,
         first_token_only: bool = False,
         add_input: bool = True,
     ) -> list[Tensor]:
-        return ops.mlp(
-            x[:, :1] if first_token_only else x,
+        stream = Stream.of(x)
+        outs = ops.mlp(
+            stream.tokens[:, :1] if first_token_only else stream.tokens,
             *self._layers(weights, sizes),
             sizes,
             norm=norm_of(weights, self.norm, self.eps),
@@ -85,3 +88,4 @@ class Mlp(Refittable):
             gated=self.gated,
             add_input=add_input,
         )
+        return list(map(stream.passed_on, outs))

@@ -112,7 +112,7 @@ class Step(SizedStep):
         Args:
             ops: the operators of the back end.
             weights: the network's whole weights, which the operators slice.
-            x: the output of the step before, or the images.
+            x: the output of the step before, or the images. Merged tokens come as a `Stream`.
         """
 
     @property

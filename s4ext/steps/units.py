@@ -15,6 +15,7 @@ from s4ext.ops.pytorch import PyTorchOperators, normalise
 from s4ext.steps.refit import Reader, Refit, Writer
 from s4ext.steps.slices import Parameters, Shape
 from s4ext.steps.step import Branch, Step, Weights, layer_shapes, norm_of
+from s4ext.steps.stream import Stream
 
 
 class _WithoutWriters(PyTorchOperators):
@@ -27,6 +28,7 @@ class Refittable(Branch):
     """The `norm`, the `reader` into the units, and the `writer` back to the stream.
 
     These three are prefixes of parameters' names. With `refit`, both layers are refitted.
+    `sized` says that an earlier step has merged tokens, whose sizes pass through this one.
     """
 
     block: str
@@ -36,6 +38,7 @@ class Refittable(Branch):
     eps: float
     _: KW_ONLY
     refit: bool = False
+    sized: bool = False
 
     @property
     @abstractmethod
@@ -72,7 +75,7 @@ class Refittable(Branch):
 
     @property
     def output_elements(self) -> int:
-        return self.tokens * self.width
+        return self.tokens * (self.width + self.sized)
 
     @property
     def size(self) -> int:
@@ -83,22 +86,24 @@ class Refittable(Branch):
         return replace(self, units=0)
 
     def sibling_macs(self, size: int) -> int:
-        return self.output_elements * size * self.unit if self.refit else 0
+        return self.tokens * self.width * size * self.unit if self.refit else 0
 
     def or_skipped(self) -> Step:
         """Itself or, if it has no units, what remains of it."""
-        return self if self.size else Skipped(self.writer, self.tokens, self.width, self.refit)
+        if self.size:
+            return self
+        return Skipped(self.writer, self.tokens, self.width, self.refit, self.sized)
 
-    def normed(self, weights: Weights, x: Tensor) -> Tensor:
+    def normed(self, weights: Weights, x: Tensor | Stream) -> Tensor:
         """What the reader reads of the stream `x`, with `weights`: [images, tokens, width]."""
-        return normalise(x, norm_of(weights, self.norm, self.eps))
+        return normalise(Stream.of(x).tokens, norm_of(weights, self.norm, self.eps))
 
-    def inner(self, weights: Weights, x: Tensor) -> Tensor:
+    def inner(self, weights: Weights, x: Any) -> Tensor:
         """What the writer reads for the stream `x`, with these `weights`, computed in PyTorch.
 
         It is [images, tokens, size * unit].
         """
-        return self.run(_WithoutWriters(), weights, x)
+        return Stream.of(self.run(_WithoutWriters(), weights, x)).tokens
 
     def reordered(self, tensors: Mapping[str, Tensor], order: Tensor) -> dict[str, Tensor]:
         """Its own `tensors` with unit `order[i]` as unit i. They compute the same function."""
@@ -127,6 +132,7 @@ class Skipped(Branch):
     tokens: int
     width: int
     refit: bool
+    sized: bool = False
 
     def shapes(self) -> dict[str, Shape]:
         return {f"{self.writer}.bias": (self.width,)}
@@ -145,7 +151,7 @@ class Skipped(Branch):
 
     @property
     def output_elements(self) -> int:
-        return self.tokens * self.width
+        return self.tokens * (self.width + self.sized)
 
     @property
     def size(self) -> int:
@@ -158,16 +164,17 @@ class Skipped(Branch):
         self,
         ops: Operators,
         weights: Weights,
-        x: Tensor,
+        x: Tensor | Stream,
         sizes: Sequence[int],
         *,
         first_token_only: bool = False,
         add_input: bool = True,
     ) -> list[Tensor]:
-        x = x[:, :1] if first_token_only else x
+        stream = Stream.of(x)
+        x = stream.tokens[:, :1] if first_token_only else stream.tokens
         name = f"{self.writer}.bias"
         bias = weights.derived(_MeanOutput(self.writer)) if self.refit else weights.tensor(name)
-        return [ops.add_bias(x if add_input else x.new_zeros(x.shape), bias)]
+        return [stream.passed_on(ops.add_bias(x if add_input else x.new_zeros(x.shape), bias))]
 
 
 @dataclass(frozen=True)

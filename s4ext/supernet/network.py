@@ -23,6 +23,7 @@ from s4ext.steps.front_end import Features
 from s4ext.steps.refit import Refit
 from s4ext.steps.slices import Parameters, Slice
 from s4ext.steps.step import Branch, SideOutputs, Step, is_norm, widest_sides
+from s4ext.steps.stream import Stream
 
 
 class LiveWeights:
@@ -196,7 +197,9 @@ class Network(nn.Module, ABC):
                 from timm.layers import drop_path as dropped  # Late, since timm takes seconds.
 
                 (branch,) = step.run_siblings(PYTORCH, weights, given, [step.size], add_input=False)
-                x = x + dropped(branch, rates[step], training=True)
+                stream = Stream.of(branch)
+                added = dropped(stream.tokens, rates[step], training=True)
+                x = stream.passed_on(Stream.of(x).tokens + added, stream.keys)
             else:
                 x = step.run(PYTORCH, weights, given)
         return x
