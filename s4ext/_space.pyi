@@ -1,4 +1,5 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +11,12 @@ MAX_GENES: int
 MAX_PICKS: int
 MAX_LOSS: float
 MAX_ROW_BYTES: int
+MAX_REFUSALS: int
+
+_Shifts = Sequence[tuple[int, int]]
 
 class TooManyTotals(ValueError): ...
+class TooManyRefusals(ValueError): ...
 
 class Shape:
     def share(self, limits: Sequence[tuple[int, int]]) -> float: ...
@@ -35,6 +40,12 @@ def size_table(
     shapes: Sequence[Shape],
     slot_genes: Sequence[Sequence[int]],
 ) -> SizeTable: ...
+def best_moves(
+    groups: Sequence[tuple[Any, _Shifts, Sequence[Sequence[_Shifts]]]],
+    gradients: NDArray[np.float64],
+    limits: Sequence[tuple[int, int]],
+    is_allowed: Callable[[list[int]], bool],
+) -> list[list[int] | None]: ...
 def plan_calls(
     steps: NDArray[np.int32], sibling_group: NDArray[np.int32], first_token_only: NDArray[np.bool_]
 ) -> tuple[

@@ -1,10 +1,13 @@
 // The enumerator, for Python. Every argument is checked here; csrc/space trusts its input.
 #include "bindings/space_module.h"
 
+#include <pybind11/functional.h>
+
 #include <algorithm>
 #include <cmath>
 #include <memory>
 
+#include "space/best_move.h"
 #include "space/cheapest.h"
 #include "space/fitting.h"
 #include "space/size_table.h"
@@ -128,6 +131,61 @@ std::vector<std::pair<double, std::vector<int>>> picks(const std::shared_ptr<Sha
   return result;
 }
 
+// A `Shape` is solved here. Any other table is asked, by its own method `cheapest`.
+MoveGroup read_group(const py::object& table, Shifts shared, std::vector<std::vector<Shifts>> slots,
+                     const LimitValues& values) {
+  std::vector<size_t> options;
+  for (const auto& slot : slots) options.push_back(slot.size());
+  if (py::isinstance<Shape>(table)) {
+    const auto shape = table.cast<std::shared_ptr<Shape>>();
+    require(std::ranges::equal(held(shape).slots, options, {}, &Slot::size),
+            "each option needs its shifts");
+    const auto solve = [shape, limits = read_limits(values)](const Losses& losses, int64_t count) {
+      py::gil_scoped_release unlocked;
+      return cheapest(*shape, losses, limits, count);
+    };
+    return {std::move(shared), std::move(slots), solve};
+  }
+  const auto ask = [table, values, options](const Losses& losses, int64_t count) {
+    std::vector<Pick> found;
+    for (const py::handle each : table.attr("cheapest")(losses, values, count)) {
+      const auto [loss, taken] = each.cast<std::pair<double, std::vector<int>>>();
+      require(std::isfinite(loss) && std::ranges::equal(taken, options, std::less<size_t>{}),
+              "a pick has a finite loss, and an option of each slot");
+      found.push_back({loss, taken});
+    }
+    return found;
+  };
+  return {std::move(shared), std::move(slots), ask};
+}
+
+std::vector<std::optional<Direction>> best_moves(
+    const std::vector<std::tuple<py::object, Shifts, std::vector<std::vector<Shifts>>>>& given,
+    const Array<double>& gradients, const LimitValues& values,
+    const std::function<bool(const Direction&)>& is_allowed) {
+  require(gradients.ndim() == 2, "gradients must be [gradients, axes]");
+  require(is_allowed != nullptr, "expected a function, not None");
+  const int64_t axes = gradients.shape(1);
+  const auto check = [&](const Shifts& shifts) {
+    for (const auto& [axis, step] : shifts) {
+      require(axis >= 0 && axis < axes && (step == 1 || step == -1), "a shift is (axis, 1 or -1)");
+    }
+  };
+  std::vector<MoveGroup> groups;
+  for (const auto& [table, shared, slots] : given) {
+    check(shared);
+    for (const auto& slot : slots) std::ranges::for_each(slot, check);
+    groups.push_back(read_group(table, shared, slots, values));
+  }
+  std::vector<std::optional<Direction>> moves;
+  for (int64_t row = 0; row < gradients.shape(0); ++row) {
+    const std::vector gains(gradients.data() + row * axes, gradients.data() + (row + 1) * axes);
+    for (const double gain : gains) require(std::abs(gain) <= 1, "a gain is from -1 to 1");
+    moves.push_back(best_move(groups, gains, is_allowed));
+  }
+  return moves;
+}
+
 void check_rows(int64_t rows, int64_t genes) {
   require(rows >= 0 && rows <= kMaxRowBytes / genes, "the subnets must take 0 to 4 GiB");
 }
@@ -200,7 +258,7 @@ Array<Gene> first(const std::shared_ptr<FittingSubnets>& holder, int64_t limit) 
 PYBIND11_MODULE(_space, m) {
   using namespace s4ext::bindings;
   using namespace py::literals;
-  m.doc() = "Counts, exact shares, exact draws and the cheapest of a space's subnets.";
+  m.doc() = "Counts, exact shares, exact draws, the cheapest subnets and the best move of a space.";
   m.attr("MAX_SIZE") = kMaxSize;
   m.attr("MAX_COSTS") = kMaxCosts;
   m.attr("MAX_CHOICES") = kMaxChoices;
@@ -208,6 +266,8 @@ PYBIND11_MODULE(_space, m) {
   m.attr("MAX_PICKS") = kMaxPicks;
   m.attr("MAX_LOSS") = kMaxLoss;
   m.attr("MAX_ROW_BYTES") = kMaxRowBytes;
+  m.attr("MAX_REFUSALS") = kMaxRefusals;
+  py::register_local_exception<TooManyRefusals>(m, "TooManyRefusals", PyExc_ValueError);
   py::register_local_exception<TooManyTotals>(m, "TooManyTotals", PyExc_ValueError);
 
   py::class_<Shape, std::shared_ptr<Shape>>(m, "Shape", py::is_final())
@@ -222,5 +282,6 @@ PYBIND11_MODULE(_space, m) {
       .def("first", &first, "limit"_a);
   m.def("shape", &make_shape, "fixed"_a, "slots"_a);
   m.def("size_table", &make_table, "choices"_a, "network_genes"_a, "shapes"_a, "slot_genes"_a);
+  m.def("best_moves", &best_moves, "groups"_a, "gradients"_a, "limits"_a, "is_allowed"_a);
   bind_plan(m);
 }

@@ -73,6 +73,7 @@ def _overview(
         "format": FORMAT,
         "family": space.family.to_dict(),
         "space": dict(space.choices),
+        "dimensions": {name: each.scope for name, each in space.family.declared.items()},
         "steps": space.steps,
         "subnets": space.num_subnets,
         "sizes": {rule: size(getattr(space, rule)) for rule in RULES},
@@ -125,6 +126,7 @@ def _print(described: dict[str, Any]) -> None:
         f"Legal neighbours{kind}: {len(legal)} of {built}", "Move", *figures, numeric=figures
     )
     for each in legal:
-        move, share = wording.move_text(each["direction"]), f"{100 * each['share_within']:.3g}%"
+        move = wording.move_text(each["direction"], described["dimensions"])
+        share = f"{100 * each['share_within']:.3g}%"
         neighbors.add_row(move, f"{each['center']['params']:,}", share)
     print_sections(choices, sizes, fit, neighbors, *wording.ruled_out_lines(described))

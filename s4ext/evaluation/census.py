@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -88,7 +89,9 @@ def _with_every_step(network: Network, widths: Iterable[Subnet]) -> Iterator[lis
     encoding = network.space._encoding
     genes = encoding.genes[len(encoding.network) :]
     tops = [len(gene.choices) - 1 for gene in genes]
-    picks = [[min(i, top) for top in tops] for i in range(max(tops, default=0) + 1)]
+    radices, first = np.array(encoding.packed_radices), len(encoding.network)
+    rows = np.minimum.outer(np.arange(max(radices[first:], default=1)), radices - 1)
+    picks = encoding.unpacked(rows)[:, first:].tolist()
     if any(0 in gene.choices for gene in genes):
         # A skipped branch reads every token only if a later branch is not skipped.
         lasts = {gene.dimension: gene for gene in genes}.values()

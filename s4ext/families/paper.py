@@ -9,6 +9,7 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from s4ext.errors import S4Error
 from s4ext.space import Subnet
 from s4ext.space.steps import resolved
 from s4ext.space.values import MAX_BLOCKS, exact
@@ -24,6 +25,8 @@ def paper_count(family: Any, subnets: Any) -> int | list[int]:
 
 def _terms(family: Any, subnet: Subnet) -> Iterator[int]:
     outline, values = resolved(family, subnet)
+    if outline.stages:
+        raise S4Error('the paper has no formula for a family by_stage: use formula="exact"')
     d = w = values["embed_dim"]
     # The stem, and what lies between stages.
     ends = {"vit": 1539 * d, "swin": 105 * d + 168 * d**2, "shunted": 1728 + 301 * d + 378 * d**2}

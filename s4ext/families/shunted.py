@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
@@ -13,11 +13,27 @@ from torch import Tensor
 
 from s4ext.errors import S4Error
 from s4ext.families.family import Family
-from s4ext.families.shunted_block import ConvolvedMlp, FullAttention, ShuntedAttention
-from s4ext.families.stages import EPS, Stage, check_widths, for_each_stage, stages
+from s4ext.families.options import check_switches, short_repr
+from s4ext.families.shunted_block import (
+    ConvolvedMlp,
+    FullAttention,
+    HalvedAttention,
+    ShuntedAttention,
+)
+from s4ext.families.stages import (
+    BY_STAGE,
+    EPS,
+    Stage,
+    advice_on_stages,
+    check_ratios,
+    check_stage_options,
+    check_widths,
+    for_each_stage,
+    stages,
+)
 from s4ext.ops.operands import Layer, Stencil
 from s4ext.ops.operators import Operators
-from s4ext.space import Decision, Value
+from s4ext.space import Decision, Dimension, StageDecision, Value
 from s4ext.steps.head import Head
 from s4ext.steps.slices import Convolution, Parameters, Shape, Slice, shapes_of
 from s4ext.steps.step import Step, Weights, layer_shapes, norm_of, normalised
@@ -43,6 +59,8 @@ class Shunted(Family):
         num_classes: the number of outputs.
         in_chans: the images' channels.
         ratio_scale: what multiplies `mlp_ratio` in each stage.
+        by_stage: each stage chooses its `depth`, `mlp_ratio` and an even `num_heads`.
+        head_dim: with `by_stage`, the channels of a head, whatever the stage's width.
 
     Raises:
         S4Error: if an option is wrong.
@@ -53,41 +71,70 @@ class Shunted(Family):
     num_classes: int = 1000
     in_chans: int = 3
     ratio_scale: tuple[int, ...] = (2, 2, 1, 1)
+    by_stage: bool = False
+    head_dim: int = 32
+
+    __repr__ = short_repr
 
     def __post_init__(self) -> None:
-        self._require_counts("image_size", "num_classes", "in_chans")
+        self._require_counts("image_size", "num_classes", "in_chans", "head_dim")
+        check_switches(self)
+        check_stage_options(self, self.by_stage, self.head_dim)
         object.__setattr__(self, "ratio_scale", for_each_stage("ratio_scale", self.ratio_scale))
         if self.image_size < _SMALLEST_IMAGE:
             raise S4Error(f"image_size is at least {_SMALLEST_IMAGE}, not {self.image_size}")
 
     @property
-    def dimensions(self) -> tuple[str, ...]:
-        return ("embed_dim", "depth", "mlp_ratio")
+    def dimensions(self) -> tuple[str | Dimension, ...]:
+        return ("embed_dim", *(BY_STAGE if self.by_stage else ["depth", "mlp_ratio"]))
+
+    def advice(self) -> str:
+        return advice_on_stages(self.by_stage)
 
     def check_choices(self, choices: Mapping[str, Sequence[Value]]) -> None:
-        check_widths(choices, _HEADS, self.ratio_scale)
+        if not self.by_stage:
+            return check_widths(choices, _HEADS, self.ratio_scale)
+        check_ratios(choices, self.ratio_scale)
+        if odd := [heads for heads in choices["num_heads"] if heads % 2]:
+            raise S4Error(f"num_heads must be even, since half see each scale, not {odd[0]}")
 
-    def layout(self, embed_dim: int, depth: int) -> list[Step | Decision[Step]]:
-        """The four stages, of which the first is `embed_dim` wide and the second `depth` deep."""
+    def layout(
+        self, embed_dim: int, depth: int | None = None
+    ) -> list[Step | Decision[Step] | StageDecision[Step]]:
+        """The four stages, of which the first is `embed_dim` wide. By stage there is no `depth`."""
         stem = ConvolutionalStem(_FIRST.output_side(self.image_size), self.in_chans)
         all_stages = stages(_THIRD.output_side(stem.side), embed_dim, _HEADS)
-        layout: list[Step | Decision[Step]] = [stem]
-        for stage, blocks in zip(all_stages, (2, depth, 3 * depth, 1), strict=True):
+        layout: list[Any] = [stem]
+        for stage in all_stages:
             layout.append(Entry(all_stages[stage.index - 1] if stage.index else None, stage))
-            reduction = _REDUCTIONS[stage.index]
-            for block in range(blocks):
-                name = f"{stage.name}.blocks.{block}"
-                if reduction > 1:
-                    layout.append(ShuntedAttention(stage, name, reduction))
-                else:
-                    layout.append(FullAttention(stage, name))
-                mlp = partial(self._mlp, stage, name)
-                layout.append(Decision("mlp_ratio", stage.block_number(block), mlp))
+            if depth is None:
+                names = tuple(each.name for each in BY_STAGE)
+                layout.append(StageDecision(names, stage.index, partial(self._stage, stage)))
+            else:
+                layout += self._blocks(stage, (2, depth, 3 * depth, 1)[stage.index])
         return [*layout, Head(stage.tokens, stage.width, self.num_classes, EPS)]
 
-    def _mlp(self, stage: Stage, block: str, ratio: Value) -> Step:
+    def _blocks(self, stage: Stage, depth: int) -> Iterator[Step | Decision[Step]]:
+        for block in range(depth):
+            yield self._attention(stage, block, stage.heads)
+            yield Decision("mlp_ratio", stage.block_number(block), partial(self._mlp, stage, block))
+
+    def _stage(self, stage: Stage, depth: int, heads: int, ratio: Value) -> list[Step]:
+        steps = []
+        for block in range(depth):
+            steps += [self._attention(stage, block, heads), self._mlp(stage, block, ratio)]
+        return steps
+
+    def _attention(self, stage: Stage, block: int, heads: int) -> Step:
+        head_dim = self.head_dim if self.by_stage else stage.head_dim
+        sizes = stage, f"{stage.name}.blocks.{block}", heads, head_dim
+        if (reduction := _REDUCTIONS[stage.index]) == 1:
+            return FullAttention(*sizes)
+        return (HalvedAttention if self.by_stage else ShuntedAttention)(*sizes, reduction)
+
+    def _mlp(self, stage: Stage, block: int, ratio: Value) -> Step:
         hidden = math.floor(stage.width * ratio * self.ratio_scale[stage.index])
-        return ConvolvedMlp(stage, block, hidden)
+        return ConvolvedMlp(stage, f"{stage.name}.blocks.{block}", hidden)
 
 
 def _batch_norm(convolution: str, parameter: Parameters) -> dict[str, Any]:

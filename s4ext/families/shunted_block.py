@@ -29,11 +29,20 @@ def _project(ops: Operators, inner: Tensor, layer: Layer, x: Tensor, add_input: 
 class _Attention(Branch):
     stage: Stage
     block: str
+    heads: int
+    head_dim: int
+
+    @property
+    def _inner(self) -> int:
+        return self.heads * self.head_dim
+
+    @property
+    def _channels(self) -> Shape:
+        return (self.heads, self.head_dim)
 
     @cached_property
     def _queries(self) -> Slice:
-        heads = (self.stage.heads, self.stage.head_dim)
-        return Slice(f"{self.block}.attn.q", heads, (self.stage.width,))
+        return Slice(f"{self.block}.attn.q", self._channels, (self.stage.width,))
 
     @cached_property
     def _output(self) -> Slice:
@@ -41,7 +50,7 @@ class _Attention(Branch):
 
     def _keys_and_values(self, suffix: str, heads: int) -> tuple[Slice, Filters]:
         """The layer that makes them, and the convolution of the values."""
-        channels, name = (heads, self.stage.head_dim), f"{self.block}.attn"
+        channels, name = (heads, self.head_dim), f"{self.block}.attn"
         layer = Slice(f"{name}.kv{suffix}", (2, *channels), (self.stage.width,))
         return layer, Filters(f"{name}.local{suffix}", channels, _TAPS)
 
@@ -62,11 +71,11 @@ class _Attention(Branch):
 
     @property
     def scratch_elements(self) -> int:
-        return 12 * self.stage.elements + 3 * self.stage.tokens * self._scores
+        return self.stage.tokens * (12 * max(self.stage.width, self._inner) + 3 * self._scores)
 
     @property
     def size(self) -> int:
-        return self.stage.heads
+        return self.heads
 
     def run_siblings(
         self,
@@ -79,7 +88,7 @@ class _Attention(Branch):
         add_input: bool = True,
     ) -> list[Tensor]:
         normed = normalised(ops, x, norm_of(weights, f"{self.block}.norm1", EPS))
-        q = ops.linear(normed, weights.sliced(self._queries), self.stage.width)
+        q = ops.linear(normed, weights.sliced(self._queries), self._inner)
         mixed = self._mix(ops, weights, normed, q)
         return [_project(ops, mixed, weights.sliced(self._output), x, add_input)]
 
@@ -89,21 +98,21 @@ class FullAttention(_Attention):
     """Every token is a key. The convolution of the values is added to the attention's output."""
 
     def slices(self) -> Sequence[Slice]:
-        return [self._queries, *self._keys_and_values("", self.stage.heads), self._output]
+        return [self._queries, *self._keys_and_values("", self.heads), self._output]
 
     @property
     def macs(self) -> int:
-        per_token = sum(layer.elements for layer in self.slices()) + 2 * self.stage.elements
-        return self.stage.tokens * per_token
+        tokens = self.stage.tokens
+        return tokens * (sum(layer.elements for layer in self.slices()) + 2 * tokens * self._inner)
 
     @property
     def _scores(self) -> int:
-        return self.stage.heads * self.stage.tokens
+        return self.heads * self.stage.tokens
 
     def _mix(self, ops: Operators, weights: Weights, normed: Tensor, q: Tensor) -> Tensor:
-        layer, filters = map(weights.sliced, self._keys_and_values("", self.stage.heads))
-        k, v = ops.linear(normed, layer, 2 * self.stage.width).chunk(2, -1)
-        return ops.depthwise(v, filters, ops.attend(q, k, v, self.stage.head_dim))
+        layer, filters = map(weights.sliced, self._keys_and_values("", self.heads))
+        k, v = ops.linear(normed, layer, 2 * self._inner).chunk(2, -1)
+        return ops.depthwise(v, filters, ops.attend(q, k, v, self.head_dim))
 
 
 class _Scale(NamedTuple):
@@ -130,7 +139,7 @@ class ShuntedAttention(_Attention):
         for suffix, size in (("1", self.reduction), ("2", self.reduction // 2)):
             stencil, name = Stencil(size, size, after=-side % size), f"{self.block}.attn"
             shrink = Convolution(f"{name}.shrink{suffix}", (width,), (width, size, size))
-            layers = (shrink, *self._keys_and_values(suffix, self.stage.heads // 2))
+            layers = (shrink, *self._keys_and_values(suffix, self.heads // 2))
             keys = stencil.output_side(side) ** 2
             scales.append(_Scale(stencil, keys, f"{name}.norm{suffix}", layers))
         return scales
@@ -145,15 +154,16 @@ class ShuntedAttention(_Attention):
 
     @property
     def macs(self) -> int:
+        attending = self.stage.tokens * self._inner
         per_key = (
-            scale.keys * (sum(layer.elements for layer in scale.layers) + self.stage.elements)
+            scale.keys * (sum(layer.elements for layer in scale.layers) + attending)
             for scale in self._scales
         )
         return 2 * self.stage.tokens * self._queries.elements + sum(per_key)
 
     @property
     def _scores(self) -> int:
-        return self.stage.heads // 2 * max(scale.keys for scale in self._scales)
+        return self.heads // 2 * max(scale.keys for scale in self._scales)
 
     @property
     def scratch_elements(self) -> int:
@@ -166,10 +176,18 @@ class ShuntedAttention(_Attention):
             shrink, layer, filters = map(weights.sliced, scale.layers)
             shrunk = ops.convolve(maps, shrink, width, scale.stencil).flatten(1, 2)
             shrunk = ops.gelu(normalised(ops, shrunk, norm_of(weights, scale.norm, EPS)))
-            k, v = ops.linear(shrunk, layer, width).chunk(2, -1)
+            k, v = ops.linear(shrunk, layer, self._inner).chunk(2, -1)
             v = ops.depthwise(v, filters, v)
-            halves.append(ops.attend(queries, k, v, self.stage.head_dim))
+            halves.append(ops.attend(queries, k, v, self.head_dim))
         return torch.cat(halves, -1)
+
+
+class HalvedAttention(ShuntedAttention):
+    """Fewer heads are the first of each half, so that a head always sees the same scale."""
+
+    @property
+    def _channels(self) -> Shape:
+        return (2, self.heads // 2, self.head_dim)
 
 
 @dataclass(frozen=True)

@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
 
 from s4ext.errors import S4Error
-from s4ext.families.family import nearest_multiples
+from s4ext.families.family import Family, nearest_multiples
 from s4ext.families.options import check_hidden
 from s4ext.ops.library import MAX_HEAD_DIM
 from s4ext.space import Value
+from s4ext.space.dimension import STANDARD
 from s4ext.space.values import MAX_BLOCKS
 
 STAGES = 4
 EPS = 1e-5
+BY_STAGE = tuple(
+    replace(STANDARD[name], scope="stage") for name in ("depth", "num_heads", "mlp_ratio")
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,10 @@ class Stage:
         return self.index * MAX_BLOCKS + block
 
 
+def advice_on_stages(by_stage: bool) -> str:
+    return "" if by_stage else ". The family's option by_stage lets each stage choose more"
+
+
 def stages(first_side: int, embed_dim: int, heads: Sequence[int]) -> list[Stage]:
     return [Stage(i, math.ceil(first_side / 2**i), embed_dim << i, heads[i]) for i in range(STAGES)]
 
@@ -68,7 +76,23 @@ def check_widths(
                 f"of {unit}, such as {nearest_multiples(int(width), unit)}"
             )
     if "mlp_ratio" in choices:
-        check_hidden(choices, min(scale * 2**i for i, scale in enumerate(ratio_scale)))
+        check_ratios(choices, ratio_scale)
+
+
+def check_ratios(choices: Mapping[str, Sequence[Value]], ratio_scale: Sequence[Value]) -> None:
+    check_hidden(choices, min(scale * 2**i for i, scale in enumerate(ratio_scale)))
+
+
+def check_stage_options(family: Family, by_stage: bool, head_dim: int, **unused: str) -> None:
+    """`unused` has the options that `by_stage` leaves unread, each with what to do about it."""
+    changed = [f.name for f in fields(family) if getattr(family, f.name) != f.default]
+    if "head_dim" in changed and not by_stage:
+        raise S4Error("head_dim needs by_stage: without it, a stage's heads divide its width")
+    if head_dim > MAX_HEAD_DIM:
+        raise S4Error(f"head_dim is at most {MAX_HEAD_DIM}, not {head_dim}")
+    for name in changed:
+        if by_stage and name in unused:
+            raise S4Error(f"the option {name} does not go with by_stage: {unused[name]}")
 
 
 def for_each_stage(name: str, values: object, count: int = STAGES) -> tuple[int, ...]:

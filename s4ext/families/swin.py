@@ -3,29 +3,47 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from s4ext.errors import S4Error
 from s4ext.families.family import Family
 from s4ext.families.options import BY_CHANNELS, check_features, check_switches, short_repr
-from s4ext.families.stages import EPS, STAGES, Stage, check_widths, for_each_stage, stages
-from s4ext.ops.operands import Layer, Layers, Norm, Stencil, Windows
+from s4ext.families.stages import (
+    BY_STAGE,
+    EPS,
+    STAGES,
+    Stage,
+    advice_on_stages,
+    check_ratios,
+    check_stage_options,
+    check_widths,
+    for_each_stage,
+    stages,
+)
+from s4ext.families.swin_block import NarrowHeads, NestedWindows, WindowAttention
+from s4ext.ops.operands import Norm, Stencil
 from s4ext.ops.operators import Operators
-from s4ext.space import Decision, Dimension, Value
-from s4ext.steps.attention import Attention
+from s4ext.space import Decision, Dimension, StageDecision, Value
 from s4ext.steps.head import Head
 from s4ext.steps.mlp import Mlp
-from s4ext.steps.slices import Convolution, Flat, Parameters, Shape, Slice, shapes_of
+from s4ext.steps.slices import Convolution, Flat, Shape, Slice, shapes_of
 from s4ext.steps.step import Step, Weights, layer_shapes, norm_of, normalised
 
 _PATCH = 4
+_BY_STAGE = (*BY_STAGE, Dimension("window_size", "stage"))
+_NOT_BY_STAGE = {
+    "num_heads": "it is then a dimension, so give it in the space",
+    "window_size": "it is then a dimension, so give it in the space",
+    "outer_depths": "give depth a list for each stage in the space",
+    "by_channels": "choose one of the two",
+    "refit": "choose one of the two",
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +64,9 @@ class Swin(Family):
         by_channels: choose each block's `num_heads` and `mlp_channels`, at one `embed_dim`. Heads
             keep the size that the option `num_heads` gives them, and 0 skips a branch.
         refit: at one `embed_dim`, a supernet refits its layers to each subnet, as `ViT`'s does.
+        by_stage: each stage chooses its `depth`, `num_heads`, `mlp_ratio` and `window_size`. The
+            options `num_heads`, `window_size` and `outer_depths` are then not given.
+        head_dim: with `by_stage`, the channels of a head, whatever the stage's width.
 
     Raises:
         S4Error: if an option is wrong, or two do not go together.
@@ -61,11 +82,13 @@ class Swin(Family):
     outputs_features: bool = False
     by_channels: bool = False
     refit: bool = False
+    by_stage: bool = False
+    head_dim: int = 32
 
     __repr__ = short_repr
 
     def __post_init__(self) -> None:
-        self._require_counts("image_size", "num_classes", "in_chans")
+        self._require_counts("image_size", "num_classes", "in_chans", "head_dim")
         check_switches(self)
         lists = {"num_heads": STAGES, "outer_depths": STAGES - 1}
         if isinstance(self.window_size, list | tuple):
@@ -74,50 +97,78 @@ class Swin(Family):
             self._require_counts("window_size")
         for name, count in lists.items():
             object.__setattr__(self, name, for_each_stage(name, getattr(self, name), count))
+        check_stage_options(self, self.by_stage, self.head_dim, **_NOT_BY_STAGE)
         if self.image_size < _PATCH:
             raise S4Error(f"image_size is at least {_PATCH}, one patch, not {self.image_size}")
 
     @property
     def dimensions(self) -> tuple[str | Dimension, ...]:
+        if self.by_stage:
+            return ("embed_dim", *_BY_STAGE)
         return ("embed_dim", "depth", *(BY_CHANNELS if self.by_channels else ["mlp_ratio"]))
+
+    def advice(self) -> str:
+        return advice_on_stages(self.by_stage)
 
     def check_choices(self, choices: Mapping[str, Sequence[Value]]) -> None:
         widths = list(map(int, choices["embed_dim"]))
-        check_widths(choices, self.num_heads, [1] * STAGES)
+        if self.by_stage:
+            check_ratios(choices, [1] * STAGES)
+        else:
+            check_widths(choices, self.num_heads, [1] * STAGES)
         if (self.by_channels or self.refit) and len(widths) > 1:
             raise S4Error(f"with by_channels or refit a Swin has one embed_dim, not {widths}")
         for width in widths if self.outputs_features else ():
             check_features(width << (STAGES - 1), self.num_classes)
 
-    def layout(self, embed_dim: int, depth: int) -> list[Step | Decision[Step]]:
-        """The four stages, of which the first is `embed_dim` wide and the third `depth` deep."""
+    def layout(
+        self, embed_dim: int, depth: int | None = None
+    ) -> list[Step | Decision[Step] | StageDecision[Step]]:
+        """The four stages, of which the first is `embed_dim` wide. By stage there is no `depth`."""
         all_stages = stages(self.image_size // _PATCH, embed_dim, self.num_heads)
-        layout: list[Step | Decision[Step]] = [PatchEmbedding(all_stages[0], self.in_chans)]
-        first, second, fourth = self.outer_depths
-        for stage, blocks in zip(all_stages, (first, second, depth, fourth), strict=True):
+        layout: list[Any] = [PatchEmbedding(all_stages[0], self.in_chans)]
+        for stage in all_stages:
             if stage.index:
                 layout.append(Merge(all_stages[stage.index - 1], stage))
-            for block in range(blocks):
-                number = stage.block_number(block)
-                attention, mlp = (partial(f, stage, block) for f in (self._attention, self._mlp))
-                if self.by_channels:
-                    layout.append(Decision("num_heads", number, attention))
-                    layout.append(Decision("mlp_channels", number, mlp))
-                else:
-                    layout += [attention(stage.heads), Decision("mlp_ratio", number, mlp)]
+            if depth is None:
+                names = tuple(each.name for each in _BY_STAGE)
+                layout.append(StageDecision(names, stage.index, partial(self._stage, stage)))
+            else:
+                first, second, fourth = self.outer_depths
+                layout += self._blocks(stage, (first, second, depth, fourth)[stage.index])
         sizes = stage.tokens, stage.width, self.num_classes, EPS
         return [*layout, Head(*sizes, linear=not self.outputs_features, refit=self.refit)]
 
-    def _attention(self, stage: Stage, block: int, heads: Value) -> Step:
+    def _blocks(self, stage: Stage, depth: int) -> Iterator[Step | Decision[Step]]:
         sizes = self.window_size
-        window = min(sizes[stage.index] if isinstance(sizes, tuple) else sizes, stage.side)
-        return (WindowAttention if self.by_channels or self.refit else NarrowHeads)(
+        window = sizes[stage.index] if isinstance(sizes, tuple) else sizes
+        for block in range(depth):
+            number = stage.block_number(block)
+            attention = partial(self._attention, stage, block, window)
+            mlp = partial(self._mlp, stage, block)
+            if self.by_channels:
+                yield Decision("num_heads", number, attention)
+                yield Decision("mlp_channels", number, mlp)
+            else:
+                yield attention(stage.heads)
+                yield Decision("mlp_ratio", number, mlp)
+
+    def _stage(self, stage: Stage, depth: int, heads: int, ratio: Value, window: int) -> list[Step]:
+        steps = []
+        for block in range(depth):
+            steps += [self._attention(stage, block, window, heads), self._mlp(stage, block, ratio)]
+        return steps
+
+    def _attention(self, stage: Stage, block: int, window: int, heads: Value) -> Step:
+        window = min(window, stage.side)
+        kind = WindowAttention if self.by_channels or self.refit else NarrowHeads
+        return (NestedWindows if self.by_stage else kind)(
             f"{stage.name}.blocks.{block}",
             stage.tokens,
             stage.width,
             int(heads),
             EPS,
-            head_dim=stage.head_dim,
+            head_dim=self.head_dim if self.by_stage else stage.head_dim,
             window=window,
             shift=window // 2 if block % 2 and window < stage.side else 0,
             refit=self.refit,
@@ -209,81 +260,3 @@ class Merge(Step):
             self.stage.width,
             norm=Norm(weight, bias, EPS),
         )
-
-
-@dataclass(frozen=True)
-class _PairBias:
-    """Spreads a table with an entry for each offset over the pairs of a window's tokens."""
-
-    table: str
-    size: int
-
-    def __call__(self, parameter: Parameters) -> Tensor:
-        size, table = self.size, parameter(self.table)
-        offsets = table.T.unflatten(1, (2 * size - 1,) * 2)
-        # Multiplies by one-hot rows, since a gather's backward pass is not repeatable on a GPU.
-        places = torch.arange(size, device=table.device)
-        entries = torch.arange(2 * size - 1, device=table.device)
-        selects = ((places[:, None] - places + size - 1)[..., None] == entries).to(table.dtype)
-        bias = torch.einsum("ack,hkl,bdl->habcd", selects, offsets, selects)
-        return bias.reshape(-1, size**2, size**2)
-
-
-@dataclass(frozen=True, kw_only=True)
-class WindowAttention(Attention):
-    """Attention within windows, with a bias for each head and offset."""
-
-    window: int
-    shift: int
-
-    @property
-    def _table(self) -> str:
-        return f"{self.block}.attn.relative_position_bias_table"
-
-    def slices(self) -> Sequence[Slice]:
-        """The size of the pairs' bias, which an evaluator keeps."""
-        return [Slice(self._table, (self.size,), (self.window**2,) * 2)]
-
-    def shapes(self) -> dict[str, Shape]:
-        return {self._table: ((2 * self.window - 1) ** 2, self.size)} | super().shapes()
-
-    @property
-    def _padded_tokens(self) -> int:
-        return (math.ceil(math.isqrt(self.tokens) / self.window) * self.window) ** 2
-
-    def _macs(self, queries: int) -> int:
-        """With the tokens that pad the map, as an extracted model computes them."""
-        padded = self._padded_tokens * (3 * self.width + 2 * self.window**2)
-        return self._inner * (padded + self.output_elements)
-
-    @property
-    def scratch_elements(self) -> int:
-        """PyTorch works in float32 on heads that its fused attention does not take."""
-        widest = max(self.width, self._inner)
-        return self._padded_tokens * (20 * widest + 7 * self.size * self.window**2)
-
-    def _unit_axes(self) -> dict[str, int]:
-        return super()._unit_axes() | {self._table: 1}
-
-    def _positions(self, weights: Weights) -> dict[str, Any]:
-        bias = weights.derived(_PairBias(self._table, self.window))
-        return {"windows": Windows(bias, self.shift)}
-
-
-class NarrowHeads(WindowAttention):
-    """The heads are fixed, and a narrower subnet takes the first channels of each."""
-
-    @property
-    def _by_head(self) -> tuple[Slice, Slice]:
-        qkv = Slice(self.reader, (self.size, 3, self.head_dim), (self.width,))
-        return qkv, Slice(self.writer, (self.width,), (self.size, self.head_dim))
-
-    def slices(self) -> Sequence[Slice]:
-        return [*self._by_head, *super().slices()]
-
-    def shapes(self) -> dict[str, Shape]:
-        return super().shapes() | shapes_of(self._by_head)
-
-    def _layers(self, weights: Weights, sizes: Sequence[int]) -> tuple[Layer, Layers]:
-        qkv, proj = map(weights.sliced, self._by_head)
-        return qkv, proj

@@ -58,10 +58,10 @@ def by_block(choices: Sequence[Any]) -> bool:
     return isinstance(choices[0], Sequence)
 
 
-def choices_text(choices: Sequence[Any]) -> str:
+def choices_text(choices: Sequence[Any], scope: str) -> str:
     if not by_block(choices):
         return values_text(choices)
-    return f"{min(map(min, choices)):g} to {max(map(max, choices)):g} by block"
+    return f"{min(map(min, choices)):g} to {max(map(max, choices)):g} by {scope}"
 
 
 def split_axis(axis: str) -> tuple[str, int | None]:
@@ -70,23 +70,25 @@ def split_axis(axis: str) -> tuple[str, int | None]:
     return name, int(block) if block else None
 
 
-def move_text(direction: Mapping[str, int]) -> str:
-    moves: dict[str, list[str]] = {}
+def move_text(direction: Mapping[str, int], scopes: Mapping[str, str]) -> str:
+    """`scopes` is by dimension. Where none is recorded, an axis is a block's."""
+    moves: dict[tuple[str, str], list[str]] = {}
     for axis, step in direction.items():
         if step:
             name, block = split_axis(axis)
-            blocks = moves.setdefault(f"{name} {'up' if step > 0 else 'down'}", [])
+            move = f"{name} {'up' if step > 0 else 'down'}"
+            blocks = moves.setdefault((move, scopes.get(name, "block")), [])
             blocks += [] if block is None else [str(block)]
     return ", ".join(
-        f"{move} in block{'s' * (len(blocks) > 1)} {' '.join(blocks)}" if blocks else move
-        for move, blocks in moves.items()
+        f"{move} in {scope}{'s' * (len(blocks) > 1)} {' '.join(blocks)}" if blocks else move
+        for (move, scope), blocks in moves.items()
     )
 
 
 def reason_lines(iteration: Mapping[str, Any]) -> list[str]:
     """Why the space moved or stopped. Results of s4ext 0.1 say only what it did."""
     move, stop = iteration["direction"], str(iteration["stop_reason"]).replace("_", " ")
-    did = f"Moved {move_text(move)}." if move else f"Stopped: {stop}."
+    did = f"Moved {move_text(move, {})}." if move else f"Stopped: {stop}."
     return [iteration.get("reason", did), *ruled_out_lines(iteration)]
 
 

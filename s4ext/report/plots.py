@@ -72,7 +72,7 @@ def paths(run: Run) -> Iterator[Plot]:
         if all(own == first for own in choices):
             continue
         if by_block(first):
-            x, mark, rings = "Block", "line", list(enumerate(used))
+            x, mark, rings = run.scope(name).capitalize(), "line", list(enumerate(used))
             series = [
                 Series(
                     "dot", color, label, [(b + shift, v) for b, vs in enumerate(own) for v in vs]
@@ -88,9 +88,10 @@ def paths(run: Run) -> Iterator[Plot]:
             rings = [(n, v) for n, space in enumerate(spaces, 1) if space.searched for v in values]
             dots = [(n, value) for n, own in enumerate(choices, 1) for value in own]
             series = [Series("dot", "data", "a choice", dots)]
+        began, now = (choices_text(own, run.scope(name)) for own in (first, choices[-1]))
         yield Plot(
             f"path-{name}",
-            f"{name} began at {choices_text(first)} and is at {choices_text(choices[-1])}.",
+            f"{name} began at {began} and is at {now}.",
             Axis(x, "whole"),
             Axis(name, "whole" if all(v % 1 == 0 for _, v in series[0].points) else "real"),
             [*series, Series(mark, "accent", "the search's best", rings)],
@@ -128,7 +129,7 @@ def gradients(run: Run, number: int) -> Iterator[Plot]:
         listed = ", ".join(f"{axis} {tables.gain_text(run, iteration, axis)}" for axis in axes)
         text = f"{label} in space {number}: {listed}."
         if name:
-            x, y = Axis(f"{name} by block", "whole"), Axis("Gain a step", span=span)
+            x, y = Axis(f"{name} by {run.scope(name)}", "whole"), Axis("Gain a step", span=span)
             yield Plot(f"gradient-{number}-{name}", text, x, y, series, 110)
         else:
             x, y = Axis(label, span=span), Axis("", names=axes)

@@ -65,6 +65,10 @@ class Run:
         known = {each.name: recorded.get(each.name) for each in fields(cls)}
         return cls(folder, **{name: value for name, value in known.items() if value is not None})
 
+    def scope(self, dimension: str) -> str:
+        """Whether a list of its values is by "block" or by "stage"."""
+        return self.dimensions.get(dimension, "block")
+
     def setting(self, section: str, name: str) -> Any:
         return (self.config.get(section) or {}).get(name)
 

@@ -63,7 +63,7 @@ def by_scope(run: Run) -> dict[str, dict[str, list[float]]]:
     scopes: dict[str, dict[str, list[float]]] = {}
     for name, values in run.best["subnet"].items():
         if isinstance(values, list):
-            scopes.setdefault(run.dimensions.get(name, "block"), {})[name] = values
+            scopes.setdefault(run.scope(name), {})[name] = values
     return scopes
 
 
@@ -85,7 +85,8 @@ def spaces(run: Run) -> Table:
     rows = []
     for number, space in enumerate(run.spaces, 1):
         cells = [
-            f"{choices_text(own)} {_ARROWS.get(space.arrived_by.get(name, 0), '')}".strip()
+            f"{choices_text(own, run.scope(name))} "
+            f"{_ARROWS.get(space.arrived_by.get(name, 0), '')}".strip()
             for name, own in space.choices.items()
         ]
         label = f"{number}, searched" if space.searched else str(number)
@@ -96,14 +97,16 @@ def spaces(run: Run) -> Table:
 
 
 def block_choices(run: Run) -> list[Table]:
-    """For each dimension with a list for each block: a row a block, and a column a space."""
-    columns = ["Block", *(f"Space {number}" for number, _ in enumerate(run.spaces, 1))]
+    """For each dimension with a list for each block or stage: a row each, and a column a space."""
+    columns = [f"Space {number}" for number, _ in enumerate(run.spaces, 1)]
     made = []
     for name, own in run.spaces[0].choices.items():
         if by_block(own):
             blocks = zip_longest(*(space.choices[name] for space in run.spaces), fillvalue=[])
             rows = [[str(block), *map(values_text, each)] for block, each in enumerate(blocks)]
-            made.append(Table(f"Each block's choices of {name}", columns, rows))
+            scope = run.scope(name)
+            title = f"Each {scope}'s choices of {name}"
+            made.append(Table(title, [scope.capitalize(), *columns], rows))
     return made
 
 
@@ -132,7 +135,7 @@ def blocked(run: Run, iteration: Record) -> Table:
         (
             sum(step * gains[axis] for axis, step in move.items()),
             math.hypot(*(step * errors[axis] for axis, step in move.items())),
-            move_text(move),
+            move_text(move, run.dimensions),
         )
         for move in iteration["blocked"]
     ]

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from s4ext.search.gradient import Gradient
 from s4ext.search.uncertainty import Floats
 from s4ext.space import Budget, Direction, SearchSpace, count
+from s4ext.space.moves import best_moves
 from s4ext.space.search_space import MAX_LISTED_AXES
 
 MOVES = ("cosine", "steepest")
@@ -99,10 +100,9 @@ def choose_among_many(
     rule_out: RuleOut | None,
 ) -> Move:
     """The paper's rule, where the neighbours are too many to list."""
-    accept = None if rule_out is None else lambda other: not rule_out(other)
-    direction, *draws = (
-        space.best_move(dict(zip(space.axes, gains, strict=True)), budget, accept)
-        for gains in [gradient.gain.values(), *gradient._bootstrap[:_DRAWS_IF_UNLISTED]]
+    gains = [gradient.gain.values(), *gradient._bootstrap[:_DRAWS_IF_UNLISTED]]
+    direction, *draws = best_moves(
+        space, gains, budget, lambda other: not (rule_out and rule_out(other))
     )
     confidence, preferred = draws.count(direction) / len(draws), space.best_move(gradient.gain)
     if direction is None:

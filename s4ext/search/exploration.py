@@ -281,7 +281,7 @@ def explore(
                 space.share_within(budget),
                 gradient.gain,
                 gradient.standard_error,
-                reason=reason_for(step, gradient.gain, ruled_out, is_tried=bool(climb)),
+                reason=reason_for(space, step, gradient.gain, ruled_out, is_tried=bool(climb)),
                 ruled_out=ruled_out,
                 survey=_survey(sample, budget, meter, slice_seed) if sample else None,
                 subnet=start if climb else None,

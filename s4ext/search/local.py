@@ -44,8 +44,9 @@ class Climb:
     ) -> None:
         for gene in space._encoding.genes:
             if gene.places and gene.axis == gene.dimension and len(gene.choices) > 1:
+                scope = space.family.declared[gene.dimension].scope
                 raise S4Error(
-                    f"to use a start subnet, give {gene.axis} a list of choices for each block"
+                    f"to use a start subnet, give {gene.axis} a list of choices for each {scope}"
                 )
         self.space, self.subnet = space, start
         self._budget, self._rule_out = budget, rule_out

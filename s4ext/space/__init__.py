@@ -4,7 +4,7 @@ from s4ext.space.budget import Budget, parse_size
 from s4ext.space.choices import Direction
 from s4ext.space.costs import count
 from s4ext.space.dimension import Dimension
-from s4ext.space.layout import Decision, Layout, SizedStep
+from s4ext.space.layout import Decision, Layout, SizedStep, StageDecision
 from s4ext.space.search_space import SearchSpace
 from s4ext.space.steps import steps_of
 from s4ext.space.subnet import Subnet
@@ -19,6 +19,7 @@ __all__ = [
     "Layout",
     "SearchSpace",
     "SizedStep",
+    "StageDecision",
     "Subnet",
     "Subnets",
     "Value",

@@ -57,10 +57,10 @@ class Choices:
         if not isinstance(per_block, bool):
             raise S4Error(f"per_block must be True or False, not {shown(per_block)}")
         declared = family.declared
-        check_names("a space", choices, declared)
+        check_names("a space", choices, declared, family.advice())
         if missing := [name for name in declared if name not in choices]:
             raise S4Error(f"a space needs choices for {' and '.join(missing)}")
-        own = tuple(_checked_choices(d, choices[name]) for name, d in declared.items())
+        own = tuple(_checked_choices(d, choices[k], family.advice()) for k, d in declared.items())
         vars(self).update(_encoding=Encoding(family, own, per_block))
         vars(self).update(_limits=self._checked_limits({} if limits is None else limits))
         family.check_choices({name: list(map(exact, v)) for name, v in self.values.items()})
@@ -235,21 +235,21 @@ def as_lists(choices: tuple[Any, ...]) -> list[Any]:
     return [list(each) if isinstance(each, tuple) else each for each in choices]
 
 
-def check_names(owner: str, given: object, known: Collection[str]) -> None:
+def check_names(owner: str, given: object, known: Collection[str], advice: str = "") -> None:
     if not isinstance(given, Mapping):
         raise S4Error(f"{owner} must map dimensions to numbers, not {shown(given)}")
     for name in given:
         if name not in known:
             hint = did_you_mean(name, known, f"this family has {', '.join(known)}")
-            raise S4Error(f"{owner} cannot have {shown(name)}: {hint}")
+            raise S4Error(f"{owner} cannot have {shown(name)}: {hint}{advice}")
 
 
-def _checked_choices(dimension: Dimension, given: Any) -> tuple[Any, ...]:
+def _checked_choices(dimension: Dimension, given: Any, advice: str) -> tuple[Any, ...]:
     items = listed(dimension.name, given, MAX_BLOCKS)
     if not any(map(is_collection, items)):
         return _ascending(dimension, items)
     if dimension.scope == "network":
-        raise S4Error(f"{dimension.name} holds for the whole network, so it takes one list")
+        raise S4Error(f"{dimension.name} holds for the whole network, so it takes one list{advice}")
     return tuple(_ascending(dimension, each) for each in items)
 
 
@@ -267,6 +267,7 @@ def _least_gap(choices: tuple[Number, ...]) -> Number:
 def _check_table_size(encoding: Encoding) -> None:
     shapes = math.prod(encoding.radices[gene] for gene in encoding.network)
     options = sum(len(gene.choices) * len(gene.places) for gene in encoding.genes)
+    options += sum(encoding.packed_radices[first] for first in encoding.tied)
     if shapes * max(options, 1) > MAX_TABLE_ENTRIES or len(encoding.genes) > MAX_GENES:
         raise S4Error(
             f"this space has too many choices: {shapes:,} for the whole network x {options:,} in "

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
+from itertools import product
 from numbers import Integral
 from typing import Any
 
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 from s4ext import _space
 from s4ext.errors import S4Error, did_you_mean
 from s4ext.space.encoding import Encoding
-from s4ext.space.layout import Decision, Layout, SizedStep
+from s4ext.space.layout import Decision, Layout, SizedStep, StageDecision
 from s4ext.space.steps import Outline, steps_of
 from s4ext.space.subnet import Subnet
 from s4ext.space.subnets import Subnets
@@ -25,6 +26,9 @@ Slot = tuple[str, tuple[int, ...], tuple[Number, ...]]
 """A dimension, the blocks or stages that take one value of it, and the values to choose from."""
 
 LATENCY = "latency"
+
+TiedSlots = tuple[tuple[str, ...], tuple[tuple[int, ...], ...], tuple[tuple[Number, ...], ...]]
+"""The fields of several slots that the enumerator takes as one, with each combination of values."""
 
 _Call = tuple[Callable[..., SizedStep], tuple[Any, ...]]
 
@@ -65,7 +69,8 @@ def count(layout: Layout[Any], subnets: Subnet | Iterable[Subnet], what: Cost) -
         size: NDArray[np.int64] = count(layout, [subnets], what)[0]
         return size
     if isinstance(subnets, Subnets) and subnets._encoding.family == layout:
-        return table_of(subnets._encoding, (what,)).count(subnets._genes, 0)
+        encoding = subnets._encoding
+        return table_of(encoding, (what,)).count(encoding.packed(subnets._genes), 0)
     if not is_collection(subnets):
         raise S4Error(f"expected a Subnet or a sequence of them, not {shown(subnets)}")
     listed: Any = subnets
@@ -84,7 +89,7 @@ def check_costs(family: Layout[Any], names: Iterable[Cost]) -> None:
 @lru_cache(maxsize=256)
 def table_of(encoding: Encoding, costs: tuple[Cost, ...]) -> _space.SizeTable:
     shapes, genes = zip(*shapes_of(encoding, costs).values(), strict=True)
-    return _space.size_table(encoding.radices, len(encoding.network), shapes, genes)
+    return _space.size_table(encoding.packed_radices, len(encoding.network), shapes, genes)
 
 
 @lru_cache(maxsize=256)
@@ -93,18 +98,31 @@ def shapes_of(
 ) -> dict[tuple[int, ...], tuple[_space.Shape, list[int]]]:
     """By the network's genes: the shape, and the gene of each of its slots."""
     check_costs(encoding.family, costs)
-    slots = [(gene.dimension, gene.places, gene.choices) for gene in encoding.genes]
+    slots = slots_of(encoding, [gene.choices for gene in encoding.genes])
     shapes = {}
     for start, (outline, reads) in encoding.shapes.items():
-        genes = sorted({gene for own in reads.values() for gene in own})
+        genes = sorted({gene for own in reads.values() for gene in own} & slots.keys())
         shape, order = shape_of(outline, tuple([slots[gene] for gene in genes]), costs)
         shapes[start] = shape, [genes[i] for i in order]
     return shapes
 
 
+def slots_of(
+    encoding: Encoding, values: Sequence[tuple[Number, ...]]
+) -> dict[int, Slot | TiedSlots]:
+    """By gene, given each gene's values. Of tied genes, only the first has an entry."""
+    slots: dict[int, Any] = {
+        index: (gene.dimension, gene.places, values[index])
+        for index, gene in enumerate(encoding.genes)
+    }
+    for first, group in encoding.tied.items():
+        slots[first] = tuple(zip(*map(slots.pop, group), strict=True))
+    return slots
+
+
 @lru_cache(maxsize=1 << 12)
 def shape_of(
-    outline: Outline[Any], slots: tuple[Slot, ...], costs: tuple[Cost, ...]
+    outline: Outline[Any], slots: tuple[Slot | TiedSlots, ...], costs: tuple[Cost, ...]
 ) -> tuple[_space.Shape, list[int]]:
     """The enumerator's table for one layout, and the order in which it holds `slots`.
 
@@ -113,7 +131,7 @@ def shape_of(
     """
     first = outline.family.costs[:1]
     spreads = [_spread(outline, slot, first) for slot in slots]
-    widest: dict[str, int] = {}
+    widest: dict[object, int] = {}
     for (name, _, _), spread in zip(slots, spreads, strict=True):
         widest[name] = max(widest.get(name, 0), spread)
     names = sorted(widest, key=widest.__getitem__, reverse=True)
@@ -127,24 +145,40 @@ def shape_of(
 
 @lru_cache(maxsize=1024)
 def _fixed_costs(outline: Outline[Any], costs: tuple[Cost, ...]) -> NDArray[np.int64]:
-    steps = [step for step in outline.items if not isinstance(step, Decision)]
+    steps = [step for step in outline.items if not isinstance(step, Decision | StageDecision)]
     return np.array([_total(outline.family, steps, name) for name in costs], dtype=np.int64)
 
 
 @lru_cache(maxsize=1 << 15)
-def _spread(outline: Outline[Any], slot: Slot, costs: tuple[Cost, ...]) -> int:
+def _spread(outline: Outline[Any], slot: Slot | TiedSlots, costs: tuple[Cost, ...]) -> int:
     return int(np.ptp(_slot_costs(outline, slot, costs)))
 
 
 @lru_cache(maxsize=1 << 15)
-def _slot_costs(outline: Outline[Any], slot: Slot, costs: tuple[Cost, ...]) -> NDArray[np.int64]:
+def _slot_costs(outline: Outline[Any], slot: Any, costs: tuple[Cost, ...]) -> NDArray[np.int64]:
     """[values, costs]"""
     name, places, values = slot
+    if isinstance(name, tuple):
+        return _tied_costs(outline, slot, costs)
     items: Any = outline.items
     calls = [
         _call_of(items[i].step) for place in places for i in outline.places[name].get(place, ())
     ]
     return _option_costs(outline.family, tuple(calls), values, costs)
+
+
+def _tied_costs(
+    outline: Outline[Any], slots: TiedSlots, costs: tuple[Cost, ...]
+) -> NDArray[np.int64]:
+    names, places, values = slots
+    owners = {(name, place): k for k, name in enumerate(names) for place in places[k]}
+    items = {index for name, place in owners for index in outline.places[name].get(place, ())}
+    rows = []
+    for option in product(*values):
+        at = {key: option[k] for key, k in owners.items()}
+        steps = [step for index in items for step in outline.steps_at(index, at)]
+        rows.append([_total(outline.family, steps, name) for name in costs])
+    return np.array(rows, dtype=np.int64)
 
 
 def _call_of(maker: Callable[[Value], SizedStep]) -> _Call:

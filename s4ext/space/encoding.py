@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
@@ -10,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from s4ext._space import MAX_CHOICES
 from s4ext.errors import S4Error
 from s4ext.space.layout import Layout
 from s4ext.space.steps import Outline, outline_of, resolved
@@ -75,6 +77,48 @@ class Encoding:
     def radices(self) -> list[int]:
         """How many choices each gene has."""
         return [len(gene.choices) for gene in self.genes]
+
+    @cached_property
+    def tied(self) -> dict[int, tuple[int, ...]]:
+        """The genes that a `StageDecision` reads together, by the first of each group."""
+        gene_of = {(g.dimension, place): i for i, g in enumerate(self.genes) for place in g.places}
+        largest = outline_of(self.family, *(self.genes[k].choices[-1] for k in self.network))
+        groups: list[set[int]] = []
+        for item in largest.stages.values():
+            own = {gene_of[name, item.stage] for name in item.dimensions}
+            joined = own.union(*(group for group in groups if group & own))
+            groups = [*(group for group in groups if not group & own), joined]
+        for group in groups:
+            if (count := math.prod(self.radices[gene] for gene in group)) > MAX_CHOICES:
+                axes = ", ".join(self.genes[gene].axis for gene in sorted(group))
+                raise S4Error(
+                    f"the choices of {axes} make {count:,} combinations in one stage, and the most "
+                    f"is {MAX_CHOICES}: use fewer choices"
+                )
+        return {min(group): tuple(sorted(group)) for group in groups}
+
+    @cached_property
+    def packed_radices(self) -> list[int]:
+        """In the enumerator's rows, the first of tied genes counts through all combinations."""
+        radices = np.array(self.radices)
+        for first, group in self.tied.items():
+            radices[first], radices[list(group[1:])] = radices[list(group)].prod(), 1
+        return list(map(int, radices))
+
+    def packed(self, genes: Genes) -> Genes:
+        rows = genes.copy() if self.tied else genes
+        for first, group in self.tied.items():
+            radices = [self.radices[gene] for gene in group]
+            rows[:, first] = np.ravel_multi_index(tuple(genes[:, list(group)].T), radices)
+            rows[:, list(group[1:])] = 0
+        return rows
+
+    def unpacked(self, rows: Genes) -> Genes:
+        genes = rows.copy() if self.tied else rows
+        for first, group in self.tied.items():
+            radices = [self.radices[gene] for gene in group]
+            genes[:, list(group)] = np.transpose(np.unravel_index(rows[:, first], radices))
+        return genes
 
     @cached_property
     def axes(self) -> dict[str, range]:

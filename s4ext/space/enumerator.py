@@ -6,7 +6,8 @@ import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, lru_cache
+from dataclasses import dataclass
+from functools import cache, lru_cache, reduce
 from numbers import Real
 from typing import Any
 
@@ -36,10 +37,28 @@ def _share(shape: _space.Shape, budget: Budget) -> float:
     return shape.share(list(budget.limits.values()))
 
 
+@dataclass(frozen=True)
+class Fitting:
+    """The subnets that meet a budget, as rows of their encoding."""
+
+    _encoding: Encoding
+    _packed: _space.FittingSubnets
+
+    def empty(self) -> bool:
+        return self._packed.empty()
+
+    def sample(self, count: int, seed: int) -> Genes:
+        return self._encoding.unpacked(self._packed.sample(count, seed))
+
+    def first(self, limit: int) -> Genes:
+        return self._encoding.unpacked(self._packed.first(limit))
+
+
 @lru_cache(maxsize=4)
-def fitting_of(encoding: Encoding, budget: Budget) -> _space.FittingSubnets:
+def fitting_of(encoding: Encoding, budget: Budget) -> Fitting:
     with within_table_limit(budget):
-        return table_of(encoding, budget.costs).within(list(budget.limits.values()))
+        table = table_of(encoding, budget.costs)
+        return Fitting(encoding, table.within(list(budget.limits.values())))
 
 
 def cheapest_of(encoding: Encoding, loss: Loss, budget: Budget, count: int) -> Genes:
@@ -52,18 +71,22 @@ def cheapest_of(encoding: Encoding, loss: Loss, budget: Budget, count: int) -> G
     for start, (shape, genes) in shapes_of(encoding, budget.costs).items():
         if (fixed := sum(losses(gene, None)[i] for gene, i in enumerate(start))) == math.inf:
             continue
-        sums: dict[int, Any] = dict.fromkeys(genes, 0.0)
+        sums: dict[int, Any] = dict.fromkeys(range(len(encoding.genes)), 0.0)
         for reads in encoding.shapes[start][1].values():
             for position, gene in enumerate(reads):
                 sums[gene] += np.array(losses(gene, position))
+        for first, group in encoding.tied.items():
+            sums[first] = np.ravel(reduce(np.add.outer, [sums[gene] for gene in group]))
         with within_table_limit(budget):
-            picks = shape.cheapest(list(sums.values()), list(budget.limits.values()), count)
+            picks = shape.cheapest(
+                [sums[gene] for gene in genes], list(budget.limits.values()), count
+            )
         found += [(fixed + own, start, genes, options) for own, options in picks]
     found.sort(key=lambda pick: pick[0])
     rows = np.zeros((len(found[:count]), len(encoding.genes)), dtype=np.uint8)
     for row, (_, start, genes, options) in zip(rows, found, strict=False):
         row[encoding.network + genes] = *start, *options
-    return rows
+    return encoding.unpacked(rows)
 
 
 def _checked_loss(loss: Loss, *arguments: Any) -> float:

@@ -53,6 +53,23 @@ class Decision(Generic[StepT]):
     step: Callable[[Value], StepT]
 
 
+@dataclass(frozen=True)
+class StageDecision(Generic[StepT]):
+    """A place in a layout where several dimensions of a stage together select a list of steps.
+
+    It serves dimensions whose costs do not add up, such as a stage's depth and its MLPs' ratio.
+
+    Args:
+        dimensions: The names of up to five "stage" dimensions, the same in every layout.
+        stage: The stage's number.
+        steps: Makes the steps from the values, in the order of `dimensions`.
+    """
+
+    dimensions: tuple[str, ...]
+    stage: int
+    steps: Callable[..., Sequence[StepT]]
+
+
 class Layout(ABC, Generic[StepT]):
     """The shape of a family's subnets. Counting, sampling and running all read it."""
 
@@ -74,11 +91,17 @@ class Layout(ABC, Generic[StepT]):
         return self
 
     @abstractmethod
-    def layout(self, *args: Any, **network: Any) -> Sequence[StepT | Decision[StepT]]:
+    def layout(
+        self, *args: Any, **network: Any
+    ) -> Sequence[StepT | Decision[StepT] | StageDecision[StepT]]:
         """The steps in running order. The `network` dimensions come by keyword, never as `args`.
 
         Larger values keep all the blocks and stages of smaller ones.
         """
+
+    def advice(self) -> str:
+        """Ends the refusal of a dimension that it lacks, if an option would give it more."""
+        return ""
 
     def check_choices(self, choices: Mapping[str, Sequence[Value]]) -> None:
         """Raise `S4Error` unless every combination of `choices`, by dimension, can be built."""

@@ -16,7 +16,7 @@ from s4ext.space import moves, refusals
 from s4ext.space.autoformer import PUBLISHED, read_space
 from s4ext.space.budget import Budget, checked_budget
 from s4ext.space.choices import Choices, Direction, check_names
-from s4ext.space.enumerator import Loss, cheapest_of, fitting_of
+from s4ext.space.enumerator import Fitting, Loss, cheapest_of, fitting_of
 from s4ext.space.layout import REGISTERED, Layout
 from s4ext.space.subnet import Subnet
 from s4ext.space.subnets import Subnets
@@ -170,7 +170,8 @@ class SearchSpace(Choices):
         check_names("a gradient", gradient, self._encoding.axes)
         if not all(isinstance(gain, Real) and math.isfinite(gain) for gain in gradient.values()):
             raise S4Error(f"a gradient has a finite number for each axis, not {shown(gradient)}")
-        return moves.best_move(self, gradient, checked_budget(budget), accept or bool)
+        gains = [gradient.get(axis, 0) for axis in self._encoding.axes]
+        return moves.best_moves(self, [gains], checked_budget(budget), accept or bool)[0]
 
     def check_legal(self, budget: Budget) -> None:
         """Unless legal under `budget`, raise `BudgetError` with the nearest legal shift."""
@@ -196,7 +197,7 @@ class SearchSpace(Choices):
     def _most_rows(self) -> int:
         return _space.MAX_ROW_BYTES // len(self._encoding.radices)
 
-    def _fitting(self, budget: Budget | None) -> _space.FittingSubnets:
+    def _fitting(self, budget: Budget | None) -> Fitting:
         """The subnets that fit. Raises `BudgetError` if there are none."""
         budget = checked_budget(budget)
         if (fitting := fitting_of(self._encoding, budget)).empty():

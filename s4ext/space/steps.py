@@ -8,9 +8,12 @@ from typing import Any, Generic
 
 from s4ext.errors import S4Error
 from s4ext.space.dimension import BLOCK_COUNT
-from s4ext.space.layout import Decision, Layout, StepT
+from s4ext.space.layout import Decision, Layout, StageDecision, StepT
 from s4ext.space.subnet import REPEATED, Subnet
 from s4ext.space.values import MAX_BLOCKS, Number, exact, shown
+
+# A stage's moves, three for each dimension, are the options of one slot.
+_MAX_TIED_DIMENSIONS = 5
 
 
 class Outline(Generic[StepT]):
@@ -23,8 +26,11 @@ class Outline(Generic[StepT]):
         self.items = tuple(family.layout(**dict(zip(names, map(exact, network), strict=True))))
         self.places: dict[str, dict[int, list[int]]] = {k: {} for k in declared if k not in names}
         """For each other dimension, its blocks or stages in running order, with their decisions."""
+        self.stages = {i: x for i, x in enumerate(self.items) if isinstance(x, StageDecision)}
         blocks: dict[int, None] = {}
         for index, item in enumerate(self.items):
+            if isinstance(item, StageDecision):
+                self._place_stage(index, item)
             if not isinstance(item, Decision):
                 continue
             if item.dimension not in self.places:
@@ -43,15 +49,46 @@ class Outline(Generic[StepT]):
                     f"{declared[name].scope}s, not {len(places)}"
                 )
         self._steps: dict[tuple[int, Number], StepT] = {}
+        self._runs: dict[tuple[Any, ...], tuple[StepT, ...]] = {}
+
+    def _place_stage(self, index: int, item: StageDecision[StepT]) -> None:
+        known = {name for name, each in self.family.declared.items() if each.scope == "stage"}
+        if not known.issuperset(item.dimensions) or len(item.dimensions) > _MAX_TIED_DIMENSIONS:
+            raise S4Error(
+                f"a StageDecision takes up to {_MAX_TIED_DIMENSIONS} dimensions of stages, but one "
+                f"of {self.family!r} has {shown(item.dimensions)}"
+            )
+        for name in item.dimensions:
+            self.places[name].setdefault(item.stage, []).append(index)
+
+    def steps_at(self, index: int, at: Mapping[tuple[str, int], Number]) -> tuple[StepT, ...]:
+        """What the decision `items[index]` selects. `at` has values by dimension and place."""
+        item: Any = self.items[index]
+        if index not in self.stages:
+            return (item.step(exact(at[item.dimension, item.block])),)
+        values = [at[name, item.stage] for name in item.dimensions]
+        if (key := (index, *values)) not in self._runs:
+            self._runs[key] = tuple(item.steps(*map(exact, values)))
+        return self._runs[key]
 
     def filled(self, values: Mapping[str, Any]) -> tuple[StepT, ...]:
         steps: list[Any] = list(self.items)
         for name, places in self.places.items():
             for indices, value in zip(places.values(), values[name], strict=True):
                 for index in indices:
+                    if index in self.stages:
+                        continue
                     if (step := self._steps.get((index, value))) is None:
                         step = self._steps[index, value] = steps[index].step(exact(value))
                     steps[index] = step
+        if self.stages:
+            at = {
+                (name, place): value
+                for name, places in self.places.items()
+                for place, value in zip(places, values[name], strict=True)
+            }
+            for index in reversed(self.stages):
+                steps[index : index + 1] = self.steps_at(index, at)
         return tuple(steps)
 
 

@@ -114,7 +114,15 @@ class Supernet(Network):
         for name in width_dimensions(self.family):
             choices = self.space.choices[name]
             subnets = [self.space.with_choice(s, name, v) for s in subnets for v in choices]
-        return subnets
+        # A stage's layers may be derived anew for each of its heads or windows.
+        declared = self.family.declared
+        lesser = [
+            (axis, value)
+            for axis, choices in self.space.axes.items()
+            if declared[axis.partition(".")[0]].scope == "stage"
+            for value in choices[:-1]
+        ]
+        return [*(self.space.with_choice(s, *each) for s in subnets for each in lesser), *subnets]
 
     def record_training(self, seen: Seen | None, levels: Levels | None) -> None:
         super().record_training(seen, levels)

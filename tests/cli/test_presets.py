@@ -4,7 +4,7 @@ import json
 def test_each_listed_preset_can_be_copied_and_means_the_same(command, tmp_path):
     names = list(json.loads(command("presets", "--json")[1]))
     status, listing, _ = command("presets")
-    assert status == 0 and len(names) == 25 and all(name in listing for name in names)
+    assert status == 0 and len(names) == 26 and all(name in listing for name in names)
     (tmp_path / "copy.yaml").write_text(command("presets", "paper-swin-cifar100")[1])
     shown = command("space", "copy.yaml", "--json")
     assert shown == command("space", "paper-swin-cifar100", "--json")

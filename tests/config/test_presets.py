@@ -53,6 +53,13 @@ def test_each_paper_preset_trains_and_scores(search, tmp_path):
         torch.testing.assert_close(logits, supernet.eval()(images, subnet), atol=1e-3, rtol=1e-3)
 
 
+def test_the_staged_preset_is_legal_and_holds_s3_t():
+    config = load_config("staged-swin", None)
+    space, budget = space_for(config, None, num_classes=1000, in_chans=3), config.budget.build()
+    assert space.is_legal(budget) and space.family.count_params(space.center) == 28_288_354
+    assert s4ext.Subnet(96, [2, 2, 6, 2], [3, 6, 12, 24], 4, window_size=[7, 7, 14, 7]) in space
+
+
 @pytest.mark.parametrize("name", [name for name in presets() if name.startswith("small-")])
 def test_each_small_preset_has_a_budget_that_binds(name, tmp_path):
     overrides = []

@@ -56,6 +56,21 @@ SPACES = {
         depth=[1, 2],
         mlp_ratio=[1, 1.5],
     ),
+    "swin by stage": lambda _: s4ext.SearchSpace(
+        s4ext.Swin(image_size=20, num_classes=7, by_stage=True, head_dim=8),
+        embed_dim=[10, 12],
+        depth=[[2], [1, 2], [1], [1]],
+        num_heads=[1, 2],
+        mlp_ratio=[1, 1.5],
+        window_size=[2, 4],
+    ),
+    "shunted by stage": lambda _: s4ext.SearchSpace(
+        s4ext.Shunted(image_size=20, num_classes=7, by_stage=True, head_dim=8),
+        embed_dim=[10, 12],
+        depth=[[1], [1, 2], [1], [1]],
+        num_heads=[2, 4],
+        mlp_ratio=[1, 1.5],
+    ),
     "ladder": lambda folder: s4ext.SearchSpace(
         s4ext.LadderDecoder(backbone=tiny_backbone(folder), num_classes=7, head_dim=8),
         embed_dim=[16, 24],

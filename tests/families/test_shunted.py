@@ -15,7 +15,9 @@ SHUNTED_S = s4ext.Subnet(embed_dim=64, depth=4, mlp_ratio=4)
 
 class Reference:
     def __init__(self, model):
-        self.weights, self.depth = model.state_dict(), model.subnet.depth
+        self.weights, depth = model.state_dict(), model.subnet.depth
+        self.depths = depth if model.family.by_stage else [2, depth, 3 * depth, 1]
+        self.heads = model.subnet.num_heads or [2, 4, 8, 16]
 
     def pair(self, name):
         return self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias")
@@ -58,12 +60,12 @@ class Reference:
             x = F.conv2d(x, *self.pair(name), stride, padding)
             running = (self.weights[f"{name}_norm.running_{each}"] for each in ("mean", "var"))
             x = F.batch_norm(x, *running, *self.pair(f"{name}_norm"), training).relu()
-        for stage, blocks in enumerate([2, self.depth, 3 * self.depth, 1]):
+        for stage, blocks in enumerate(self.depths):
             x = F.conv2d(x, *self.pair(f"layers.{stage}.entry"), 2, min(stage, 1))
             x = self.norm(x, f"layers.{stage}.entry_norm")
             for name in (f"layers.{stage}.blocks.{block}" for block in range(blocks)):
                 normed = self.norm(x, f"{name}.norm1")
-                x = x + self.attention(normed, f"{name}.attn", 2 << stage, 8 >> stage)
+                x = x + self.attention(normed, f"{name}.attn", self.heads[stage], 8 >> stage)
                 hidden = self.linear(self.norm(x, f"{name}.norm2"), f"{name}.mlp.fc1")
                 hidden = F.gelu(hidden + self.local(hidden, f"{name}.mlp.local"))
                 x = x + self.linear(hidden, f"{name}.mlp.fc2")
@@ -123,6 +125,29 @@ def test_count_macs_is_what_torch_counts_in_the_reference(image_size):
     with FlopCounterMode(display=False) as counter:
         Reference(model)(random_images(model.family, 1).double())
     assert 2 * model.family.count_macs([model.subnet])[0] == counter.get_total_flops()
+
+
+def test_shunted_s_by_stage_has_the_same_costs():
+    staged = s4ext.Subnet(64, [2, 4, 12, 1], [2, 4, 8, 16], 4)
+    family, plain = s4ext.Shunted(by_stage=True), s4ext.Shunted()
+    assert family.count_params(staged) == plain.count_params(SHUNTED_S)
+    assert family.count_macs(staged) == plain.count_macs(SHUNTED_S)
+
+
+def test_a_subnet_by_stage_is_the_reference_and_its_heads_keep_their_scale():
+    family = s4ext.Shunted(image_size=45, num_classes=7, by_stage=True, head_dim=5)
+    choices = {"embed_dim": [5, 6], "depth": [1, 2], "num_heads": [2, 4, 6], "mlp_ratio": [1, 2]}
+    supernet = randomise(s4ext.Supernet(s4ext.SearchSpace(family, **choices))).eval().double()
+    subnet = s4ext.Subnet(5, [1, 2, 1, 2], [4, 2, 6, 2], [2, 1, 1, 2])
+    model, images = supernet.extract(subnet), random_images(family, 1).double()
+    with FlopCounterMode(display=False) as counter:
+        expected = Reference(model)(images)
+    assert 2 * family.count_macs(subnet) == counter.get_total_flops()
+    torch.testing.assert_close(supernet(images, subnet), expected, rtol=0, atol=1e-10)
+    own, whole = (each.get_parameter("layers.0.blocks.0.attn.q.bias") for each in (model, supernet))
+    assert torch.equal(own.view(4, 5), whole.view(6, 5)[[0, 1, 3, 4]])
+    with pytest.raises(s4ext.S4Error, match="num_heads must be even"):
+        s4ext.SearchSpace(family, **choices | {"num_heads": [2, 3]})
 
 
 def test_an_odd_width_is_refused_with_the_nearest_that_work():

@@ -112,6 +112,59 @@ def randomise_parameters(twin):
     return twin
 
 
+# AutoFormerV2's configs, and the sizes in its README.
+@pytest.mark.parametrize(
+    ("depth", "windows", "millions"),
+    [(6, [7, 7, 14, 7], 28), (18, [14] * 4, 50), (30, [7, 7, 14, 7], 71)],
+    ids=["S3-T", "S3-S", "S3-B"],
+)
+def test_by_stage_holds_the_models_of_s3(depth, windows, millions):
+    depths, heads = [2, 2, depth, 2], [3, 6, 12, 24]
+    subnet = s4ext.Subnet(96, depths, heads, 4, window_size=windows)
+    with torch.device("meta"):
+        twin = SwinTransformer(window_size=windows, depths=depths, num_heads=heads)
+    params = s4ext.Swin(by_stage=True).count_params(subnet)
+    assert params == sum(parameter.numel() for parameter in twin.parameters())
+    assert round(params / 1e6) == millions
+
+
+def test_a_subnet_by_stage_is_timms_swin_with_the_middle_of_the_table():
+    """On maps of 28 to 4: windows of 14 shifted, of 7 within 14, and cut to the map."""
+    family = s4ext.Swin(image_size=112, num_classes=7, by_stage=True, head_dim=4)
+    space = s4ext.SearchSpace(
+        family,
+        embed_dim=[4, 6],
+        depth=[1, 2, 3],
+        num_heads=[[1, 2], [2, 3], [4], [8, 9]],
+        mlp_ratio=[1, 2],
+        window_size=[7, 14],
+    )
+    supernet = randomise(s4ext.Supernet(space)).eval().double()
+    subnet = s4ext.Subnet(4, [2, 3, 1, 2], [1, 2, 4, 8], 1, window_size=[14, 7, 14, 7])
+    options = {"depths": subnet.depth, "num_heads": subnet.num_heads, "mlp_ratio": 1}
+    twin = SwinTransformer(
+        window_size=subnet.window_size, img_size=112, num_classes=7, embed_dim=4, **options
+    )
+    model, twin = supernet.extract(subnet), twin.double().eval()
+    for name, own in twin.named_parameters():
+        value = model.get_parameter(name.replace("head.fc.", "head."))
+        if ".qkv." in name:
+            value = value.unflatten(0, (-1, 3, 4)).transpose(0, 1)
+        elif name.endswith("table"):
+            whole, reach = supernet.get_parameter(name), len(value) // 2
+            stored = sorted(range(-(len(whole) // 2), len(whole) // 2 + 1), key=abs)
+            middle = [stored.index(offset) for offset in range(-reach, reach + 1)]
+            value = whole[middle][:, middle, : own.shape[1]]
+        own.data.copy_(value.reshape(own.shape))
+    images = random_images(family, 1).double()
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        expected = twin(images)
+    assert 2 * family.count_macs(subnet) == counter.get_total_flops()
+    torch.testing.assert_close(model(images), expected, rtol=0, atol=1e-10)
+    native = s4ext.Evaluator(supernet.float(), torch.float32, "native").logits([subnet], images)
+    torch.testing.assert_close(native[0].double(), expected, rtol=0, atol=1e-4)
+
+
 def test_count_macs_is_what_torch_counts_in_timms_swin():
     supernet, subnet = supernet_at(224), s4ext.Subnet(6, 3, mlp_ratio=2)
     twin = as_timm(supernet.extract(subnet))
@@ -161,6 +214,11 @@ def test_a_channel_keeps_its_head_and_its_quarter_at_every_width():
         ({"image_size": 3}, 96, "at least 4"),
         ({"outer_depths": [2, 2, 6, 2]}, 96, "outer_depths must be 3"),
         ({"refit": True}, [96, 192], "or refit a Swin has one embed_dim"),
+        ({"by_stage": True, "window_size": 14}, 96, "window_size does not go with by_stage"),
+        ({"by_stage": True, "refit": True}, 96, "refit does not go with by_stage"),
+        ({"by_stage": True, "head_dim": 129}, 96, "head_dim is at most 128"),
+        ({"head_dim": 16}, 96, "head_dim needs by_stage"),
+        ({}, [[96], [192]], "so it takes one list. The family's option by_stage"),
         ({"outputs_features": True}, 96, "its 768 channels, but num_classes is 1000"),
     ],
 )

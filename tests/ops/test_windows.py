@@ -21,6 +21,7 @@ LAYOUTS = ["prepared", "plain", "misaligned"]
         (5, 4, 4, 0, 144, 2, 72),
         (3, 1, 1, 0, 40, 4, 10),
         (1, 13, 12, 6, 32, 1, 128),
+        (1, 28, 14, 7, 16, 1, 32),
     ],
 )
 def test_windows_meet_the_tolerance(
