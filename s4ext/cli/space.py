@@ -54,6 +54,7 @@ def _overview(
 ) -> dict[str, Any]:
     from s4ext.space import count
     from s4ext.space.budget import RULES
+    from s4ext.space.chain.table import Estimate
 
     def size(subnet: "Subnet") -> dict[str, int]:
         return {cost: int(count(space.family, subnet, cost)) for cost in space.family.costs}
@@ -69,6 +70,9 @@ def _overview(
         elif neighbor.is_legal(budget):
             share = neighbor.share_within(budget)
             legal.append(move | {"center": size(neighbor.center), "share_within": share})
+    share = space.share_within(budget)
+    shares = [share, *(each["share_within"] for each in legal)]
+    estimated = any(isinstance(each, Estimate) for each in shares)
     return {
         "format": FORMAT,
         "family": space.family.to_dict(),
@@ -80,7 +84,8 @@ def _overview(
         "budget": budget.to_dict(),
         "rule": budget.rule,
         "legal": space.is_legal(budget),
-        "share_within": space.share_within(budget),
+        "share_within": share,
+        **({"shares_are_estimates": True} if estimated else {}),
         "combines_axes": combines,
         "neighbors": sorted(legal, key=lambda each: each["center"]["params"], reverse=True),
         "blocked": len(neighbors) - len(legal) - len(ruled_out),
@@ -100,6 +105,10 @@ def _along_one_axis(space: "SearchSpace") -> dict["Direction", "SearchSpace"]:
 
 
 def _print(described: dict[str, Any]) -> None:
+    def percent(entry: dict[str, Any]) -> str:
+        about = "about " if described.get("shares_are_estimates") else ""
+        return f"{about}{100 * entry['share_within']:.3g}%"
+
     choices = table("Space", "Dimension", "Choices", "Step")
     for axis, step in described["steps"].items():
         name, block = wording.split_axis(axis)
@@ -114,7 +123,7 @@ def _print(described: dict[str, Any]) -> None:
     fit, count = table("Budget"), described["subnets"]
     fit.add_row("Limit", wording.budget_text(described["budget"]))
     fit.add_row("Subnets", f"{count:,}" if count < 10**12 else f"about 10^{len(str(count)) - 1}")
-    fit.add_row("Within the budget", f"{100 * described['share_within']:.3g}% of random draws")
+    fit.add_row("Within the budget", f"{percent(described)} of random draws")
     fit.add_row(
         "Legal", f"{'yes' if described['legal'] else 'no'}, by its {described['rule']} subnet"
     )
@@ -127,6 +136,5 @@ def _print(described: dict[str, Any]) -> None:
     )
     for each in legal:
         move = wording.move_text(each["direction"], described["dimensions"])
-        share = f"{100 * each['share_within']:.3g}%"
-        neighbors.add_row(move, f"{each['center']['params']:,}", share)
+        neighbors.add_row(move, f"{each['center']['params']:,}", percent(each))
     print_sections(choices, sizes, fit, neighbors, *wording.ruled_out_lines(described))

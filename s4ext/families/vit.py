@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -26,11 +26,12 @@ from s4ext.ops.library import MAX_HEAD_DIM
 from s4ext.ops.operands import ACTIVATIONS, OFFSET_ENTRIES, Layer, Layers, RelativePositions
 from s4ext.ops.operators import Operators
 from s4ext.ops.pytorch import leading
-from s4ext.space import Decision, Dimension, Subnet, Value
+from s4ext.space import Decision, Dimension, Link, Subnet, Value
 from s4ext.space.steps import resolved
 from s4ext.space.values import checked_integer
 from s4ext.steps.attention import Attention
 from s4ext.steps.head import POOLS, AttentionPool, Head
+from s4ext.steps.merge import Merge, most_merged
 from s4ext.steps.mlp import Mlp
 from s4ext.steps.resize import Resize, resampled_positions
 from s4ext.steps.slices import Parameters, Shape
@@ -38,6 +39,20 @@ from s4ext.steps.step import Step, Weights, layer_shapes, norm_of, normalised
 
 _TIMM_EPS, _AUTOFORMER_EPS = 1e-6, 1e-5
 _IMAGE_SIZE = Dimension("image_size", "network")
+_MERGED_TOKENS = Dimension("merged_tokens", least=0, shrinks=True)
+
+_Items = list[Step | Decision[Step] | Link[Step]]
+
+
+class _Tokens(NamedTuple):
+    """What earlier blocks have done to an image's tokens."""
+
+    gone: int = 0
+    going: int = 0
+    """Those that this block is about to merge away."""
+
+
+_ALL = _Tokens()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +91,8 @@ class ViT(Family):
             it stores, in place of slicing them.
         resizes: subnets also choose an `image_size`, up to the family's. They take images of the
             family's size, and shrink them and the positions.
+        merges: each block also chooses `merged_tokens`: how many tokens it merges away after its
+            attention, as in ToMe. If that is more than half of its patches, it merges half.
 
     Raises:
         S4Error: if an option is wrong, or two do not go together.
@@ -107,6 +124,7 @@ class ViT(Family):
     by_channels: bool = False
     refit: bool = False
     resizes: bool = False
+    merges: bool = False
 
     __repr__ = short_repr
 
@@ -138,6 +156,7 @@ class ViT(Family):
             (self.feature_head and not self.outputs_features, "feature_head", "outputs_features"),
             (self.relative_position and prefix != 1, "relative_position", "prefix_tokens=1"),
             (self.moving_qkv_bias and self.refit, "moving_qkv_bias", "refit=False"),
+            (self.merges and self.relative_position, "merging tokens", "relative_position=False"),
         ):
             if is_wrong:
                 raise S4Error(f"{option} needs {need}")
@@ -145,10 +164,13 @@ class ViT(Family):
     @property
     def dimensions(self) -> tuple[str | Dimension, ...]:
         per_block = BY_CHANNELS if self.by_channels else ("num_heads", "mlp_ratio")
-        return ("embed_dim", "depth", *per_block, *[_IMAGE_SIZE] * self.resizes)
+        tokens = [_IMAGE_SIZE] * self.resizes + [_MERGED_TOKENS] * self.merges
+        return ("embed_dim", "depth", *per_block, *tokens)
 
     def choosing(self, dimensions: Collection[str]) -> Self:
-        return replace(self, resizes="image_size" in dimensions)
+        return replace(
+            self, resizes="image_size" in dimensions, merges="merged_tokens" in dimensions
+        )
 
     def of_model(self, subnet: Subnet) -> ViT:
         return replace(
@@ -194,23 +216,29 @@ class ViT(Family):
                     f"use {nearest_multiples(width, self.head_dim)}"
                 )
 
-    def layout(
-        self, embed_dim: int, depth: int, image_size: int | None = None
-    ) -> list[Step | Decision[Step]]:
+    def layout(self, embed_dim: int, depth: int, image_size: int | None = None) -> _Items:
         """`depth` blocks of width `embed_dim` between the stem and the head, at `image_size`."""
         own = replace(self, image_size=image_size or self.image_size)
         resize = [Resize(self.in_chans, self.image_size, own.image_size)] * (own != self)
         stem = Stem(own, embed_dim, self._grid)
         return [*resize, Patches(own), stem, *own._after_stem(embed_dim, depth)]
 
-    def _after_stem(self, embed_dim: int, depth: int) -> list[Step | Decision[Step]]:
-        layout: list[Step | Decision[Step]] = []
+    def _after_stem(self, width: int, depth: int) -> _Items:
+        layout: _Items = []
         channels = "mlp_channels" if self.by_channels else "mlp_ratio"
         for block in range(depth):
-            name = f"blocks.{block}"
-            layout.append(Decision("num_heads", block, partial(self._attention, name, embed_dim)))
-            layout.append(Decision(channels, block, partial(self._mlp, name, embed_dim)))
-        return [*layout, *self._last_steps(embed_dim)]
+            at = f"blocks.{block}", width
+            if self.merges:
+                # The merge is decided first, since the attention before it must hand on its keys.
+                layout.append(Link("merged_tokens", block, self._plan_merge))
+                layout.append(Link("num_heads", block, partial(self._attend_and_merge, *at)))
+                layout.append(Link(channels, block, partial(self._merged_mlp, *at)))
+            else:
+                layout.append(Decision("num_heads", block, partial(self._attention, *at)))
+                layout.append(Decision(channels, block, partial(self._mlp, *at)))
+        if self.merges:
+            return [*layout, Link(None, 0, lambda tokens: (self._last_steps(width, tokens), None))]
+        return [*layout, *self._last_steps(width)]
 
     def stream_tensors(self, subnet: Subnet) -> dict[str, int] | None:
         if self.pre_norm or not self.final_norm or self.pool == "attention":
@@ -218,28 +246,48 @@ class ViT(Family):
         names = Stem(self, subnet.embed_dim, self._grid).shapes()
         return {name: 0 if name.startswith("patch_embed") else 2 for name in names}
 
-    def _attention(self, block: str, width: int, heads: Value) -> Step:
-        sizes = block, self._tokens, width, int(heads), self._eps
+    def _plan_merge(self, tokens: _Tokens | None, wanted: int) -> tuple[list[Step], _Tokens]:
+        gone = (tokens or _ALL).gone
+        return [], _Tokens(gone, min(wanted, most_merged(self._tokens - gone, self.prefix_tokens)))
+
+    def _attend_and_merge(
+        self, block: str, width: int, tokens: _Tokens, heads: Value
+    ) -> tuple[list[Step], _Tokens]:
+        steps, (gone, going) = [self._attention(block, width, heads, tokens)], tokens
+        if going:
+            options = {"prefix_tokens": self.prefix_tokens, "head_dim": self.head_dim}
+            steps.append(Merge(self._tokens - gone, width, going, sized=gone > 0, **options))
+        return steps, _Tokens(gone + going)
+
+    def _merged_mlp(
+        self, block: str, width: int, tokens: _Tokens, value: Value
+    ) -> tuple[list[Step], _Tokens]:
+        return [self._mlp(block, width, value, tokens)], tokens
+
+    def _attention(self, block: str, width: int, heads: Value, tokens: _Tokens = _ALL) -> Step:
+        sizes = block, self._tokens - tokens.gone, width, int(heads), self._eps
         options: dict[str, Any] = {"qk_norm": self.qk_norm, "refit": self.refit}
+        options |= {"sized": tokens.gone > 0, "keyed": tokens.going > 0}
         if not (self.relative_position or self.moving_qkv_bias):
             return Attention(*sizes, head_dim=self.head_dim, **options).or_skipped()
         return AutoFormerAttention(*sizes, head_dim=self.head_dim, vit=self, **options).or_skipped()
 
-    def _mlp(self, block: str, width: int, value: Value) -> Step:
+    def _mlp(self, block: str, width: int, value: Value, tokens: _Tokens = _ALL) -> Step:
         hidden = math.floor(value if self.by_channels else width * value)
-        sizes = block, self._tokens, width, hidden, self._eps
-        mlp = Mlp(*sizes, activation=self.activation, gated=self.gated, refit=self.refit)
-        return mlp.or_skipped()
+        sizes = block, self._tokens - tokens.gone, width, hidden, self._eps
+        options: dict[str, Any] = {"activation": self.activation, "gated": self.gated}
+        return Mlp(*sizes, refit=self.refit, sized=tokens.gone > 0, **options).or_skipped()
 
-    def _last_steps(self, width: int) -> list[Step]:
+    def _last_steps(self, width: int, tokens: _Tokens = _ALL) -> list[Step]:
         head = partial(Head, width=width, outputs=self.num_classes, linear=self._has_head)
-        norm = "norm" if self.final_norm else None
+        norm, left = "norm" if self.final_norm else None, self._tokens - tokens.gone
         shared: dict[str, Any] = {"eps": self._eps, "prefix_tokens": self.prefix_tokens}
+        shared["sized"] = tokens.gone > 0
         if self.pool_channels is None:
             shared |= {"pool": self.pool, "fc_norm": self.fc_norm, "refit": self.refit}
-            return [head(self._tokens, norm=norm, **shared)]
+            return [head(left, norm=norm, **shared)]
         shared |= {"head_dim": self.head_dim, "activation": self.activation}
-        pool = AttentionPool(self._tokens, width, norm=norm, hidden=self.pool_channels, **shared)
+        pool = AttentionPool(left, width, norm=norm, hidden=self.pool_channels, **shared)
         return [pool, head(1, eps=self._eps, pool="cls", norm=None)]
 
 

@@ -30,6 +30,9 @@ class Breeder:
         rng: np.random.Generator,
     ) -> None:
         self._space, self._encoding, self._budget = space, space._encoding, budget
+        declared = space.family.declared
+        shrinks = [declared[gene.dimension].shrinks for gene in self._encoding.genes]
+        self._growth = np.where(shrinks, -1, 1)
         self._accept = accept
         self._rng = rng
         self._tried: set[bytes] = set()
@@ -91,7 +94,7 @@ class Breeder:
     ) -> Genes:
         moved, cells = genes.copy(), (np.arange(len(genes)), columns)
         highest = np.array(self._encoding.radices)[columns] - 1
-        moved[cells] = np.clip(genes[cells].astype(np.int64) + step, 0, highest)
+        moved[cells] = np.clip(genes[cells] + step * self._growth[columns], 0, highest)
         return moved
 
     def _cross(self, parents: Genes, tries: int) -> Genes:

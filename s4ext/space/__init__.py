@@ -4,7 +4,7 @@ from s4ext.space.budget import Budget, parse_size
 from s4ext.space.choices import Direction
 from s4ext.space.costs import count
 from s4ext.space.dimension import Dimension
-from s4ext.space.layout import Decision, Layout, SizedStep, StageDecision
+from s4ext.space.layout import Decision, Layout, Link, SizedStep, StageDecision
 from s4ext.space.search_space import SearchSpace
 from s4ext.space.steps import steps_of
 from s4ext.space.subnet import Subnet
@@ -17,6 +17,7 @@ __all__ = [
     "Dimension",
     "Direction",
     "Layout",
+    "Link",
     "SearchSpace",
     "SizedStep",
     "StageDecision",

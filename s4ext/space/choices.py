@@ -160,7 +160,11 @@ class Choices:
         return self.replaced(moved)
 
     def share_within(self, budget: Budget) -> float:
-        """The exact probability that a random subnet fits `budget`. It is 0 only if none does."""
+        """The probability that a random subnet fits `budget`. It is 0 only if none does.
+
+        It is exact, but for large spaces that merge tokens. Where those have too many different
+        totals to list, it is measured on 65,536 weighted draws for each width, depth and size.
+        """
         return share_of(self._encoding, checked_budget(budget))
 
     def is_legal(self, budget: Budget) -> bool:
@@ -183,7 +187,11 @@ class Choices:
 
     def _anchors(self, rule: str) -> dict[str, Number]:
         """The choice that `rule` takes on each axis."""
-        return {k: own[(len(own) - 1) * RULES.index(rule) // 2] for k, own in self.axes.items()}
+        halves, declared = RULES.index(rule), self.family.declared
+        return {
+            k: own[(len(own) - 1) * abs(halves - 2 * declared[k.partition(".")[0]].shrinks) // 2]
+            for k, own in self.axes.items()
+        }
 
     def _subnet_by(self, rule: str) -> Subnet:
         # From its own layout alone: most neighbours of a space are asked for nothing else.

@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 
 from s4ext import _space
 from s4ext.errors import S4Error, did_you_mean
+from s4ext.space.chain.graph import running_order
+from s4ext.space.chain.table import Chain, ChainTable
 from s4ext.space.encoding import Encoding
 from s4ext.space.layout import Decision, Layout, SizedStep, StageDecision
 from s4ext.space.steps import Outline, steps_of
@@ -24,6 +26,9 @@ from s4ext.space.values import Number, Value, exact, is_collection, shown
 
 Slot = tuple[str, tuple[int, ...], tuple[Number, ...]]
 """A dimension, the blocks or stages that take one value of it, and the values to choose from."""
+
+Shape = _space.Shape | Chain
+"""The subnets that agree on all dimensions of the whole network."""
 
 LATENCY = "latency"
 
@@ -87,15 +92,18 @@ def check_costs(family: Layout[Any], names: Iterable[Cost]) -> None:
 
 
 @lru_cache(maxsize=256)
-def table_of(encoding: Encoding, costs: tuple[Cost, ...]) -> _space.SizeTable:
-    shapes, genes = zip(*shapes_of(encoding, costs).values(), strict=True)
+def table_of(encoding: Encoding, costs: tuple[Cost, ...]) -> _space.SizeTable | ChainTable:
+    found: Any = shapes_of(encoding, costs)
+    shapes, genes = zip(*found.values(), strict=True)
+    if isinstance(shapes[0], Chain):
+        return ChainTable(len(encoding.genes), found)
     return _space.size_table(encoding.packed_radices, len(encoding.network), shapes, genes)
 
 
 @lru_cache(maxsize=256)
 def shapes_of(
     encoding: Encoding, costs: tuple[Cost, ...]
-) -> dict[tuple[int, ...], tuple[_space.Shape, list[int]]]:
+) -> dict[tuple[int, ...], tuple[Shape, list[int]]]:
     """By the network's genes: the shape, and the gene of each of its slots."""
     check_costs(encoding.family, costs)
     slots = slots_of(encoding, [gene.choices for gene in encoding.genes])
@@ -123,12 +131,14 @@ def slots_of(
 @lru_cache(maxsize=1 << 12)
 def shape_of(
     outline: Outline[Any], slots: tuple[Slot | TiedSlots, ...], costs: tuple[Cost, ...]
-) -> tuple[_space.Shape, list[int]]:
+) -> tuple[Shape, list[int]]:
     """The enumerator's table for one layout, and the order in which it holds `slots`.
 
     Slots of one dimension stay together, so that their sums coincide, and those that move the size
     most come first, so that a subnet's fate is known early. A seed's draws depend on this order.
     """
+    if outline.is_chained:
+        return _chain_of(outline, slots, costs)
     first = outline.family.costs[:1]
     spreads = [_spread(outline, slot, first) for slot in slots]
     widest: dict[object, int] = {}
@@ -141,6 +151,23 @@ def shape_of(
         return _space.shape(_fixed_costs(outline, costs), options), order
     except OverflowError as error:
         raise S4Error(f"this space is too large to count: {error}") from None
+
+
+def _chain_of(
+    outline: Outline[Any], slots: Any, costs: tuple[Cost, ...]
+) -> tuple[Chain, list[int]]:
+    def size(steps: tuple[SizedStep, ...]) -> tuple[int, ...]:
+        return _run_costs(outline.family, steps, costs)
+
+    order = running_order(outline, slots)
+    return Chain(outline, [slots[i] for i in order], size), order
+
+
+@lru_cache(maxsize=1 << 16)
+def _run_costs(
+    family: Layout[Any], steps: tuple[SizedStep, ...], costs: tuple[Cost, ...]
+) -> tuple[int, ...]:
+    return tuple(_total(family, steps, name) for name in costs)
 
 
 @lru_cache(maxsize=1024)

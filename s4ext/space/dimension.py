@@ -28,6 +28,7 @@ class Dimension:
         ratio: Whether values may be fractions. Otherwise they are whole numbers.
         least: The smallest value. By default values are above 0, and `least=0` allows 0.
         most: The largest value. By default it is 1,024 for a ratio, and otherwise 2**20.
+        shrinks: Larger values make a subnet cheaper, so a space's `largest` takes the least.
 
     Raises:
         S4Error: If the name cannot be a keyword argument, or the scope or range is wrong.
@@ -42,6 +43,7 @@ class Dimension:
     ratio: bool = False
     least: float | None = None
     most: float | None = None
+    shrinks: bool = False
 
     def __post_init__(self) -> None:
         name = self.name

@@ -16,7 +16,8 @@ import numpy as np
 from s4ext import _space
 from s4ext.errors import BudgetError, S4Error
 from s4ext.space.budget import Budget
-from s4ext.space.costs import shapes_of, table_of
+from s4ext.space.chain.table import Estimate, FittingChains
+from s4ext.space.costs import Shape, shapes_of, table_of
 from s4ext.space.encoding import Encoding, Genes
 from s4ext.space.values import MAX_BLOCKS, shown
 
@@ -28,11 +29,12 @@ def share_of(encoding: Encoding, budget: Budget) -> float:
     shapes = shapes_of(encoding, budget.costs).values()
     with within_table_limit(budget):
         shares = [_share(shape, budget) for shape, _ in shapes]
-    return max(math.fsum(shares) / len(shares), sys.float_info.min) if any(shares) else 0.0
+    share = max(math.fsum(shares) / len(shares), sys.float_info.min) if any(shares) else 0.0
+    return Estimate(share) if any(isinstance(own, Estimate) for own in shares) else share
 
 
 @lru_cache(maxsize=1 << 12)
-def _share(shape: _space.Shape, budget: Budget) -> float:
+def _share(shape: Shape, budget: Budget) -> float:
     """Neighbouring spaces have most shapes in common."""
     return shape.share(list(budget.limits.values()))
 
@@ -42,7 +44,7 @@ class Fitting:
     """The subnets that meet a budget, as rows of their encoding."""
 
     _encoding: Encoding
-    _packed: _space.FittingSubnets
+    _packed: _space.FittingSubnets | FittingChains
 
     def empty(self) -> bool:
         return self._packed.empty()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, ClassVar, Generic, Self, TypeVar
@@ -70,6 +70,24 @@ class StageDecision(Generic[StepT]):
     steps: Callable[..., Sequence[StepT]]
 
 
+@dataclass(frozen=True)
+class Link(Generic[StepT]):
+    """A place in a layout whose steps depend on earlier choices, such as the tokens they left.
+
+    Links hand on a state, which starts as None. The enumerator's work grows with the number of
+    different states. A layout with links has no `StageDecision`.
+
+    Args:
+        dimension: As for a `Decision`, or None if the state alone decides.
+        block: The number of the block, or of the stage.
+        steps: From the state and any value, makes some steps or none, and the next state.
+    """
+
+    dimension: str | None
+    block: int
+    steps: Callable[..., tuple[Sequence[StepT], Hashable]]
+
+
 class Layout(ABC, Generic[StepT]):
     """The shape of a family's subnets. Counting, sampling and running all read it."""
 
@@ -93,7 +111,7 @@ class Layout(ABC, Generic[StepT]):
     @abstractmethod
     def layout(
         self, *args: Any, **network: Any
-    ) -> Sequence[StepT | Decision[StepT] | StageDecision[StepT]]:
+    ) -> Sequence[StepT | Decision[StepT] | StageDecision[StepT] | Link[StepT]]:
         """The steps in running order. The `network` dimensions come by keyword, never as `args`.
 
         Larger values keep all the blocks and stages of smaller ones.

@@ -70,6 +70,7 @@ def _shifts(space: Choices, signs: tuple[int, ...]) -> Iterator[Direction]:
     declared = space.family.declared
 
     def further(shift: Direction, dimension: str, sign: int) -> Iterator[int]:
+        sign = -sign if declared[dimension].shrinks else sign
         for move, (name, own, step) in zip(shift, axes, strict=True):
             goes_on = name == dimension and step and move * sign >= 0
             last = stepped(own[0 if sign < 0 else -1], move + sign, step)

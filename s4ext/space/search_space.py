@@ -16,6 +16,7 @@ from s4ext.space import moves, refusals
 from s4ext.space.autoformer import PUBLISHED, read_space
 from s4ext.space.budget import Budget, checked_budget
 from s4ext.space.choices import Choices, Direction, check_names
+from s4ext.space.coverage import distinct_steps
 from s4ext.space.enumerator import Fitting, Loss, cheapest_of, fitting_of
 from s4ext.space.layout import REGISTERED, Layout
 from s4ext.space.subnet import Subnet
@@ -80,6 +81,10 @@ class SearchSpace(Choices):
         if len(genes) > limit:
             raise S4Error(f"more than {limit:,} subnets fit, too many to list: sample them instead")
         return Subnets(self._encoding, genes)
+
+    def distinct_steps(self) -> dict[Any, Subnet]:
+        """Every step that some subnet runs, with one such subnet."""
+        return distinct_steps(self._encoding)
 
     def cheapest(self, loss: Loss, budget: Budget | None = None, count: int = 1) -> Subnets:
         """The subnets within the budget whose values have the least sum of losses, exactly.

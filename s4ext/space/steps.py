@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, Generic
 
 from s4ext.errors import S4Error
 from s4ext.space.dimension import BLOCK_COUNT
-from s4ext.space.layout import Decision, Layout, StageDecision, StepT
+from s4ext.space.layout import Decision, Layout, Link, StageDecision, StepT
 from s4ext.space.subnet import REPEATED, Subnet
 from s4ext.space.values import MAX_BLOCKS, Number, exact, shown
 
@@ -27,11 +27,14 @@ class Outline(Generic[StepT]):
         self.places: dict[str, dict[int, list[int]]] = {k: {} for k in declared if k not in names}
         """For each other dimension, its blocks or stages in running order, with their decisions."""
         self.stages = {i: x for i, x in enumerate(self.items) if isinstance(x, StageDecision)}
+        self.is_chained = any(isinstance(item, Link) for item in self.items)
+        if self.is_chained and self.stages:
+            raise S4Error(f"the layout of {family!r} cannot have both a Link and a StageDecision")
         blocks: dict[int, None] = {}
         for index, item in enumerate(self.items):
             if isinstance(item, StageDecision):
                 self._place_stage(index, item)
-            if not isinstance(item, Decision):
+            if not isinstance(item, Decision | Link) or item.dimension is None:
                 continue
             if item.dimension not in self.places:
                 raise S4Error(
@@ -50,6 +53,7 @@ class Outline(Generic[StepT]):
                 )
         self._steps: dict[tuple[int, Number], StepT] = {}
         self._runs: dict[tuple[Any, ...], tuple[StepT, ...]] = {}
+        self._followed: dict[Hashable, tuple[Sequence[StepT], Hashable]] = {}
 
     def _place_stage(self, index: int, item: StageDecision[StepT]) -> None:
         known = {name for name, each in self.family.declared.items() if each.scope == "stage"}
@@ -71,7 +75,37 @@ class Outline(Generic[StepT]):
             self._runs[key] = tuple(item.steps(*map(exact, values)))
         return self._runs[key]
 
+    def follow(
+        self, index: int, state: Hashable, value: Number | None
+    ) -> tuple[Sequence[StepT], Hashable]:
+        """The steps of `items[index]` in this state and with its value, and the next state."""
+        if (found := self._followed.get((index, state, value))) is None:
+            item: Any = self.items[index]
+            given = () if value is None else (exact(value),)
+            if isinstance(item, Link):
+                found = item.steps(state, *given)
+            else:
+                found = [item.step(*given) if given else item], state
+            self._followed[index, state, value] = found
+        return found
+
+    def _linked(self, values: Mapping[str, Any]) -> tuple[StepT, ...]:
+        at = {
+            index: value
+            for name, places in self.places.items()
+            for indices, value in zip(places.values(), values[name], strict=True)
+            for index in indices
+        }
+        steps: list[StepT] = []
+        state = None
+        for index in range(len(self.items)):
+            own, state = self.follow(index, state, at.get(index))
+            steps += own
+        return tuple(steps)
+
     def filled(self, values: Mapping[str, Any]) -> tuple[StepT, ...]:
+        if self.is_chained:
+            return self._linked(values)
         steps: list[Any] = list(self.items)
         for name, places in self.places.items():
             for indices, value in zip(places.values(), values[name], strict=True):
