@@ -19,6 +19,11 @@ from .families import ViT as ViT
 from .geometry import Geometry as Geometry
 from .jobs import run as run
 from .jobs import shrink as shrink
+from .latency import LatencyTable as LatencyTable
+from .latency import Target as Target
+from .latency import first_within as first_within
+from .latency import measure as measure
+from .latency import profile as profile
 from .pipeline.folder import load_model as load_model
 from .pretrained.pretrained import Pretrained as Pretrained
 from .pretrained.pretrained import Supernet as Supernet

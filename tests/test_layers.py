@@ -15,6 +15,7 @@ LAYERS = [
     "pipeline bench",
     "shrinking",
     "config",
+    "latency",
     "search training pretrained export prediction",
     "refitting",
     "evaluation validation",
@@ -22,7 +23,7 @@ LAYERS = [
     "families",
     "steps",
     "ops space ranks preprocessing image_processor",
-    "devices geometry hub seeding seen writing yaml_text",
+    "devices geometry hub seeding seen times writing yaml_text",
     "errors",
 ]
 FILES = {

@@ -20,6 +20,7 @@ from s4ext.cli.export import export
 from s4ext.cli.output import complain, exit_status, show_warning
 from s4ext.cli.predict import predict
 from s4ext.cli.presets import presets
+from s4ext.cli.profile import profile
 from s4ext.cli.report import report
 from s4ext.cli.run import run
 from s4ext.cli.search import search
@@ -41,6 +42,7 @@ app.command()(space)
 app.command()(train)
 app.command()(evaluate)
 app.command()(search)
+app.command()(profile)
 app.command()(predict)
 app.command()(export)
 app.command()(report)

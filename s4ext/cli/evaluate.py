@@ -61,8 +61,10 @@ def evaluate(
     from s4ext.config.schema import ScoringConfig
     from s4ext.config.subnet_file import read_subnets
     from s4ext.pipeline.commands import evaluate_subnets
+    from s4ext.pipeline.latency import budget_here
     from s4ext.pipeline.saved import open_supernet
     from s4ext.pipeline.wording import scored_on_text
+    from s4ext.space import Subnet
     from s4ext.validation import validated
 
     with launched(rank_timeout) as (ranks, progress):
@@ -72,12 +74,13 @@ def evaluate(
         with ranks.together():
             settings = options.load_settings(None, overrides, flags, defaults)
             config = validated(ScoringConfig, settings)
+
+        def drawn() -> list[Subnet]:
+            budget = budget_here(config, network.space, progress)
+            return list(network.space.sample(random or 0, config.seed, budget))
+
         chosen = ranks.from_first(
-            lambda: (
-                read_subnets(subnets, network.steps)
-                if subnets
-                else list(network.space.sample(random or 0, config.seed, config.budget.build()))
-            )
+            lambda: read_subnets(subnets, network.steps) if subnets else drawn()
         )
         with naming_origins(None, overrides, flags, defaults):
             result = evaluate_subnets(saved, config, chosen, split or "val", progress, ranks)

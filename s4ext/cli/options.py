@@ -51,6 +51,20 @@ SpaceYaml = Annotated[
     Path | None,
     typer.Option("--space", metavar="YAML", help="The YAML file of an AutoFormer checkpoint."),
 ]
+Latency = Annotated[
+    str | None,
+    typer.Option(
+        "--latency", metavar="TIME", help="The most time a call: 20ms, or 50% of the whole model's."
+    ),
+]
+Runtime = Annotated[
+    str | None,
+    typer.Option("--runtime", metavar="NAME", help="What is timed: pytorch or onnxruntime."),
+]
+LatencyTableFile = Annotated[
+    str | None,
+    typer.Option("--latency-table", metavar="FILE", help="The times from 's4ext profile'."),
+]
 
 
 def load_settings(

@@ -6,6 +6,7 @@ import typer
 
 from s4ext.cli import options
 from s4ext.cli.output import by_class_sections, candidates_table, print_json, print_sections
+from s4ext.errors import S4Error
 
 _PARAMS_HELP = "The most parameters, as in 150k or 30M. The default is the supernet's own budget."
 
@@ -16,6 +17,9 @@ def search(
     macs: Annotated[
         str | None, typer.Option(metavar="SIZE", help="The most multiply-adds.")
     ] = None,
+    latency: options.Latency = None,
+    runtime: options.Runtime = None,
+    latency_table: options.LatencyTableFile = None,
     space: options.SpaceYaml = None,
     data: options.Data = None,
     split: options.Split = "val",
@@ -32,17 +36,22 @@ def search(
     from s4ext.config.schema import ScoringConfig
     from s4ext.pipeline.commands import search_supernet
     from s4ext.pipeline.saved import open_supernet
-    from s4ext.pipeline.wording import budget_text, scored_on_text
+    from s4ext.pipeline.wording import budget_text, latency_text, scored_on_text
     from s4ext.validation import validated
 
     flags = {"data": data, "seed": seed, "device": device}
-    flags |= {"budget.params": params, "budget.macs": macs}
+    flags |= {"budget.params": params, "budget.macs": macs, "budget.latency": latency}
+    flags |= {"target.runtime": runtime, "target.table": latency_table}
     with launched(rank_timeout) as (ranks, progress):
         saved = ranks.from_first(lambda: open_supernet(supernet, space))
         with naming_origins(None, overrides, flags, saved.settings):
             with ranks.together():
                 settings = options.load_settings(None, overrides, flags, saved.settings)
                 config = validated(ScoringConfig, settings)
+                if not config.budget.timed:
+                    options.refuse_unused(overrides, ["target"], "there is no --latency")
+                    if runtime or latency_table:
+                        raise S4Error("a target needs a limit, such as --latency 20ms or 50%")
             result = search_supernet(saved, config, split, progress, ranks)
     if not ranks.is_first:
         return
@@ -50,8 +59,11 @@ def search(
         print_json(result)
     else:
         best, images, scale = result["best"], result["images"], SCALES[result["metric"]]
+        timed = [latency_text(result["latency"])] if "latency" in result else []
+        budget = budget_text(result["budget"], bool(timed))
         print_sections(
-            candidates_table(f"Best subnet: {budget_text(result['budget'])}", [best], images),
+            candidates_table(f"Best subnet: {budget}", [best], images),
+            *timed,
             *by_class_sections("Accuracy by class", result | best, result["class_names"]),
             f"{scored_on_text(result)} Its {scale.name} of {scale.text(best['score'], images)} is "
             "the best of many, so it flatters the subnet.",

@@ -11,8 +11,11 @@ from s4ext.cli import options
 from s4ext.cli.output import complain, print_json, print_sections, table
 from s4ext.errors import S4Error
 from s4ext.pipeline import wording
+from s4ext.times import time_text
 
 if TYPE_CHECKING:
+    from s4ext.config.schema import Config
+    from s4ext.pretrained.pretrained import Pretrained
     from s4ext.space import Budget, Direction, SearchSpace, Subnet
 
 FORMAT = 1
@@ -29,19 +32,17 @@ def space(
     json: options.Json = False,
 ) -> None:
     """Show a space's sizes, its share within the budget, and its legal neighbours."""
+    from s4ext.cli.bars import Bars
     from s4ext.cli.origins import naming_origins
-    from s4ext.pipeline.preparation import beyond_weights, open_pretrained, space_for, space_on_data
+    from s4ext.pipeline.latency import budget_here
+    from s4ext.pipeline.preparation import beyond_weights, open_pretrained
 
     with naming_origins(config, overrides, {"data": data}):
         loaded = options.load_config(config, overrides, data=data)
-        pretrained, budget = open_pretrained(loaded), loaded.budget.build()
-        if loaded.data is not None:
-            start = space_on_data(loaded, pretrained, loaded.data)
-        else:
-            start = space_for(loaded, pretrained, **_WITHOUT_DATA)
-            taken = start.family.to_dict().keys() - loaded.family.keys()
-            if guessed := [f"family.{k}={v}" for k, v in _WITHOUT_DATA.items() if k in taken]:
-                complain("warning", f"with no --data, the sizes assume {' and '.join(guessed)}")
+        pretrained = open_pretrained(loaded)
+        start = start_space(loaded, pretrained)
+        with Bars() as progress:
+            budget = budget_here(loaded, start, progress, moves=1)
         (print_json if json else _print)(
             _overview(start, budget, partial(beyond_weights, pretrained))
         )
@@ -49,15 +50,28 @@ def space(
         start.check_legal(budget)
 
 
+def start_space(config: "Config", pretrained: "Pretrained | None") -> "SearchSpace":
+    """For the config's data or, with a warning, for none."""
+    from s4ext.pipeline.preparation import space_for, space_on_data
+
+    if config.data is not None:
+        return space_on_data(config, pretrained, config.data)
+    start = space_for(config, pretrained, **_WITHOUT_DATA)
+    taken = start.family.to_dict().keys() - config.family.keys()
+    if guessed := [f"family.{k}={v}" for k, v in _WITHOUT_DATA.items() if k in taken]:
+        complain("warning", f"with no --data, the sizes assume {' and '.join(guessed)}")
+    return start
+
+
 def _overview(
     space: "SearchSpace", budget: "Budget", rule_out: Callable[["SearchSpace"], str | None]
 ) -> dict[str, Any]:
-    from s4ext.space import count
     from s4ext.space.budget import RULES
     from s4ext.space.chain.table import Estimate
 
     def size(subnet: "Subnet") -> dict[str, int]:
-        return {cost: int(count(space.family, subnet, cost)) for cost in space.family.costs}
+        costs = (*space.family.costs, *budget.limits)
+        return {cost: int(budget.count(space.family, subnet, cost)) for cost in costs}
 
     combines = sum(map(bool, space.steps.values())) <= _MOST_AXES_COMBINED
     neighbors = space.neighbors() if combines else _along_one_axis(space)
@@ -82,6 +96,7 @@ def _overview(
         "subnets": space.num_subnets,
         "sizes": {rule: size(getattr(space, rule)) for rule in RULES},
         "budget": budget.to_dict(),
+        **({"timed": True} if budget.latency_table else {}),
         "rule": budget.rule,
         "legal": space.is_legal(budget),
         "share_within": share,
@@ -115,13 +130,16 @@ def _print(described: dict[str, Any]) -> None:
         own = described["space"][name] if block is None else described["space"][name][block]
         choices.add_row(axis, wording.values_text(own), f"{step:g}" if step else "fixed")
 
+    timed = "timed" in described
     costs = tuple(wording.cost_name(cost).capitalize() for cost in described["sizes"]["center"])
     sizes = table("Sizes", "Subnet", *costs, numeric=costs)
     for name, size in described["sizes"].items():
-        sizes.add_row(name, *(f"{each:,}" for each in size.values()))
+        sizes.add_row(
+            name, *(time_text(n) if timed and k == "latency" else f"{n:,}" for k, n in size.items())
+        )
 
     fit, count = table("Budget"), described["subnets"]
-    fit.add_row("Limit", wording.budget_text(described["budget"]))
+    fit.add_row("Limit", wording.budget_text(described["budget"], timed))
     fit.add_row("Subnets", f"{count:,}" if count < 10**12 else f"about 10^{len(str(count)) - 1}")
     fit.add_row("Within the budget", f"{percent(described)} of random draws")
     fit.add_row(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any, Literal, Self
 
@@ -21,11 +22,14 @@ from s4ext.errors import S4Error, check_format
 from s4ext.evaluation.scorer import METRICS
 from s4ext.families import FAMILIES, Family
 from s4ext.families.vit import largest_image_size
+from s4ext.latency import LatencyTable, Target
 from s4ext.search import direction, evolution, exploration, s3
 from s4ext.search.gradient import MAX_SAMPLES
 from s4ext.search.scoring import check_option
 from s4ext.space import Budget, SearchSpace, parse_size
+from s4ext.space.costs import LATENCY
 from s4ext.space.values import is_collection
+from s4ext.times import latency_limit
 from s4ext.training.recipe import MAX_EPOCHS, Recipe
 from s4ext.validation import validated
 
@@ -49,6 +53,14 @@ def _choices(given: Any) -> Any:
     if isinstance(given, dict):
         raise S4Error("a dimension takes a list of choices, and only space.steps takes names")
     return _NUMBER.validate_python(given) if isinstance(given, str) else given
+
+
+def _latency(given: Any) -> int | str:
+    """A time or a share. A plain number is for a family that has a cost of this name."""
+    if any(LATENCY in family.costs for family in FAMILIES.values()):
+        with suppress(S4Error):
+            return parse_size(given)
+    return latency_limit(given)
 
 
 _NUMBER = TypeAdapter(float)
@@ -82,19 +94,49 @@ class BudgetConfig(Section):
     params: Size | None = None
     macs: Size | None = None
     min_params: Size | None = None
+    latency: Annotated[int | str, BeforeValidator(_latency)] | None = None
     rule: str = "center"
 
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown(cls, given: Any) -> Any:
         costs = {cost for family in FAMILIES.values() for cost in family.costs}
-        known = {"rule", *costs, *(f"min_{cost}" for cost in costs)}
+        known = {"rule", LATENCY, *costs, *(f"min_{cost}" for cost in costs)}
         if isinstance(given, dict):
             Section.model_validate({key: given[key] for key in given if key not in known})
         return given
 
+    @property
+    def timed(self) -> str | None:
+        """The limit that needs a table of times, if there is one."""
+        return self.latency if isinstance(self.latency, str) else None
+
     def build(self) -> Budget:
-        return Budget(**self.model_dump())
+        """The limits that need no table."""
+        return Budget(**self.model_dump(exclude={LATENCY} if self.timed else None))
+
+    def with_table(self, table: LatencyTable, space: SearchSpace) -> Budget:
+        """All the limits. A share is of the space's largest subnet."""
+        limit = table.limit(str(self.timed), space.family, space.largest)
+        return Budget(**self.model_dump() | {LATENCY: limit}, latency_table=table)
+
+
+class TargetConfig(Section):
+    """What is left out is the `table` file's, or else the default of `Target`."""
+
+    runtime: str | None = None
+    device: str | None = None
+    batch_size: int | None = None
+    threads: int | None = None
+    table: str | None = Field(default=None, min_length=1)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self.build()
+        return self
+
+    def build(self) -> Target:
+        return Target(**self.model_dump(exclude={"table"}, exclude_none=True))
 
 
 class ExploreConfig(Section):
@@ -115,6 +157,11 @@ class ExploreConfig(Section):
         if self.warm_epochs and not self.warm_start:
             raise S4Error("warm_epochs is for a warm start: set warm_start, or leave it out")
         return self
+
+    @property
+    def moves(self) -> int:
+        """The most that the space makes."""
+        return 0 if self.method == "fixed" else self.iterations
 
     def arguments(self) -> dict[str, Any]:
         """Those of `explore`, which leaves training to its caller."""
@@ -159,6 +206,7 @@ class CommonConfig(Section):
     seed: int = Field(default=0, ge=0, lt=2**64)
     device: str = "auto"
     budget: BudgetConfig = BudgetConfig()
+    target: TargetConfig = TargetConfig()
 
     @model_validator(mode="before")
     @classmethod
@@ -168,7 +216,9 @@ class CommonConfig(Section):
             check_format("the config", int(found), FORMAT)
         return settings
 
-    @field_validator("family", "explore", "search", "evaluate", mode="before", check_fields=False)
+    @field_validator(
+        "target", "family", "explore", "search", "evaluate", mode="before", check_fields=False
+    )
     @classmethod
     def _allow_empty(cls, section: Any) -> Any:
         return {} if section is None else section

@@ -12,25 +12,30 @@ from s4ext.export.program import CONFIG, INPUT, OUTPUT, Classifier
 
 INSTALL_ONNX = "pip install onnx onnxruntime onnxscript"
 
-_OPSET = 18  # The first whose Resize has antialiasing.
+OPSET = 18  # The first whose Resize has antialiasing.
 
 
 def has_onnx() -> bool:
     return all(map(find_spec, ("onnx", "onnxscript", "onnxruntime")))
 
 
-def write_onnx(classifier: Classifier, program: ExportedProgram, config: str, path: Path) -> None:
-    import onnxruntime
-
+def as_onnx(classifier: Classifier, program: ExportedProgram) -> torch.onnx.ONNXProgram:
     converted = torch.onnx.export(
         program,
         input_names=[INPUT],
         output_names=[OUTPUT],
         dynamic_shapes=(classifier.free_axes,),
-        opset_version=_OPSET,
+        opset_version=OPSET,
         verbose=False,
     )
     assert converted is not None
+    return converted
+
+
+def write_onnx(classifier: Classifier, program: ExportedProgram, config: str, path: Path) -> None:
+    import onnxruntime
+
+    converted = as_onnx(classifier, program)
     converted.model.metadata_props[CONFIG] = config
     converted.save(path)
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])

@@ -11,7 +11,14 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from s4ext.config.schema import Config, EvaluateConfig, ExploreConfig, ScoringConfig, TrainingConfig
+from s4ext.config.schema import (
+    Config,
+    EvaluateConfig,
+    ExploreConfig,
+    ScoringConfig,
+    TargetConfig,
+    TrainingConfig,
+)
 from s4ext.config.subnet_file import read_one_subnet
 from s4ext.data import Data
 from s4ext.data.splits import SPLITS
@@ -19,7 +26,8 @@ from s4ext.data.statistics import data_digest
 from s4ext.devices import dtype_name
 from s4ext.errors import S4Error
 from s4ext.evaluation import ClassAccuracy
-from s4ext.pipeline import files
+from s4ext.latency import first_within
+from s4ext.pipeline import files, latency
 from s4ext.pipeline.files import Record
 from s4ext.pipeline.folder import Folder, check_ranks_agree, claimed
 from s4ext.pipeline.migration import store_seen
@@ -42,7 +50,7 @@ from s4ext.pipeline.scores import (
 )
 from s4ext.pipeline.store import Store
 from s4ext.pipeline.training import FINAL_MODEL, Builder, Training, model_scorer
-from s4ext.pipeline.warnings import failure
+from s4ext.pipeline.warnings import failure, too_slow
 from s4ext.pretrained.heads import with_classes
 from s4ext.ranks import Ranks
 from s4ext.search.scoring import check_option
@@ -60,6 +68,7 @@ def train_anew(
     """The start space's supernet, as a run's first would be, or one subnet of the family."""
     # Nothing is explored or searched here, so those sections must not stop the training.
     unused = {"explore": ExploreConfig(), "evaluate": EvaluateConfig(backend="torch")}
+    unused["target"] = TargetConfig()
     with ranks.together():
         setup = replace(set_up(config.model_copy(update=unused), ("train",), ranks), config=config)
         subnet = read_one_subnet(subnet_file, setup.space.family.steps) if subnet_file else None
@@ -160,7 +169,7 @@ def evaluate_subnets(
     progress: Progress,
     ranks: Ranks,
 ) -> Record:
-    with _scoring(saved, config, split, progress, ranks) as (scorer, data):
+    with _scoring(saved, config, split, progress, ranks) as (scorer, data, _):
         progress.advance("Score the subnets")
         family, found = saved.supernet.family, scorer.by_class(subnets)
     costs = {name: count(family, subnets, name).tolist() for name in family.costs}
@@ -178,18 +187,32 @@ def search_supernet(
         space, budget = saved.supernet.space, config.budget.build()
         # A budget that nothing meets is refused before the images are decoded.
         space.sample(1, budget=budget)
-    with _scoring(saved, config, split, progress, ranks) as (scorer, data):
+        limit, timed = config.budget.timed, {}
+        if table := latency.given_table(config.target, space) if limit else None:
+            space.sample(1, budget=config.budget.with_table(table, space))
+    with _scoring(saved, config, split, progress, ranks) as (scorer, data, store):
+        if limit:
+            table = table or latency.own_table(store, config.target, space)
+            budget = config.budget.with_table(table, space)
         search = scorer.search(space, budget, config)
+        if limit and table:
+            progress.advance(latency.TIMING)
+            subnets = space.largest, latency.ranked_subnets(search)
+            time = partial(first_within, table, limit, space.family, *subnets)
+            subnet, timed["latency"] = ranks.from_first(time)
+            search = search | {"best": latency.candidate_of(search, subnet)}
+            if reason := too_slow(timed["latency"]):
+                progress.warned(reason)
         found = scorer.by_class([Subnet.from_dict(search["best"]["subnet"])])
     settings = {"budget": budget.to_dict(), "metric": scorer.metric}
     best = search["best"] | subnet_figures(found)[0]
-    return _heading(scorer, data, found) | settings | search | {"best": best}
+    return _heading(scorer, data, found) | settings | search | {"best": best} | timed
 
 
 @contextmanager
 def _scoring(
     saved: Saved, config: ScoringConfig, split: str, progress: Progress, ranks: Ranks
-) -> Iterator[tuple[StoredScorer, Data]]:
+) -> Iterator[tuple[StoredScorer, Data, Store]]:
     """Scores go to the store of the command that trained the supernet, if it has one."""
     with ranks.together():
         check_option("--split", split, SPLITS)
@@ -204,7 +227,7 @@ def _scoring(
         inputs = scoring_inputs(header, saved.sha256, split, backend, dtype_name(dtype))
         with evaluator.frozen(), store.clock.stage("search"):
             scorer = evaluator.scorer(images, config.search.metric)
-            yield StoredScorer(store, evaluator, scorer, inputs, files.SUPERNET), data
+            yield StoredScorer(store, evaluator, scorer, inputs, files.SUPERNET), data, store
 
 
 def _heading(scorer: StoredScorer, data: Data, found: ClassAccuracy) -> Record:

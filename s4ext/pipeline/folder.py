@@ -40,6 +40,7 @@ _INPUTS = {
     "data": "the images or labels",
     "weights": "the starting weights or their settings",
     "subnet": "the sizes",
+    "latency_table": "the times in the latency table",
 }
 _MOST_DIFFERENCES = 5
 

@@ -10,7 +10,7 @@ import s4ext
 from s4ext.config.schema import Config
 from s4ext.data.statistics import data_digest
 from s4ext.errors import S4Error
-from s4ext.pipeline import files
+from s4ext.pipeline import files, latency
 from s4ext.pipeline.files import Record
 from s4ext.pipeline.folder import claimed
 from s4ext.pipeline.migration import format_1_header, migrate, store_seen, with_former_defaults
@@ -49,7 +49,9 @@ def run_job(
             if format_1 and data.train.seen:
                 ranks.from_first(partial(store_seen, out, format_1["data"], data.train.seen))
             ranks.from_first(partial(migrate, out))
-            folder.begin(data, weights, setup.device, setup.dtype, dimensions=_scopes(setup))
+            table = setup.latency_table and setup.latency_table.digest
+            about = {"dimensions": _scopes(setup), "latency_table": table}
+            folder.begin(data, weights, setup.device, setup.dtype, **about)
         if result := folder.result():
             return result
         with Stages(setup, data, folder) as stages:
@@ -62,6 +64,7 @@ def _result(stages: Stages) -> Record:
     outcome = dict.fromkeys(["best", "failure", "search"])
     if exploration["fits"]:
         outcome = stages.winner(space)
+    timing = (latency.STAGE,) if setup.budget.latency_table else ()
     return {
         "format": files.RESULT_FORMAT,
         "version": s4ext.__version__,
@@ -71,9 +74,10 @@ def _result(stages: Stages) -> Record:
         "metric": setup.config.search.metric,
         "dimensions": _scopes(setup),
         "best": outcome["best"],
+        **({"latency": outcome["latency"]} if "latency" in outcome else {}),
         "failure": outcome["failure"],
         "warnings": list(stages.warnings.values()),
-        "timings": stages.store.clock.timings(files.STAGES),
+        "timings": stages.store.clock.timings(files.STAGES + timing),
         "images": {name: len(split) for name, split in stages.data.splits.items()},
         "class_names": list(stages.data.class_names),
         **exploration,

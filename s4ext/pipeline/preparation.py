@@ -24,9 +24,11 @@ from s4ext.evaluation import contenders
 from s4ext.evaluation.backend import default_backend
 from s4ext.families import Family, Swin, ViT
 from s4ext.geometry import CENTRAL_SQUARE, Geometry
+from s4ext.latency import LatencyTable
 from s4ext.ops import library
 from s4ext.pipeline.files import Record
 from s4ext.pipeline.folder import stated_options
+from s4ext.pipeline.latency import given_table
 from s4ext.pipeline.progress import Progress
 from s4ext.preprocessing import Preprocessing
 from s4ext.pretrained.pretrained import Pretrained
@@ -48,11 +50,14 @@ class Setup:
     """Anything that `load_data` takes."""
     space: SearchSpace
     budget: Budget
+    """Without a measured latency, which `Stages` adds."""
     device: torch.device
     backend: str
     dtype: torch.dtype
     pretrained: Pretrained | None
     ranks: Ranks
+    latency_table: LatencyTable | None = None
+    """That of the file `target.table`."""
 
     def borrowed_weights(self, begun: Record | None = None) -> str | None:
         """A digest of the pretrained model or the backbone, if the run has either.
@@ -87,6 +92,8 @@ def resolved(config: Section, space: SearchSpace | None = None) -> Record:
         for key in ("data", "pretrained", "model")
         if settings.get(key)
     }
+    if table := settings.get("target", {}).get("table"):
+        settings["target"]["table"] = _absolute(table)
     if space:
         settings |= {"family": space.family.to_dict(), "space": space.to_dict()}
     # As the journal will hold it, with lists for tuples.
@@ -107,6 +114,16 @@ def set_up(
     """
     data, pretrained = data_source(config) if data is None else data, open_pretrained(config)
     space, budget = space_on_data(config, pretrained, data, splits, format_1), config.budget.build()
+    check_legal(space, budget)
+    check_gradient_arguments(space, config.explore.samples, config.explore.estimator)
+    device = ranks.device(config.device)
+    check_memory(space, device)
+    backend, dtype = backend_and_dtype(config.evaluate, device)
+    table = given_table(config.target, space, config.explore.moves) if config.budget.timed else None
+    return Setup(config, data, space, budget, device, backend, dtype, pretrained, ranks, table)
+
+
+def check_legal(space: SearchSpace, budget: Budget) -> None:
     try:
         space.check_legal(budget)
     except BudgetError as error:
@@ -114,11 +131,6 @@ def set_up(
         raise BudgetError(
             f"{error}. Sizes are for the data's {classes:,} classes, at {size} px"
         ) from None
-    check_gradient_arguments(space, config.explore.samples, config.explore.estimator)
-    device = ranks.device(config.device)
-    check_memory(space, device)
-    backend, dtype = backend_and_dtype(config.evaluate, device)
-    return Setup(config, data, space, budget, device, backend, dtype, pretrained, ranks)
 
 
 def data_source(config: CommonConfig) -> str:

@@ -25,7 +25,7 @@ from s4ext.supernet import Supernet
 class Saved:
     supernet: Supernet
     settings: dict[str, Any]
-    """The data, seed, budget and search metric of the s4ext command that trained it, if any."""
+    """The data, seed, budget, target and search metric that it was trained with, if known."""
     sha256: str
     store: Path | None = None
     """That of the command that trained it, if it can be written to."""
@@ -130,6 +130,11 @@ def _settings(folder: Path) -> dict[str, Any]:
     # A shrink's config may give shares, and its journal has the sizes.
     header = files.read_header(folder / files.JOURNAL) or {}
     settings["budget"] = header.get("budget", settings["budget"])
+    if isinstance(stored["budget"], dict) and isinstance(stored["budget"].get("latency"), str):
+        # A share of the time stays a share, on whichever machine searches.
+        settings["budget"] = settings["budget"] | {"latency": stored["budget"]["latency"]}
+    if isinstance(target := stored.get("target"), dict) and any(target.values()):
+        settings["target"] = target
     search = stored.get("search")
     metric = search.get("metric", "accuracy") if isinstance(search, dict) else "accuracy"
     return settings if metric == "accuracy" else settings | {"search": {"metric": metric}}

@@ -41,7 +41,7 @@ def search_inputs(
     scoring: Record, space: SearchSpace, budget: Budget, config: ScoringConfig
 ) -> Record:
     # The rule decides which spaces are legal, and nothing in a search.
-    limits = {name: limit for name, limit in budget.to_dict().items() if name != "rule"}
+    limits = {name: limit for name, limit in budget.identity().items() if name != "rule"}
     settings = {"seed": config.seed, "search": config.search.model_dump()}
     return scoring | settings | {"space": space.to_dict(), "limits": limits}
 

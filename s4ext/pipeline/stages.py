@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
@@ -16,10 +16,10 @@ from s4ext.data import Data
 from s4ext.evaluation import ClassAccuracy
 from s4ext.evaluation.features import keeping_features
 from s4ext.families import Family
-from s4ext.pipeline import files, warnings
+from s4ext.pipeline import files, latency, warnings
 from s4ext.pipeline.files import Record
 from s4ext.pipeline.folder import Folder
-from s4ext.pipeline.preparation import Setup, backend_for, beyond_weights
+from s4ext.pipeline.preparation import Setup, backend_for, beyond_weights, check_legal
 from s4ext.pipeline.scores import (
     StoredScorer,
     agreed_evaluator,
@@ -65,7 +65,7 @@ class Inputs:
         return self.scoring(first_supernet, "val") | {
             "seed": config.seed,
             "metric": config.search.metric,
-            "budget": self.budget.to_dict() | {"rule": self.budget.rule},
+            "budget": self.budget.identity() | {"rule": self.budget.rule},
             "explore": config.explore.model_dump(),
             "train": config.train.to_dict(),
         }
@@ -105,11 +105,24 @@ def blocks_by_stage(family: Family, subnet: Subnet) -> list[int] | None:
     return list(counts.values()) if len(counts) > 1 else None
 
 
+def _with_latency(setup: Setup, store: Folder) -> Setup:
+    config, space = setup.config, setup.space
+    if not config.budget.timed:
+        return setup
+    table = setup.latency_table
+    table = table or latency.stored_table(store, config.target, space, config.explore.moves)
+    budget = config.budget.with_table(table, space)
+    with store.ranks.together():
+        check_legal(space, budget)
+    return replace(setup, budget=budget)
+
+
 class Stages(ExitStack):
     """For one config and seed, inside a `with`. Each method reuses whatever the store holds."""
 
     def __init__(self, setup: Setup, data: Data, store: Folder) -> None:
         super().__init__()
+        setup = _with_latency(setup, store)
         self.setup, self.data, self.store, self._config = setup, data, store, setup.config
         self._inputs = Inputs(setup.config, setup.space, setup.budget, store.header)
         self._builder = Builder(setup, data, store)
@@ -226,10 +239,18 @@ class Stages(ExitStack):
     def winner(self, space: SearchSpace) -> Record:
         """Searches a space, and delivers the better of its winner's two sets of weights.
 
-        Returns result.json's "best", "failure" and "search".
+        Returns result.json's "best", "failure" and "search", and under a time limit "latency".
         """
         store, search = self.store, dict(self.search(space))
-        candidate = search.pop("best")
+        candidate, timed = search.pop("best"), {}
+        if limit := self._config.budget.timed:
+            ranked, whole = latency.ranked_subnets(search), self.setup.space.largest
+            subnet, timed["latency"] = latency.timed_winner(
+                store, self.setup.budget, limit, space.family, whole, ranked
+            )
+            candidate = latency.candidate_of(search, subnet)
+            if reason := warnings.too_slow(timed["latency"]):
+                self._warn("latency", reason)
         subnet, supernet = Subnet.from_dict(candidate["subnet"]), self.supernet(space)
         best = {name: own for name, own in candidate.items() if name not in ("score", "generation")}
         best |= {"stages": blocks_by_stage(space.family, subnet), "standard_error": {}}
@@ -264,7 +285,7 @@ class Stages(ExitStack):
             for name, own in {"inherited": inherited, "retrained": retrained}.items()
         }
         measured("test_accuracy", test)
-        return {
+        return timed | {
             "best": best,
             "failure": warnings.failure(retrained.found, inherited.found),
             "search": search | {"weights": self._names[space]},

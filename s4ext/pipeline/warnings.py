@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from s4ext.config.digits import percent
 from s4ext.config.schema import ExploreConfig
 from s4ext.evaluation import ClassAccuracy
+from s4ext.pipeline.files import Record
 from s4ext.search import Iteration
+from s4ext.times import time_text
 
 _ERRORS_FROM_ZERO = 2
 _ERRORS_OF_CLEAR_ASCENT = 3
@@ -112,3 +114,14 @@ def _clearly_ascends(iteration: Iteration) -> bool:
     """Then the draws that disagree only pick other moves that are about as good."""
     ascent = (iteration.cosine or 0) * math.hypot(*iteration.gradient.values())
     return ascent > _ERRORS_OF_CLEAR_ASCENT * math.hypot(*iteration.standard_error.values())
+
+
+def too_slow(latency: Record) -> str | None:
+    """`latency` is the record of `first_within`."""
+    if latency["met"] is not False:
+        return None
+    measured, limit = (time_text(latency[name]) for name in ("measured", "limit"))
+    return (
+        f"the model takes {measured}, over the limit of {limit}, and no subnet that was timed did "
+        "better. Repeat the command with a slightly lower limit, while nothing else runs"
+    )

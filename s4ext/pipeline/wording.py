@@ -7,13 +7,16 @@ from typing import Any
 
 from s4ext.config.digits import SCALES, percent
 from s4ext.pipeline.files import MODEL
+from s4ext.times import time_text
 
 _COSTS = {"params": "parameters", "macs": "multiply-adds"}
 _STAGES = {
     "load_data": "Load the data",
     "train_supernets": "Train supernets",
     "explore": "Measure gradients",
+    "latency": "Measure latency",
 }
+_RUNTIMES = {"pytorch": "PyTorch", "onnxruntime": "ONNX Runtime"}
 ACCURACIES = {
     "test_accuracy": ("Test accuracy", "final model"),
     "inherited_test_accuracy": ("Inherited, test", "supernet's weights"),
@@ -38,10 +41,42 @@ def number_text(number: float) -> str:
     return f"{number:,}" if isinstance(number, int) else f"{number:,g}"
 
 
-def budget_text(budget: Mapping[str, Any]) -> str:
+def cost_text(cost: str, size: float, timed: bool = False) -> str:
+    """If it is `timed`, a latency is in microseconds. A family's own has no known unit."""
+    if timed and cost == "latency":
+        return time_text(size)
+    return f"{number_text(size)} {cost_name(cost)}"
+
+
+def target_text(target: Mapping[str, Any]) -> str:
+    runtime, threads = _RUNTIMES[target["runtime"]], counted(target["threads"], "thread")
+    machine = visible(target["machine"])
+    return f"{runtime} at batch {target['batch_size']:,} with {threads}, on {machine}"
+
+
+def latency_text(latency: Mapping[str, Any]) -> str:
+    """From the record of `first_within`."""
+    predicted, limit = time_text(latency["predicted"]), time_text(latency["limit"])
+    target = target_text(latency["target"])
+    if latency["measured"] is None:
+        return (
+            f"Latency: {predicted} predicted, for a limit of {limit}, in {target}. It was not "
+            "measured, since that target is not on this machine."
+        )
+    verdict = "within" if latency["met"] else "over"
+    missed = f" {counted(len(latency['missed']), 'other subnet')} missed it." * bool(
+        latency["missed"]
+    )
+    return (
+        f"Latency: {time_text(latency['measured'])} measured and {predicted} predicted, {verdict} "
+        f"the limit of {limit}, in {target}.{missed}"
+    )
+
+
+def budget_text(budget: Mapping[str, Any], timed: bool = False) -> str:
     limits = [
-        f"{'at least' if name.startswith('min_') else 'at most'} {number_text(limit)} "
-        + cost_name(name.removeprefix("min_"))
+        ("at least " if name.startswith("min_") else "at most ")
+        + cost_text(name.removeprefix("min_"), limit, timed)
         for name, limit in budget.items()
         if limit and name != "rule"
     ]

@@ -19,8 +19,8 @@ from s4ext.errors import BudgetError
 from s4ext.space.costs import LATENCY, Cost, StepTimes, count
 from s4ext.space.layout import Layout
 from s4ext.space.subnet import Subnet
-from s4ext.space.times import parse_time, time_text
 from s4ext.space.values import shown
+from s4ext.times import parse_time, time_text
 
 RULES = ("smallest", "center", "largest")
 

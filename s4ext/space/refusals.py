@@ -11,7 +11,7 @@ from s4ext.space.budget import RULES, Budget
 from s4ext.space.choices import Choices, Direction, SpaceT, as_lists, stepped
 from s4ext.space.costs import LATENCY
 from s4ext.space.moves import shifted
-from s4ext.space.times import time_text
+from s4ext.times import time_text
 
 # Enough for a space many times too large, and few enough for a prompt refusal.
 _MAX_SHIFTS_TRIED = 1500

@@ -8,7 +8,6 @@ from fractions import Fraction
 from typing import Any
 
 from s4ext.errors import BudgetError
-from s4ext.space.values import shown
 
 _UNITS = {"us": 1, "µs": 1, "μs": 1, "ms": 10**3, "s": 10**6}
 _QUANTITY = re.compile(r"([0-9]{1,9}(?:\.[0-9]{0,9})?|\.[0-9]{1,9})\s*(\S{1,2})")
@@ -23,7 +22,7 @@ def parse_time(given: Any) -> int:
     """The microseconds in "20ms", "0.02 s" or "500us", rounded down."""
     number, unit = _quantity(given)
     if (microseconds := math.floor(number * _UNITS.get(unit, 0))) < 1:
-        raise BudgetError(f"give a time with its unit, as in 20ms or 500us, not {shown(given)}")
+        raise BudgetError(f"give a time with its unit, as in 20ms or 500us, not {given!r:.60}")
     return microseconds
 
 
@@ -42,7 +41,7 @@ def latency_limit(given: Any) -> str:
         return f"{_decimal(Fraction(parse_time(given), 1000))}ms"
     except BudgetError:
         raise BudgetError(
-            f"give a time such as 20ms or 500us, or a share such as 50%, not {shown(given)}"
+            f"give a time such as 20ms or 500us, or a share such as 50%, not {given!r:.60}"
         ) from None
 
 

@@ -1,0 +1,85 @@
+"""What an exported model is timed on."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from s4ext.devices import named_device
+from s4ext.errors import S4Error, did_you_mean
+from s4ext.export.onnx_file import INSTALL_ONNX, has_onnx
+from s4ext.space.values import checked_integer, shown
+
+PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+
+_RUNTIMES = ("pytorch", "onnxruntime")
+_OTHER_NAMES = {"torch": "pytorch", "pt2": "pytorch", "onnx": "onnxruntime", "ort": "onnxruntime"}
+_MOST = 1 << 16
+_CPU_INFO = Path("/proc/cpuinfo")
+
+
+@dataclass(frozen=True)
+class Target:
+    """How an exported model is run, in float32.
+
+    Args:
+        runtime: "pytorch" for the `torch.export` program, or "onnxruntime".
+        device: "cpu", "cuda" or "cuda:N".
+        batch_size: the images in a call. A latency is the time of one call.
+        threads: the CPU threads of a call. The default is PyTorch's number.
+
+    Raises:
+        S4Error: if one of these is wrong. The device need not be on this machine.
+    """
+
+    runtime: str = "pytorch"
+    device: str = "cpu"
+    batch_size: int = 1
+    threads: int | None = None
+
+    def __post_init__(self) -> None:
+        name = str(self.runtime).lower()
+        if (name := _OTHER_NAMES.get(name, name)) not in _RUNTIMES:
+            raise S4Error(
+                f"there is no runtime {shown(self.runtime)}: {did_you_mean(name, _RUNTIMES)}"
+            )
+        if not re.fullmatch(r"cpu|cuda(:[0-9]+)?", str(self.device)):
+            raise S4Error(f"a target's device is cpu, cuda or cuda:N, not {shown(self.device)}")
+        batch = checked_integer("batch_size", self.batch_size, 1, _MOST)
+        vars(self).update(runtime=name, device=str(self.device), batch_size=batch)
+        if self.threads is not None:
+            vars(self).update(threads=checked_integer("threads", self.threads, 1, _MOST))
+
+    def resolved(self) -> Target:
+        """With its number of threads. Raises `S4Error` if this machine cannot run it."""
+        try:
+            device = named_device(self.device)
+        except S4Error:
+            raise S4Error(
+                f"this machine has no {self.device} to time: run 's4ext profile' on one that has, "
+                "and pass its file as --latency-table, or as target.table in a config"
+            ) from None
+        if self.runtime == "onnxruntime":
+            if not has_onnx():
+                raise S4Error(f"ONNX Runtime needs packages that are not installed: {INSTALL_ONNX}")
+            import onnxruntime
+
+            if PROVIDERS[device.type] not in onnxruntime.get_available_providers():
+                raise S4Error("this ONNX Runtime has no CUDA: install onnxruntime-gpu in its place")
+        return replace(self, threads=self.threads or torch.get_num_threads())
+
+
+def machine_of(target: Target) -> str:
+    """Names the hardware that would run the target here. Machines of one name count as one."""
+    text = _CPU_INFO.read_text() if _CPU_INFO.exists() else ""
+    named = re.search(r"^(?:model name|CPU part)\s*: (.+)$", text, re.MULTILINE)
+    processor = named[1].strip() if named else platform.processor() or platform.machine()
+    host = f"{processor} ({os.cpu_count()} CPUs)"
+    if target.device == "cpu":
+        return host
+    return f"{torch.cuda.get_device_name(named_device(target.device))} and {host}"

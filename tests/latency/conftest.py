@@ -1,0 +1,1 @@
+from tests.latency.pretend import machine  # noqa: F401

@@ -1,0 +1,40 @@
+"""The real runtimes compute what they are meant to time."""
+
+import pytest
+import torch
+
+from s4ext import Model, Subnet, Target, ViT
+from s4ext.latency import runtimes
+from s4ext.latency.pieces import Piece, StepPiece
+from s4ext.latency.stopwatch import running
+from s4ext.steps.attention import Attention
+from s4ext.steps.merge import Merge
+from s4ext.steps.mlp import Mlp
+from s4ext.steps.stream import Stream
+from tests.networks import randomise
+
+
+def outputs(call):
+    given = call()
+    if hasattr(given, "copy_outputs_to_cpu"):
+        return tuple(map(torch.from_numpy, given.copy_outputs_to_cpu()))
+    return given if isinstance(given, tuple) else (given,)
+
+
+@pytest.mark.parametrize("name", runtimes.RUNTIMES)
+def test_pieces_and_models_give_their_own_outputs(name, monkeypatch):
+    x, sizes = torch.empty(2, 7, 8), torch.empty(2, 7)
+    steps = {
+        Attention("a", 7, 8, 2, 1e-6, head_dim=4, keyed=True): x,
+        Merge(7, 8, 2, prefix_tokens=1, head_dim=4, sized=True): Stream(x, sizes, x[..., :4]),
+        Mlp("b", 7, 8, 5, 1e-6, sized=True): Stream(x, sizes),
+    }
+    family = ViT(image_size=4, patch_size=4, num_classes=3, by_channels=True)
+    model = randomise(Model(family, Subnet(embed_dim=8, depth=1, num_heads=0, mlp_channels=4)))
+    images = torch.randint(256, (2, 3, 4, 4), dtype=torch.uint8)
+    monkeypatch.setattr(runtimes, "sample_images", lambda family, batch: images[:batch])
+    with running(Target(name, batch_size=2, threads=1)) as (_, runtime):
+        pieces = [Piece(), *(randomise(StepPiece(step, given, x)) for step, given in steps.items())]
+        for piece, call in zip(pieces, runtime.pieces(pieces), strict=True):
+            torch.testing.assert_close(outputs(call), piece(*piece.inputs), atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(outputs(runtime.model(model)), (model.eval()(images),))
