@@ -55,9 +55,9 @@ def distinct_steps(space: SearchSpace) -> dict[Step, Subnet]:
     import numpy as np
 
     encoding, found = space._encoding, {}
-    last = np.array(encoding.radices) - 1
+    last = np.array(encoding.packed_radices) - 1
     for start in encoding.shapes:
-        genes = np.minimum(np.arange(last.max() + 1)[:, None], last).astype(np.uint8)
+        genes = encoding.unpacked(np.minimum.outer(np.arange(last.max() + 1), last)).astype("u1")
         genes[:, encoding.network] = start
         for subnet in Subnets(encoding, genes):
             for step in space.family.steps(subnet):

@@ -157,9 +157,8 @@ def _calibrated(
     # A small model stays in the caches between calls, and a large one does not.
     cold, warm = np.array(list(times.values())).T
     least, most = sums(warm).mean(), sums(cold).mean()
-    mixed = warm + (cold - warm) * (
-        np.clip((1 - least) / (most - least), 0, 1) if most > least else 0
-    )
+    coldness = np.clip((1 - least) / (most - least), 0, 1) if most > least else 0
+    mixed = warm + coldness * (cold - warm)
     # A scale, and a time for each step, which stands for fusions and for a free batch size.
     is_run = (cold + warm > 0).astype(float)
     summed, steps = sums(mixed), sums(is_run)

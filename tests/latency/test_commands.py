@@ -34,7 +34,7 @@ def test_a_run_keeps_its_table_and_delivers_the_subnet_that_met_the_limit(job, m
         tiny.run(job, job / "out", *TIMED, progress=tiny.InterruptAt("Time the winner", 0))
     machine.exported.clear()
     # The whole model is exported first, and then the winner, which misses.
-    machine.slowdown = lambda subnet: 1.25 if len(machine.exported) == 2 else 1
+    machine.slowdown = lambda subnet: 9 if len(machine.exported) == 2 else 1
     result = tiny.run(job, job / "out", *TIMED)
     latency, model = result["latency"], load_model(job / "out")
     assert machine.exported[1:] == [ranked_subnets(result["search"])[0], model.subnet]

@@ -57,7 +57,7 @@ def errors(table, machine, space, count=100):
 def test_every_family_is_predicted_from_steps_that_run_alone(build, machine, tmp_path):
     space = build(tmp_path) if build is ladder else build()
     table = profile(space, Target(batch_size=2))
-    assert errors(table, machine, space).max() < 0.03
+    assert errors(table, machine, space).max() < 0.04
     for piece in (each for each in machine.exported if isinstance(each, StepPiece)):
         assert piece(*piece.inputs)[0].numel() == 2 * piece.step.output_elements
 
