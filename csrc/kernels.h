@@ -29,6 +29,10 @@ struct Rows {
   int64_t ld = 0;
 };
 
+// [images, tokens]: how many patches each merged token stands for. A token then counts as so many
+// equal ones, in a mean and as a key, whose scores gain log(size). If absent, all sizes are 1.
+using Sizes = Rows;
+
 // An [out, in] matrix of which a call uses the top-left corner, and its optional bias.
 struct Layer {
   Rows weight;
@@ -103,6 +107,7 @@ struct NormArgs {
   Rows x;
   int64_t group_ld;  // elements from one group's first row to the next group's
   Norm norm;
+  Sizes sizes;
   void* out;  // [groups, width]
 };
 
@@ -161,6 +166,10 @@ struct AttentionArgs {
   Windows windows;  // only with every token a query, and with no relative positions or q_norm
   bool add_input;
   std::vector<OutputLayer> proj;  // each out is [images, queries, width]
+  // For merging, which takes no relative positions or windows:
+  Sizes sizes;
+  // None, or for each cut the mean of its heads' keys, after k_norm: [images, tokens, head_dim].
+  std::vector<Cut> mean_keys;
 };
 
 // Token t of image i starts `i * image_ld + t * ld` elements after `data`.
@@ -175,7 +184,37 @@ struct AttendArgs {
   DType dtype;
   int64_t images, queries, keys, heads, head_dim;
   Tokens q, k, v;
-  void* out;  // [images, queries, heads * head_dim]
+  Sizes sizes;  // of the keys
+  void* out;    // [images, queries, heads * head_dim]
+};
+
+// Every second token from `first` on.
+struct Half {
+  int64_t first, count;
+
+  constexpr int64_t token(int64_t index) const { return first + 2 * index; }
+};
+
+constexpr float kShortestKey = 1e-12f;  // so a key of zeros has a cosine of 0 with every other
+constexpr float kBelowAnyCosine = -2;   // stands in for a NaN
+
+// ToMe's bipartite soft matching. After the `prefix`, each token at an even place has a partner:
+// the token at an odd place whose key has the largest cosine with its own. The `count` with the
+// largest such cosines go, and a partner becomes the mean of itself and those that it takes in.
+// In both choices the earlier token wins a tie. What remains is the prefix, then the even tokens,
+// then the odd ones, each in their old order.
+struct MergeArgs {
+  DType dtype;
+  int64_t images, tokens, width, head_dim;
+  int64_t prefix, count;  // 1 <= count <= (tokens - prefix) / 2
+  Tokens x, keys;
+  Sizes sizes;
+  void* out;        // [images, tokens - count, width]
+  void* out_sizes;  // [images, tokens - count]
+
+  Half evens() const { return from(prefix + prefix % 2); }
+  Half odds() const { return from(prefix | 1); }
+  Half from(int64_t first) const { return {first, ceil_div(tokens - first, 2)}; }
 };
 
 // out = gelu?(residual + bias + the depthwise 3x3 convolution of x, padded with zeros). An image's
@@ -212,6 +251,7 @@ struct Kernels {
   void (*attend)(const AttendArgs&, Context&);
   void (*depthwise)(const DepthwiseArgs&, Context&);
   void (*elementwise)(const ElementwiseArgs&, Context&);
+  void (*merge)(const MergeArgs&, Context&);
 };
 
 namespace cuda {

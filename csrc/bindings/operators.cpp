@@ -61,6 +61,14 @@ Windows windows(Call& call, const OptionalView& bias, int64_t shift, const Atten
   return {data, side, size, shift};
 }
 
+Sizes sizes(Call& call, const OptionalView& given, int64_t images, int64_t tokens) {
+  if (!given) return {};
+  const void* data = call.input("token_sizes", *given, 2);
+  require(given->size(0) == images && given->size(1) == tokens, "token_sizes must have shape [",
+          images, ", ", tokens, "], but has shape ", given->sizes);
+  return {data, images > 1 ? given->stride(0) : 0};
+}
+
 }  // namespace
 
 void linear(Call& call, const View& x, const OptionalView& norm_weight,
@@ -90,7 +98,7 @@ void linear(Call& call, const View& x, const OptionalView& norm_weight,
 }
 
 void norm(Call& call, const View& x, const OptionalView& weight, const OptionalView& bias,
-          double eps, const Output& out) {
+          double eps, const OptionalView& token_sizes, const Output& out) {
   NormArgs args{};
   args.dtype = call.dtype();
   args.x.data = call.input("x", x, 3);
@@ -100,6 +108,7 @@ void norm(Call& call, const View& x, const OptionalView& weight, const OptionalV
   args.group_rows = checked_size("the rows of a group", x.size(1));
   args.width = checked_size("the width of x", x.size(2));
   args.norm = call.norm(weight, bias, eps, args.width);
+  args.sizes = sizes(call, token_sizes, args.groups, args.group_rows);
   args.out = call.output(out, {args.groups, args.width}, call.scalar_type());
   if (args.groups > 0) call.target().kernels.norm(args, call);
 }
@@ -132,7 +141,8 @@ void attention(Call& call, const View& x, const OptionalView& norm_weight,
                double q_eps, const OptionalView& k_norm_weight, const OptionalView& k_norm_bias,
                double k_eps, const OptionalView& key_tables, const OptionalView& value_tables,
                int64_t grid_rows, const OptionalView& window_bias, int64_t shift, int64_t queries,
-               bool add_input, const std::vector<Output>& outs) {
+               bool add_input, const OptionalView& token_sizes, bool mean_keys,
+               const std::vector<Output>& outs) {
   AttentionArgs args{};
   args.dtype = call.dtype();
   args.x.data = call.input("x", x, 3);
@@ -158,13 +168,24 @@ void attention(Call& call, const View& x, const OptionalView& norm_weight,
   args.relative = relative_positions(call, key_tables, value_tables, grid_rows, args);
   args.windows = windows(call, window_bias, shift, args);
   args.add_input = add_input;
-  args.proj = call.output_layers("w_out", w_out, b_out, num_heads, head_dim, outs,
-                                 {args.images, queries, args.width});
+  require(!(token_sizes || mean_keys) || !(key_tables || window_bias),
+          "merged tokens have no place, so no relative positions or windows");
+  args.sizes = sizes(call, token_sizes, args.images, args.tokens);
+  const size_t key_outs = mean_keys ? num_heads.size() : 0;
+  require(!mean_keys || outs.size() == 2 * key_outs, "mean_keys needs two outputs for each size");
+  args.proj =
+      call.output_layers("w_out", w_out, b_out, num_heads, head_dim,
+                         {outs.begin(), outs.end() - key_outs}, {args.images, queries, args.width});
+  for (size_t i = 0; i < key_outs; ++i) {
+    const std::vector<int64_t> shape = {args.images, args.tokens, head_dim};
+    args.mean_keys.push_back(
+        {num_heads[i], call.output(outs[key_outs + i], shape, call.scalar_type())});
+  }
   if (args.images > 0) call.target().kernels.attention(args, call);
 }
 
 void attend(Call& call, const View& q, const View& k, const View& v, int64_t head_dim,
-            const Output& out) {
+            const OptionalView& token_sizes, const Output& out) {
   AttendArgs args{};
   args.dtype = call.dtype();
   require(q.dim() == 3 && k.defined && k.dim() == 3, "q and k must have 3 dimensions");
@@ -178,6 +199,7 @@ void attend(Call& call, const View& q, const View& k, const View& v, int64_t hea
   args.q = call.tokens("q", q, {args.images, args.queries, inner});
   args.k = call.tokens("k", k, {args.images, args.keys, inner});
   args.v = call.tokens("v", v, {args.images, args.keys, inner});
+  args.sizes = sizes(call, token_sizes, args.images, args.keys);
   args.out = call.output(out, {args.images, args.queries, inner}, call.scalar_type());
   if (args.images > 0) call.target().kernels.attend(args, call);
 }
@@ -211,6 +233,30 @@ void elementwise(Call& call, const View& x, const OptionalView& bias, int64_t ac
   args.activation = checked_activation(activation);
   args.out = call.output(out, {args.rows, args.width}, call.scalar_type());
   if (args.rows > 0) call.target().kernels.elementwise(args, call);
+}
+
+void merge(Call& call, const View& x, const View& keys, const OptionalView& token_sizes,
+           int64_t prefix, int64_t count, const Output& out_sizes, const Output& out) {
+  MergeArgs args{};
+  args.dtype = call.dtype();
+  require(x.dim() == 3 && keys.defined && keys.dim() == 3, "x and keys must have 3 dimensions");
+  args.images = x.size(0);
+  args.tokens = checked_size("the number of tokens", x.size(1));
+  args.width = checked_size("the width of x", x.size(2));
+  args.head_dim = checked_head_dim(keys.size(2));
+  require(prefix >= 0 && prefix <= args.tokens, "prefix must be from 0 to ", args.tokens, ", not ",
+          prefix);
+  const int64_t most = (args.tokens - prefix) / 2;
+  require(count >= 1 && count <= most, "count must be from 1 to half of the patches, ", most,
+          ", not ", count);
+  args.prefix = prefix;
+  args.count = count;
+  args.x = call.tokens("x", x, {args.images, args.tokens, args.width});
+  args.keys = call.tokens("keys", keys, {args.images, args.tokens, args.head_dim});
+  args.sizes = sizes(call, token_sizes, args.images, args.tokens);
+  args.out_sizes = call.output(out_sizes, {args.images, args.tokens - count}, call.scalar_type());
+  args.out = call.output(out, {args.images, args.tokens - count, args.width}, call.scalar_type());
+  if (args.images > 0) call.target().kernels.merge(args, call);
 }
 
 }  // namespace s4ext::bindings

@@ -21,6 +21,7 @@ enum class Opcode : int64_t {
   attend,
   depthwise,
   elementwise,
+  merge,
   allocate,
   release,
   copy,
@@ -106,6 +107,8 @@ class Machine {
         return run(depthwise);
       case Opcode::elementwise:
         return run(elementwise);
+      case Opcode::merge:
+        return run(merge);
       case Opcode::allocate:
         return allocate();
       case Opcode::release:

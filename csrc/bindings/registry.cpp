@@ -65,6 +65,7 @@ void implement(torch::stable::detail::StableLibrary& library) {
   library.impl("attend_out", TORCH_BOX(&OnTensors<attend>::run));
   library.impl("depthwise_out", TORCH_BOX(&OnTensors<depthwise>::run));
   library.impl("elementwise_out", TORCH_BOX(&OnTensors<elementwise>::run));
+  library.impl("merge_out", TORCH_BOX(&OnTensors<merge>::run));
   library.impl("run_program", TORCH_BOX(&run_program));
 }
 
@@ -78,7 +79,9 @@ S4EXT_SCHEMAS(S4EXT_NAMESPACE) {
   library.def(
       "linear_out(Tensor x, Tensor? norm_weight, Tensor? norm_bias, float eps, Tensor weight, "
       "Tensor? bias, bool gelu, Tensor? residual, Tensor(a!) out) -> ()");
-  library.def("norm_out(Tensor x, Tensor? weight, Tensor? bias, float eps, Tensor(a!) out) -> ()");
+  library.def(
+      "norm_out(Tensor x, Tensor? weight, Tensor? bias, float eps, Tensor? token_sizes, Tensor(a!) "
+      "out) -> ()");
   library.def(
       "mlp_out(Tensor x, Tensor? norm_weight, Tensor? norm_bias, float eps, Tensor w1, Tensor? b1, "
       "int activation, bool gated, Tensor[] w2, Tensor[] b2, int[] hidden, bool add_input, "
@@ -89,12 +92,17 @@ S4EXT_SCHEMAS(S4EXT_NAMESPACE) {
       "Tensor? q_norm_weight, Tensor? q_norm_bias, float q_eps, "
       "Tensor? k_norm_weight, Tensor? k_norm_bias, float k_eps, "
       "Tensor? key_tables, Tensor? value_tables, int grid_rows, Tensor? window_bias, int shift, "
-      "int queries, bool add_input, Tensor(a!)[] outs) -> ()");
-  library.def("attend_out(Tensor q, Tensor k, Tensor v, int head_dim, Tensor(a!) out) -> ()");
+      "int queries, bool add_input, Tensor? token_sizes, bool mean_keys, Tensor(a!)[] outs) -> ()");
+  library.def(
+      "attend_out(Tensor q, Tensor k, Tensor v, int head_dim, Tensor? token_sizes, Tensor(a!) out) "
+      "-> ()");
   library.def(
       "depthwise_out(Tensor x, Tensor filter, Tensor bias, Tensor residual, bool gelu, "
       "Tensor(a!) out) -> ()");
   library.def("elementwise_out(Tensor x, Tensor? bias, int activation, Tensor(a!) out) -> ()");
+  library.def(
+      "merge_out(Tensor x, Tensor keys, Tensor? token_sizes, int prefix, int count, Tensor(a!) "
+      "out_sizes, Tensor(b!) out) -> ()");
   library.def("run_program(Tensor routines, Tensor calls, Tensor(a!)[] tensors, int first) -> int");
 }
 

@@ -19,6 +19,7 @@
 #include "cpu/attention.h"
 #include "cpu/attend.h"
 #include "cpu/depthwise.h"
+#include "cpu/merge.h"
 // clang-format on
 
 namespace s4ext::cpu {
@@ -26,7 +27,7 @@ namespace {
 
 template <class T>
 constexpr TypedKernels kKernels = {
-    {linear<T>, norm<T>, mlp<T>, attention<T>, attend<T>, depthwise<T>, elementwise<T>},
+    {linear<T>, norm<T>, mlp<T>, attention<T>, attend<T>, depthwise<T>, elementwise<T>, merge<T>},
     pack_weight<T>,
     kPair<Operand<T>>};
 

@@ -10,6 +10,7 @@ void attend(const AttendArgs& args, Context& context) {
   struct Scratch {
     Head<Op> head;
     Matrix<Op> staged;
+    float* size_terms;
   };
   // Enough that packing a head's keys once more for each item costs nothing.
   constexpr int64_t kItemBlocks = 128;
@@ -20,7 +21,8 @@ void attend(const AttendArgs& args, Context& context) {
       context, units, item_size(units, kItemBlocks, 1, context),
       [&](Arena& arena) {
         return Scratch{Head<Op>(arena, args.keys, args.keys, head_dim),
-                       arena.matrix<Op>(kQueryBlock, head_dim)};
+                       arena.matrix<Op>(kQueryBlock, head_dim),
+                       args.sizes.data ? arena.take<float>(args.keys) : nullptr};
       },
       [&](const Scratch& s, int64_t first_unit, int64_t unit_count) {
         for (int64_t unit = first_unit; unit < first_unit + unit_count; ++unit) {
@@ -34,10 +36,14 @@ void attend(const AttendArgs& args, Context& context) {
           const Matrix<const T> q = of_head(args.q);
           const auto out =
               Matrix<T>{static_cast<T*>(args.out), width}.from(image * args.queries, column);
-          if (unit == first_unit || first == 0) s.head.pack(of_head(args.k), of_head(args.v));
+          if (unit == first_unit || first == 0) {
+            s.head.pack(of_head(args.k), of_head(args.v));
+            if (s.size_terms)
+              write_size_terms<T>(args.sizes, image, args.keys, head_dim, s.size_terms);
+          }
           stage_rows(q.from(first), count, head_dim, Norm{}, s.staged);
           prefetch_rows(q, first + count, std::min(first + 2 * count, args.queries), head_dim);
-          s.head.score(s.staged, count);
+          s.head.score_from(s.size_terms, s.staged, count);
           prefetch_rows(out, first, first + count, head_dim);
           s.head.softmax(count);
           s.head.mix(count, out.from(first));

@@ -26,9 +26,12 @@ class Attention {
     Head<Op> head;
     Matrix<float> by_line, by_entry;
     Matrix<T> residual;
+    float *size_terms, *key_sums;  // null unless tokens are merged
   };
 
   bool all_queries() const { return args_.queries == args_.tokens; }
+
+  int64_t key_sums_ld() const { return round_up(args_.head_dim, kLanes); }
 
   Scratch lay_out(Arena& arena, int64_t images) const {
     const int64_t rows = images * args_.tokens, query_rows = images * args_.queries;
@@ -42,7 +45,9 @@ class Attention {
             Head<Op>(arena, args_.tokens, values, args_.head_dim),
             arena.matrix<float>(kQueryBlock, relative_ ? relative_->line_columns() : 0),
             arena.matrix<float>(kQueryBlock, kTablesSize),
-            arena.matrix<T>(separate_rows, args_.width)};
+            arena.matrix<T>(separate_rows, args_.width),
+            args_.sizes.data ? arena.take<float>(rows) : nullptr,
+            args_.mean_keys.empty() ? nullptr : arena.take<float>(rows * key_sums_ld())};
   }
 
   void item(const Scratch& s, int64_t first_image, int64_t images) const {
@@ -52,11 +57,17 @@ class Attention {
         normalise_rows<T>(q, images * queries, head_dim, args_.q_norm);
         normalise_rows<T>(k, images * tokens, head_dim, args_.k_norm);
       }
+      if (s.key_sums) add_keys(s.key_sums, head, k, first_image * tokens, images * tokens);
       for (int64_t image = 0; image < images; ++image) {
         s.head.pack(k.from(image * tokens), v.from(image * tokens));
-        attend(s, q.from(image * queries), s.mixed.from(image * queries, head * head_dim));
+        attend(s, s.size_terms ? s.size_terms + image * tokens : kNoBias, q.from(image * queries),
+               s.mixed.from(image * queries, head * head_dim));
       }
     };
+    for (int64_t image = 0; s.size_terms && image < images; ++image) {
+      write_size_terms<T>(args_.sizes, first_image + image, tokens, head_dim,
+                          s.size_terms + image * tokens);
+    }
     Matrix<const T> x = matrix_of<T>(args_.x).from(first_image * tokens);
     stage_rows(x, images * tokens, args_.width, args_.norm, s.staged);
     if (relative_) relative_->append_value_tables(s.head.values);
@@ -77,6 +88,19 @@ class Attention {
     layers_.write_outputs(s.mixed, images * queries, first_image * queries, x, InOrder{});
   }
 
+  // Heads come in order, and the mean is written as the sums pass each cut.
+  void add_keys(float* sums, int64_t head, Matrix<Op> k, int64_t first_row, int64_t rows) const {
+    const int64_t head_dim = args_.head_dim, ld = key_sums_ld();
+    if (head == 0) std::memset(sums, 0, rows * ld * sizeof(float));
+    for (int64_t row = 0; row < rows; ++row) add_row(sums + row * ld, k.row(row), head_dim, 1);
+    for (const auto& [heads, out] : args_.mean_keys) {
+      for (int64_t row = 0; heads == head + 1 && row < rows; ++row) {
+        store_mean(static_cast<T*>(out) + (first_row + row) * head_dim, sums + row * ld, head_dim,
+                   static_cast<float>(heads));
+      }
+    }
+  }
+
   template <class Source, class Element>
   void gather_queries(Matrix<Source> from, int64_t images, Matrix<Element> to) const {
     for (int64_t row = 0; row < images * args_.queries; ++row) {
@@ -86,11 +110,11 @@ class Attention {
   }
 
   // One head of one image, against the keys and values packed in the scratch.
-  void attend(const Scratch& s, Matrix<Op> q, Matrix<Op> mixed) const {
+  void attend(const Scratch& s, const float* size_terms, Matrix<Op> q, Matrix<Op> mixed) const {
     const Head<Op>& head = s.head;
     for (int64_t first = 0; first < args_.queries; first += kQueryBlock) {
       const int64_t count = std::min(kQueryBlock, args_.queries - first);
-      head.score(q.from(first), count);
+      head.score_from(size_terms, q.from(first), count);
       if (relative_) relative_->add_key_terms(q.from(first), first, count, s.by_entry, head.scores);
       head.softmax(count);
       if (relative_) relative_->append_entry_weights(head.weights, first, count, s.by_line);

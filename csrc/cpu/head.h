@@ -50,6 +50,14 @@ struct NormalisedInto {
   }
 };
 
+// What an image's sizes add to its scores, which are not yet divided by sqrt(head_dim).
+template <class T>
+void write_size_terms(Sizes sizes, int64_t image, int64_t keys, int64_t head_dim, float* terms) {
+  const float scale = std::sqrt(static_cast<float>(head_dim));
+  for (int64_t key = 0; key < keys; ++key)
+    terms[key] = std::log(size_of<T>(sizes, image, key)) * scale;
+}
+
 // A worker's scratch for one head. After `pack`, each block of up to kQueryBlock queries goes
 // through `score`, `softmax` and `mix`.
 template <class Op>
@@ -82,7 +90,10 @@ struct Head {
     multiply(q, count, keys, {0, key_count}, kNoBias, OneCut{head_dim}, emit);
   }
 
-  void score(Matrix<Op> q, int64_t count) const { score(q, count, IntoScratch<float>{scores}); }
+  // Each score starts at its key's term, if there are any.
+  void score_from(const float* terms, Matrix<Op> q, int64_t count) const {
+    multiply(q, count, keys, {0, key_count}, terms, OneCut{head_dim}, IntoScratch<float>{scores});
+  }
 
   void softmax(int64_t count) const {
     const float scale = std::numbers::log2e_v<float> / std::sqrt(static_cast<float>(head_dim));

@@ -12,6 +12,24 @@ S4EXT_INLINE void for_each_vector(int64_t width, const Visit& visit) {
   if (column < width) visit(column, static_cast<int>(width - column));
 }
 
+// `sums` is padded to whole vectors.
+template <class Element>
+void add_row(float* sums, const Element* row, int64_t width, float weight) {
+  for_each_vector(
+      width, S4EXT_VISITOR(int64_t column, int lanes) {
+        const Floats sum = load(sums + column, kLanes);
+        store(sums + column, fma(load(row + column, lanes), splat(weight), sum), kLanes);
+      });
+}
+
+template <class T>
+void store_mean(T* to, const float* sums, int64_t width, float total) {
+  for_each_vector(
+      width, S4EXT_VISITOR(int64_t column, int lanes) {
+        store(to + column, load(sums + column, kLanes) / total, lanes);
+      });
+}
+
 // Calls emit(r, column, values) for a tile's rows, normalised. Working on all of them at once
 // hides the latency of the sums. A mean can dwarf the spread, so it is summed as an offset from the
 // row's first value, and the variance takes a second pass. T is the type of the norm's weights.
@@ -125,20 +143,21 @@ void norm(const NormArgs& args, Context& context) {
   const auto means = [&](float* sums, int64_t first, int64_t count) {
     for (int64_t group = first; group < first + count; ++group) {
       std::memset(sums, 0, round_up(width, kLanes) * sizeof(float));
+      float total = 0, sizes[kTileRows] = {};
       for (int64_t row = 0; row < group_rows; row += kTileRows) {
+        for (int r = 0; r < kTileRows && row + r < group_rows; ++r) {
+          total += sizes[r] = size_of<T>(args.sizes, group, row + r);
+        }
         const T* rows[kTileRows];
         tile_rows({x + group * args.group_ld, args.x.ld}, row, group_rows, rows);
         visit_tile(
             rows, width, args.norm, S4EXT_VISITOR(int r, int64_t column, Floats values) {
               if (row + r >= group_rows) return;
-              store(sums + column, load(sums + column, kLanes) + values, kLanes);
+              store(sums + column, fma(values, splat(sizes[r]), load(sums + column, kLanes)),
+                    kLanes);
             });
       }
-      for_each_vector(
-          width, S4EXT_VISITOR(int64_t column, int lanes) {
-            const Floats mean = load(sums + column, kLanes) / static_cast<float>(group_rows);
-            store(out + group * width + column, mean, lanes);
-          });
+      store_mean(out + group * width, sums, width, total);
     }
   };
   const int64_t size = item_size(args.groups, kItemRows / group_rows, 1, context);

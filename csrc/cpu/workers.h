@@ -93,5 +93,10 @@ Matrix<const T> matrix_of(Tokens tokens, int64_t image) {
   return {static_cast<const T*>(tokens.data) + image * tokens.image_ld, tokens.ld};
 }
 
+template <class T>
+float size_of(Sizes sizes, int64_t image, int64_t token) {
+  return sizes.data ? to_float(matrix_of<T>(sizes).row(image)[token]) : 1;
+}
+
 }  // namespace
 }  // namespace s4ext::cpu

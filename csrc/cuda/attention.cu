@@ -25,6 +25,7 @@ struct KindOf {
 };
 
 struct Plain : KindOf<0, WholeImage> {};
+struct Sized : KindOf<0, WholeImage> {};
 struct SmallGrid : KindOf<32, WholeImage> {};
 struct LargeGrid : KindOf<kMaxSlots, WholeImage> {};
 struct Windowed : KindOf<0, Window> {};
@@ -36,6 +37,7 @@ struct AttentionTraits : Kind {
   using Kind::kSlots;
   static constexpr int kDim = Dim;
   static constexpr bool kRelative = kSlots > 0, kWindowed = std::is_same_v<Kind, Windowed>;
+  static constexpr bool kSized = std::is_same_v<Kind, Sized>;
   static constexpr int kMaxWarps = kWindowed ? 4 : 8;
   static constexpr int kTileBytes = kKeys * Swizzled<Dim>::kRowBytes;
   static constexpr int kStageBytes =
@@ -46,7 +48,8 @@ struct AttentionTraits : Kind {
   static constexpr int kWarpBytes = kQueryBytes + RelativeTerms<Bf16, Dim, kSlots>::kScratchBytes;
   static constexpr int kWarpsPerMultiprocessor = Dim <= 64 && kSlots <= SmallGrid::kSlots ? 16 : 8;
   // Keys scored between two rescalings. Further terms leave few registers for a whole stage.
-  static constexpr int kSpan = kRelative || (kWindowed && Dim == 64) ? kKeys / 2 : kKeys;
+  static constexpr int kSpan =
+      kRelative || ((kWindowed || kSized) && Dim == 64) ? kKeys / 2 : kKeys;
   static_assert(kKeys == 2 * kTableRows);
 };
 
@@ -151,6 +154,7 @@ struct Queries {
   S4EXT_DEVICE void attend(Shared stage, int stage_key, int first, int valid) {
     const Shared values = stage + Traits::kTileBytes, marks = values + Traits::kTileBytes;
     Square scores[Count] = {};
+    if constexpr (Traits::kSized) start_at_size_terms(scores, stage_key + first);
 #pragma unroll
     for (int k = 0; k < kSquares; ++k) {
       // Beside the relative terms, the queries do not fit in registers.
@@ -174,6 +178,20 @@ struct Queries {
             weights, load_right_transposed<Layout>(values, first + n * kStep, d * kStep));
       }
       relative.add_weights(weights, marks, first + n * kStep);
+    }
+  }
+
+  // Keys past the last take its size, and are masked later.
+  template <int Count>
+  S4EXT_DEVICE void start_at_size_terms(Square (&scores)[Count], int first_key) const {
+    const unsigned image = Assignment<WholeImage>::of_block(p).group.image;
+    const float scale = std::numbers::ln2_v<float> * p.inverse_scale;
+    const int own = first_key + 2 * pinned(quad_member());
+#pragma unroll
+    for (int i = 0; i < 4 * Count; ++i) {
+      const float size = p.sizes.of<Type>(image, clamp(own + i / 2 * 8 + i % 2, 0, p.keys - 1));
+      float (&tile)[4] = scores[i / 4].tile[i / 2 % 2];
+      tile[i % 2] = tile[2 + i % 2] = fast_log2(size) * scale;
     }
   }
 
@@ -354,6 +372,7 @@ void flash_attention(AttentionParams params, const Launcher& launcher) {
     params.queries = params.keys = params.windows.size.value * params.windows.size.value;
     return launch_for_head<Windowed>(params, launcher);
   }
+  if (params.sizes.data) return launch_for_head<Sized>(params, launcher);
   if (!params.key_tables) return launch_for_head<Plain>(params, launcher);
   if (grid_slots(params) <= SmallGrid::kSlots) return launch_for_head<SmallGrid>(params, launcher);
   launch_for_head<LargeGrid>(params, launcher);

@@ -44,7 +44,7 @@ struct FusedMlpParams {
 bool suits_fused_mlp(int64_t rows, int width, const Launcher& launcher);
 void fused_mlp(FusedMlpParams params, const Launcher& launcher);
 
-// The tokens of a batch of images. Each starts on a 16-byte boundary.
+// The tokens of a batch of images. Each starts on a 16-byte boundary, unless a kernel says not.
 struct TokenRows {
   const Element* data;
   int64_t image_ld;
@@ -52,6 +52,17 @@ struct TokenRows {
 
   S4EXT_DEVICE const Element* token(unsigned image, int index) const {
     return data + image * image_ld + int64_t{index} * ld;
+  }
+};
+
+// The Sizes of kernels.h, which need no alignment.
+struct TokenSizes {
+  const Element* data = nullptr;
+  int64_t ld = 0;
+
+  template <class Type>
+  S4EXT_DEVICE float of(int64_t image, int token) const {
+    return data ? Type::widen(load_global_element(data + image * ld + token)) : 1.0f;
   }
 };
 
@@ -75,6 +86,7 @@ struct AttentionParams {
   const Element *key_tables = nullptr, *value_tables = nullptr;  // [2, kOffsetEntries, padded]
   int grid_rows = 0, grid_columns = 0;
   WindowParams windows{};
+  TokenSizes sizes{};
   // Set by the launcher:
   int padded = 0, image_queries = 0, stages = 0;
   Divisor by_query_blocks{}, by_heads{};
@@ -105,9 +117,26 @@ struct NormParams {
   RowNorm norm;
   Element* out;
   int64_t out_ld;
+  TokenSizes sizes{};
 };
 
 void layer_norm(const NormParams& params, const Launcher& launcher);
+
+// The MergeArgs of kernels.h. Nothing needs any alignment.
+struct MergeParams {
+  TokenRows x, keys;
+  TokenSizes sizes;
+  Element *out, *out_sizes;
+  int64_t images;
+  int tokens, width, head_dim, prefix, count;
+  Half evens, odds;
+  // Set by the launcher:
+  int pairs = 0;               // of even tokens
+  Vector* partners = nullptr;  // [images, pairs]: the cosine and the partner of each of the two
+  Vector* merges = nullptr;    // [images, count]: a token that goes, and the one that takes it in
+};
+
+void merge_tokens(MergeParams params, const Launcher& launcher);
 
 // out[i] = activation(x[i] + bias?[i]), or, if `gated`, activation(x[2i]) x[2i + 1]. Nothing needs
 // any alignment.

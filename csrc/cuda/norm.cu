@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kThreads) mean_norm_kernel(const __grid_consta
   const auto moments_at = [](int row) { return shared_memory() + row * int{sizeof(Vector)}; };
   for (int first_column = 0; first_column < p.width; first_column += kThreads * kVector) {
     const int column = first_column + thread_index() * kVector, count = p.width - column;
-    float sums[kVector] = {};
+    float sums[kVector] = {}, total = 0;
     for (int first_row = 0; first_row < p.group_rows; first_row += kTeams) {
       const Element* x = group + first_row * p.ld;
       const int rows = rows_within(p.group_rows - first_row, kTeams);
@@ -60,13 +60,16 @@ __global__ void __launch_bounds__(kThreads) mean_norm_kernel(const __grid_consta
         const Moments moments{float_of(stored.word[0]), float_of(stored.word[1])};
         float values[kVector];
         unpack<Type>(load_partial(x + row * p.ld + column, count), values);
+        const float size = p.sizes.of<Type>(block_index(), first_row + row);
+        total += size;
 #pragma unroll
-        for (int i = 0; i < kVector; ++i) sums[i] += moments.standardise(values[i]);
+        for (int i = 0; i < kVector; ++i)
+          sums[i] = fmaf(moments.standardise(values[i]), size, sums[i]);
       }
       block_barrier();
     }
     const Affine<Type> affine = affine_at<Type>(column, p);
-    const float share = fast_reciprocal(float(p.group_rows));
+    const float share = fast_reciprocal(total);
 #pragma unroll
     for (int i = 0; i < kVector; ++i) {
       sums[i] = fmaf(sums[i] * share, affine.weight[i], affine.bias[i]);
@@ -78,19 +81,22 @@ __global__ void __launch_bounds__(kThreads) mean_norm_kernel(const __grid_consta
 // With no norm, a thread adds one vector of a group's rows.
 template <class Type>
 __global__ void __launch_bounds__(kThreads) mean_kernel(const __grid_constant__ NormParams p) {
-  const Element* group = p.x + block_index() * p.group_ld;
-  const float share = fast_reciprocal(float(p.group_rows));
-  for (int column = thread_index() * kVector; column < p.width; column += kThreads * kVector) {
-    float sums[kVector] = {}, values[kVector];
-    for (int row = 0; row < p.group_rows; ++row) {
-      unpack<Type>(load_partial(group + row * p.ld + column, p.width - column), values);
+  const int64_t index = int64_t{block_index()} * kThreads + thread_index();
+  const int per_row = (p.width + kVector - 1) / kVector;
+  const int64_t group = index / per_row;
+  if (group >= p.groups) return;
+  const int column = int(index - group * per_row) * kVector, count = p.width - column;
+  float sums[kVector] = {}, values[kVector], total = 0;
+  for (int row = 0; row < p.group_rows; ++row) {
+    unpack<Type>(load_partial(p.x + group * p.group_ld + row * p.ld + column, count), values);
+    const float size = p.sizes.of<Type>(group, row);
+    total += size;
 #pragma unroll
-      for (int i = 0; i < kVector; ++i) sums[i] += values[i];
-    }
-#pragma unroll
-    for (float& sum : sums) sum *= share;
-    store_partial(p.out + block_index() * p.out_ld + column, pack<Type>(sums), p.width - column);
+    for (int i = 0; i < kVector; ++i) sums[i] = fmaf(values[i], size, sums[i]);
   }
+#pragma unroll
+  for (float& sum : sums) sum *= fast_reciprocal(total);
+  store_partial(p.out + group * p.out_ld + column, pack<Type>(sums), count);
 }
 
 }  // namespace
@@ -98,7 +104,8 @@ __global__ void __launch_bounds__(kThreads) mean_kernel(const __grid_constant__ 
 void layer_norm(const NormParams& params, const Launcher& launcher) {
   launcher.with_type([&]<class Type>(Type) {
     if (!params.norm.weight) {
-      launcher.launch(mean_kernel<Type>, params.groups, kThreads, 0, params);
+      const int64_t vectors = params.groups * ceil_div(params.width, kVector);
+      launcher.launch(mean_kernel<Type>, ceil_div(vectors, kThreads), kThreads, 0, params);
     } else if (params.group_rows == 1) {
       launcher.launch(row_norm_kernel<Type>, ceil_div(params.groups, kTeams), kThreads, 0, params);
     } else {

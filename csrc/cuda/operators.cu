@@ -7,6 +7,8 @@ namespace {
 
 const Element* elements(const void* data) { return static_cast<const Element*>(data); }
 
+TokenSizes token_sizes(Sizes sizes) { return {elements(sizes.data), sizes.ld}; }
+
 Epilogue plain_epilogue(int64_t rows, int columns) {
   Epilogue epilogue;
   epilogue.rows = epilogue.residual_rows = rows;
@@ -89,7 +91,8 @@ void norm(const NormArgs& args, Context& context) {
   const Launcher launcher(args.dtype, context);
   const int width = narrow(args.width);
   layer_norm({elements(args.x.data), args.x.ld, args.group_ld, args.groups, narrow(args.group_rows),
-              width, aligned(args.norm, width, launcher), static_cast<Element*>(args.out), width},
+              width, aligned(args.norm, width, launcher), static_cast<Element*>(args.out), width,
+              token_sizes(args.sizes)},
              launcher);
 }
 
@@ -190,6 +193,18 @@ Matrix mix_values(const AttentionArgs& args, Matrix x, int padded, const Launche
               qkv, launcher);
 
   const Element* qk = args.q_norm.weight ? normalised_heads(args, qkv, padded, launcher) : qkv;
+  for (const auto& [own_heads, out] : args.mean_keys) {
+    layer_norm({qk + padded,
+                3 * padded,
+                ld,
+                rows,
+                narrow(own_heads),
+                narrow(args.head_dim),
+                {},
+                static_cast<Element*>(out),
+                args.head_dim},
+               launcher);
+  }
   const auto part = [&](int i) {
     return TokenRows{(i < 2 ? qk : qkv) + i * padded, args.tokens * ld, ld};
   };
@@ -197,12 +212,12 @@ Matrix mix_values(const AttentionArgs& args, Matrix x, int padded, const Launche
     return aligned({data, args.head_dim}, 2 * kOffsetEntries, args.head_dim, launcher).data;
   };
   Element* mixed = launcher.allocate(args.images * args.queries * heads * padded);
-  flash_attention(
-      {part(0), part(1), part(2), 3 * padded, mixed, args.images, narrow(args.queries),
-       narrow(args.tokens), heads, narrow(args.head_dim), tables(args.relative.key_tables),
-       tables(args.relative.value_tables), narrow(args.relative.grid_rows),
-       narrow(args.relative.grid_columns), window_params(args, padded, launcher)},
-      launcher);
+  flash_attention({part(0), part(1), part(2), 3 * padded, mixed, args.images, narrow(args.queries),
+                   narrow(args.tokens), heads, narrow(args.head_dim),
+                   tables(args.relative.key_tables), tables(args.relative.value_tables),
+                   narrow(args.relative.grid_rows), narrow(args.relative.grid_columns),
+                   window_params(args, padded, launcher), token_sizes(args.sizes)},
+                  launcher);
   return {mixed, heads * padded};
 }
 
@@ -233,10 +248,18 @@ void attend(const AttendArgs& args, Context& context) {
     return aligned_and_padded(from, args.images, tokens, heads, head_dim, launcher);
   };
   const StagedOutput out(args.out, args.images * queries * heads, head_dim, false, launcher);
-  flash_attention({staged(args.q, queries), staged(args.k, keys), staged(args.v, keys),
-                   narrow(round_up(head_dim, kVector)), out.data(), args.images, queries, keys,
-                   heads, head_dim},
-                  launcher);
+  AttentionParams params{staged(args.q, queries),
+                         staged(args.k, keys),
+                         staged(args.v, keys),
+                         narrow(round_up(head_dim, kVector)),
+                         out.data(),
+                         args.images,
+                         queries,
+                         keys,
+                         heads,
+                         head_dim};
+  params.sizes = token_sizes(args.sizes);
+  flash_attention(params, launcher);
   out.deliver();
 }
 
@@ -265,10 +288,22 @@ void elementwise(const ElementwiseArgs& args, Context& context) {
                     Launcher(args.dtype, context));
 }
 
+void merge(const MergeArgs& args, Context& context) {
+  const auto rows = [](Tokens from) {
+    return TokenRows{elements(from.data), from.image_ld, narrow(from.ld)};
+  };
+  merge_tokens({rows(args.x), rows(args.keys), token_sizes(args.sizes),
+                static_cast<Element*>(args.out), static_cast<Element*>(args.out_sizes),
+                narrow(args.images), narrow(args.tokens), narrow(args.width), narrow(args.head_dim),
+                narrow(args.prefix), narrow(args.count), args.evens(), args.odds()},
+               Launcher(args.dtype, context));
+}
+
 }  // namespace
 
 const Kernels& kernels() {
-  static constexpr Kernels table{linear, norm, mlp, attention, attend, depthwise, elementwise};
+  static constexpr Kernels table{linear, norm,      mlp,         attention,
+                                 attend, depthwise, elementwise, merge};
   return table;
 }
 

@@ -118,6 +118,12 @@ S4EXT_DEVICE float fast_exp2(float x) {
   return y;
 }
 
+S4EXT_DEVICE float fast_log2(float x) {
+  float y;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 S4EXT_DEVICE float fast_reciprocal(float x) {
   float y;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));

@@ -37,6 +37,11 @@ _SHAPES = {
     "window attention": CallShape.of(
         "attention", _MAP, heads=3, head_dim=36, window=4, shift=2, **_FUSED
     ),
+    "merged attention": CallShape.of(
+        "attention", _TOKENS, heads=3, head_dim=64, token_sizes=True, mean_keys=True, **_FUSED
+    ),
+    "merge": CallShape.of("merge", _TOKENS, head_dim=36, prefix=1, count=7, token_sizes=True),
+    "merged mean": CallShape.of("norm", _TOKENS, token_sizes=True),
     "attend": CallShape.of("attend", _TOKENS, keys=21, head_dim=36),
     "depthwise": CallShape.of("depthwise", _MAP, gelu=True),
 }

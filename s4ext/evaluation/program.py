@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
 import threading
 from collections.abc import Hashable, Iterator
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -17,7 +16,7 @@ from s4ext.errors import S4Error
 from s4ext.evaluation.moves import Untraceable
 from s4ext.evaluation.plan import LEAVES_AT_ONCE, Plan, Task
 from s4ext.evaluation.retry import is_out_of_memory
-from s4ext.evaluation.tracing import StandIns, WeightKey, trace
+from s4ext.evaluation.tracing import Form, StandIns, WeightKey, elements_of, trace
 from s4ext.evaluation.weights import PreparedWeights
 from s4ext.ops import library
 from s4ext.ops.kernels import Kernels
@@ -25,14 +24,14 @@ from s4ext.steps.slices import Shape
 from s4ext.steps.step import Side
 from s4ext.supernet.network import Network
 
-_Sides = tuple[tuple[Side, Shape], ...]
+_Sides = tuple[tuple[Side, Form], ...]
 _Read = Side | WeightKey
 
 
 class _Linkable(NamedTuple):
     code: NDArray[np.int64]
     """A routine with its bindings. A third row marks the words that are numbers of `reads`."""
-    outputs: list[Shape]
+    outputs: list[Form]
 
 
 class Routines:
@@ -54,7 +53,7 @@ class Routines:
         layout = shapes, parameters[0].device, dtype, library.instruction_set()
         return cls._KEPT.setdefault(network, {}).setdefault(layout, cls())
 
-    def get(self, task: Task, shape: Shape, sides: _Sides, weights: PreparedWeights) -> _Linkable:
+    def get(self, task: Task, shape: Form, sides: _Sides, weights: PreparedWeights) -> _Linkable:
         key = task, shape, sides
         try:
             routine = self._traced[key]
@@ -66,7 +65,7 @@ class Routines:
         return routine
 
     def _trace(
-        self, task: Task, shape: Shape, sides: _Sides, weights: PreparedWeights
+        self, task: Task, shape: Form, sides: _Sides, weights: PreparedWeights
     ) -> _Linkable | None:
         try:
             routine = trace(task, shape, sides, StandIns(weights, self._stand_ins))
@@ -112,7 +111,7 @@ class Program:
         self._code, self._read = self._resolved()
         self._calls = self._grouped_calls(numbers)
 
-    def _link(self, first: Shape) -> tuple[NDArray[np.intp], list[list[Shape]]]:
+    def _link(self, first: Shape) -> tuple[NDArray[np.intp], list[list[Form]]]:
         """Each call's place in `_linked`, and the shapes of each task's outputs."""
         plan, siblings = self._plan, self._plan.outputs.shape[1]
         tasks, writers = plan.calls[:, 0], plan.calls[:, 3]
@@ -124,8 +123,8 @@ class Program:
         _, firsts, pair_of_call = np.unique(pairs, return_index=True, return_inverse=True)
         order = np.argsort(firsts)
 
-        shapes: list[list[Shape]] = [[] for _ in plan.tasks]
-        known: dict[tuple[int, Shape], int] = {}
+        shapes: list[list[Form]] = [[] for _ in plan.tasks]
+        known: dict[tuple[int, Form], int] = {}
         numbers = []
         for number, fed in np.stack([tasks, fed_by], axis=1)[firsts[order]].tolist():
             shape = first if fed < 0 else shapes[fed // siblings][fed % siblings]
@@ -141,16 +140,16 @@ class Program:
         logits = {own[0] for task, own in zip(plan.tasks, shapes, strict=True) if task.is_last}
         if len(logits) > 1:
             raise Untraceable("the logits differ in shape")
-        (self._logits,) = logits
+        self._logits = cast(Shape, logits.pop())
         return np.array(numbers)[np.argsort(order)[pair_of_call]], shapes
 
-    def _slot_elements(self, shapes: list[list[Shape]]) -> list[int]:
+    def _slot_elements(self, shapes: list[list[Form]]) -> list[int]:
         """For one image: the most that each slot holds, and then each side's output."""
-        plan, largest = self._plan, np.array([max(map(math.prod, own)) for own in shapes])
+        plan, largest = self._plan, np.array([max(map(elements_of, own)) for own in shapes])
         elements = np.zeros(plan.slots, np.int64)
         calls, siblings = np.nonzero(plan.outputs >= 0)
         np.maximum.at(elements, plan.outputs[calls, siblings], largest[plan.calls[calls, 0]])
-        return elements.tolist() + [math.prod(shape) for _, shape in self._sides.values()]
+        return elements.tolist() + [elements_of(shape) for _, shape in self._sides.values()]
 
     def _resolved(self) -> tuple[NDArray[np.int64], list[Tensor]]:
         """All routines, with what they read as places among the tensors; and the weights."""

@@ -22,15 +22,56 @@ from s4ext.evaluation.plan import Task
 from s4ext.evaluation.weights import PreparedWeights
 from s4ext.ops.kernels import Kernels
 from s4ext.ops.library import OPERATORS
-from s4ext.ops.operands import Layer, tensors_among
+from s4ext.ops.operands import ROW_MULTIPLE, Layer, tensors_among
 from s4ext.steps.refit import Refit
 from s4ext.steps.slices import Parameters, Shape, Slice
 from s4ext.steps.step import Side, SideOutputs
+from s4ext.steps.stream import Stream
 
 OPERATIONS = (*OPERATORS, "allocate", "release", "copy", "zero", "relu")
 _NO_TENSOR = -1
 # Not 1: a dimension of one lets PyTorch view what it would otherwise copy.
 _BATCHES = (2, 3)
+
+
+class StreamShape(NamedTuple):
+    """The parts of a `Stream`, for one image. A slot holds one part of all images after another."""
+
+    tokens: Shape
+    sizes: Shape | None
+    keys: Shape | None
+
+
+Form = Shape | StreamShape
+"""What passes between two steps, for one image."""
+
+
+def _aligned(shape: Shape) -> int:
+    """Its elements, padded so that a GPU can read the next part in place."""
+    return math.ceil(math.prod(shape) / ROW_MULTIPLE) * ROW_MULTIPLE
+
+
+def elements_of(form: Form) -> int:
+    if isinstance(form, StreamShape):
+        return sum(_aligned(part) for part in form if part)
+    return math.prod(form)
+
+
+def _form_of(x: Tensor | Stream) -> Form:
+    if isinstance(x, Tensor):
+        return tuple(x.shape[1:])
+    rest = (None if part is None else tuple(part.shape[1:]) for part in (x.sizes, x.keys))
+    return StreamShape(tuple(x.tokens.shape[1:]), *rest)
+
+
+def _tensors_of(x: Tensor | Stream) -> list[Tensor]:
+    return tensors_among(Stream.of(x).parts)
+
+
+class _Place(NamedTuple):
+    register: int
+    dtype: torch.dtype | None
+    offset: int = 0
 
 
 class WeightKey(NamedTuple):
@@ -53,8 +94,7 @@ class Routine:
     code: NDArray[np.int64]
     """[2, words]: each word is code[0] + images * code[1]."""
     weights: list[WeightKey]
-    outputs: list[Shape]
-    """For one image."""
+    outputs: list[Form]
 
 
 class StandIns:
@@ -95,7 +135,7 @@ class StandIns:
 
 
 def trace(
-    task: Task, shape: Shape, sides: Sequence[tuple[Side, Shape]], weights: StandIns
+    task: Task, shape: Form, sides: Sequence[tuple[Side, Form]], weights: StandIns
 ) -> Routine:
     """For an input of `shape` an image, and the widest `sides` that the task's step reads."""
     with torch.inference_mode(False), torch.no_grad():
@@ -110,7 +150,7 @@ def trace(
 class _Trace(NamedTuple):
     words: list[int]
     weights: list[WeightKey]
-    outputs: list[Shape]
+    outputs: list[Form]
 
 
 def _empty(shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] = ()) -> Tensor:
@@ -127,19 +167,22 @@ class _Tracer(Kernels):
         self._operations: list[tuple[Any, ...]] = []
         self._temporaries: dict[UntypedStorage, Tensor] = {}
 
-    def run(self, task: Task, shape: Shape, sides: Sequence[tuple[Side, Shape]]) -> _Trace:
-        x = _empty((self._images, *shape), self._dtype)
-        read = {side: _empty((self._images, *own), self._dtype) for side, own in sides}
+    def run(self, task: Task, shape: Form, sides: Sequence[tuple[Side, Form]]) -> _Trace:
+        x = self._input(shape)
+        read = {side: self._input(own) for side, own in sides}
         given = SideOutputs(read, read.__getitem__).with_input(task.step, x)
         with RecordingMoves(self.new_output, self._call):
             results = task.run(self, self._weights, given)
-        if any(len(result) != self._images for result in results):
-            raise Untraceable("its output does not begin with the batch")
-        outputs = [
-            self._own(each, torch.float32 if task.is_last else self._dtype) for each in results
-        ]
-        words = self._code([x, *outputs, *read.values(), *self._weights.read.values()])
-        return _Trace(words, list(self._weights.read), [tuple(each.shape[1:]) for each in outputs])
+        dtype = torch.float32 if task.is_last else self._dtype
+        outputs = [[self._own(part, dtype) for part in _tensors_of(each)] for each in results]
+        others = ([each] for each in [*read.values(), *self._weights.read.values()])
+        words = self._code([_tensors_of(x), *outputs, *others])
+        return _Trace(words, list(self._weights.read), list(map(_form_of, results)))
+
+    def _input(self, form: Any) -> Any:
+        if isinstance(form, StreamShape):
+            return Stream(*(part and self._input(part) for part in form))
+        return _empty((self._images, *form), self._dtype)
 
     def _call(self, operation: str, *arguments: Any) -> None:
         self._operations.append((operation, *arguments))
@@ -153,6 +196,8 @@ class _Tracer(Kernels):
 
     def _own(self, result: Tensor, dtype: torch.dtype) -> Tensor:
         """The result as all of a tensor that is nothing else's, so that it can lie in a slot."""
+        if len(result) != self._images:
+            raise Untraceable("its output does not begin with the batch")
         if result.dtype != dtype and dtype != torch.float32:
             raise Untraceable(f"it passes on a tensor of {result.dtype}")
         whole = self._temporaries.get(result.untyped_storage())
@@ -163,14 +208,22 @@ class _Tracer(Kernels):
         del self._temporaries[result.untyped_storage()]
         return result
 
-    def _code(self, bound: Sequence[Tensor]) -> list[int]:
+    def _places(self, registers: Sequence[Sequence[Tensor]]) -> dict[UntypedStorage, _Place]:
+        places = {}
+        for number, parts in enumerate(registers):
+            offset = 0
+            for part in parts:
+                places[part.untyped_storage()] = _Place(number, part.dtype, offset)
+                offset += self._images * _aligned(part.shape[1:])
+        return places
+
+    def _code(self, bound: Sequence[Sequence[Tensor]]) -> list[int]:
         """The operations, with each temporary alive only from its first use to its last."""
         uses = [
             [each.untyped_storage() for each in tensors_among(given)] for given in self._operations
         ]
         last_use = {storage: place for place, own in enumerate(uses) for storage in own}
-        wholes = [*bound, *self._temporaries.values()]
-        registers = {each.untyped_storage(): (i, each.dtype) for i, each in enumerate(wholes)}
+        registers = self._places([*bound, *([each] for each in self._temporaries.values())])
         waiting, operations = dict(self._temporaries), list[tuple[Any, ...]]()
         for place, (operation, own) in enumerate(zip(self._operations, uses, strict=True)):
             temporaries = [
@@ -178,7 +231,7 @@ class _Tracer(Kernels):
             ]
             for storage in temporaries:
                 if (whole := waiting.pop(storage, None)) is not None:
-                    number, dtype = registers[storage]
+                    number, dtype, _ = registers[storage]
                     operations.append(("allocate", number, whole.numel(), dtype == torch.float32))
             operations.append(operation)
             operations += [
@@ -192,7 +245,7 @@ class _Tracer(Kernels):
         return words
 
 
-def _words(value: Any, registers: Mapping[UntypedStorage, tuple[int, torch.dtype]]) -> list[int]:
+def _words(value: Any, registers: Mapping[UntypedStorage, _Place]) -> list[int]:
     if value is None:
         return [_NO_TENSOR]
     if isinstance(value, float):
@@ -201,8 +254,8 @@ def _words(value: Any, registers: Mapping[UntypedStorage, tuple[int, torch.dtype
         return [value]
     if not isinstance(value, Tensor):
         return [len(value), *(word for item in value for word in _words(item, registers))]
-    number, dtype = registers.get(value.untyped_storage(), (_NO_TENSOR, None))
+    number, dtype, start = registers.get(value.untyped_storage(), _Place(_NO_TENSOR, None))
     if value.dtype != dtype:
         raise Untraceable("it reads a tensor of its own, or views one as another type")
     dims = value.dim()
-    return [number, int(value.storage_offset()), dims, *value.shape, dims, *value.stride()]
+    return [number, start + int(value.storage_offset()), dims, *value.shape, dims, *value.stride()]

@@ -37,6 +37,17 @@ _WITH_TWO_FORMS = ("linear", "mlp", "attention")
 Work = Callable[[], list[Tensor]]
 
 
+def _with_allowed_errors(
+    exact: Sequence[Tensor], rounded: Sequence[Tensor], dtype: torch.dtype
+) -> list[tuple[Tensor, float]]:
+    """Siblings share one limit. Keys and sizes have other shapes, and limits of their own."""
+    limits = {}
+    for shape in {each.shape for each in exact}:
+        alike = (torch.stack([x for x in own if x.shape == shape]) for own in (rounded, exact))
+        limits[shape] = allowed_error(next(alike), next(alike), dtype)
+    return [(each, limits[each.shape]) for each in exact]
+
+
 class Trial:
     """A batch repeats a few images in random order, so float64 on those gives all of its result.
 
@@ -49,21 +60,20 @@ class Trial:
         self._images = max(_CHECKED_ROWS // math.prod(shape.input[:-1]), _FEWEST_IMAGES)
         few = torch.arange(self._images, device=device)
         self._drawn: dict[bool, list[Tensor]] = {True: [], False: []}
-        self._forms: dict[bool, tuple[Tensor, float]] = {}
+        self._forms: dict[bool, list[tuple[Tensor, float]]] = {}
         for plain in (True, False) if shape.operator in _WITH_TWO_FORMS else (True,):
             exact, rounded = (
-                torch.stack(self._work(PYTORCH, each, few, plain)())
-                for each in (torch.float64, dtype)
+                self._work(PYTORCH, each, few, plain)() for each in (torch.float64, dtype)
             )
-            self._forms[plain] = exact, allowed_error(rounded, exact, dtype)
+            self._forms[plain] = _with_allowed_errors(exact, rounded, dtype)
 
     def check(self, ops: Operators, batch: int) -> tuple[float, float]:
         """The largest error and the one allowed, in the form that does worst. It may be NaN."""
         order, found = self._order(batch), []
-        for plain, (exact, allowed) in self._forms.items():
+        for plain, expected in self._forms.items():
             results = self._work(ops, self._dtype, order, plain)()
-            size = max(_COMPARED_ELEMENTS // exact[0, 0].numel(), 1)
-            for result, own in zip(results, exact, strict=True):
+            for result, (own, allowed) in zip(results, expected, strict=True):
+                size = max(_COMPARED_ELEMENTS // own[0].numel(), 1)
                 parts = zip(result.split(size), order.split(size), strict=True)
                 found += [(largest_error(part, own[images]), allowed) for part, images in parts]
         return max(found, key=lambda pair: math.inf if math.isnan(pair[0]) else pair[0] - pair[1])
@@ -79,7 +89,7 @@ class Trial:
         operands = _Operands(ops, self._dtype, dtype, self._images, order, self._drawn[plain])
         arguments, keywords = operands.of(self._shape, plain)
         call = partial(getattr(ops, self._shape.operator), *arguments, **keywords)
-        return call if self._shape.operator in ("mlp", "attention") else lambda: [call()]
+        return call if self._shape.operator in ("mlp", "attention", "merge") else lambda: [call()]
 
 
 class _Operands:
@@ -122,13 +132,15 @@ class _Operands:
         """The operator's arguments and keywords."""
         has, width = defaultdict(int, shape.options), shape.input[-1]
         x, outputs, bias = self._batch(*shape.input), has["outputs"], has["bias"]
-        flags = ("gelu", "out_fp32", "add_input", "queries", "gated")
+        flags = ("gelu", "out_fp32", "add_input", "queries", "gated", "mean_keys")
         keywords: dict[str, Any] = {name: has[name] for name in flags if has[name]}
         tokens = math.prod(shape.input[:-1])
         if tokens == 1 and not plain:
             x = torch.stack([x, x.flip(-1)], 1)[:, 0]
         if has["norm"]:
             keywords["norm"] = self._norm(width)
+        if has["token_sizes"]:
+            keywords["token_sizes"] = self._batch(has["keys"] or tokens).floor().square() + 1
 
         def siblings(largest: int, smaller: int, unit: int) -> tuple[Layers, list[int]]:
             sizes = [smaller, largest] if smaller and not plain else [largest]
@@ -167,6 +179,9 @@ class _Operands:
             case "attend":
                 k, v = self._batch(has["keys"], 2 * width).chunk(2, -1)
                 return (x, k, v, has["head_dim"]), keywords
+            case "merge":
+                keys = self._batch(tokens, has["head_dim"])
+                return (x, keys, has["prefix"], has["count"]), keywords
             case "depthwise":
                 return (x, Layer(self._random(9, width), self._random(width)), x), keywords
             case "convolve":

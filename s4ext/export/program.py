@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from io import BytesIO
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
 from s4ext.errors import S4Error
+from s4ext.steps.merge import Merge
 from s4ext.supernet import Model
 
 CONFIG = "config.json"
@@ -20,6 +21,9 @@ INPUT, OUTPUT = "images", "logits"
 
 # Of the largest logit. Rounding in float32 stays far below it, and a wrong operator far above.
 _TOLERANCE = 1e-3
+# Another runtime may break a near tie between two merges the other way, which changes that image's
+# logits. A wrong operator fails on every image, so such a place in a batch gets new ones.
+_DRAWS_WITH_MERGES = 8
 
 
 class Classifier(nn.Module):
@@ -47,14 +51,31 @@ class Classifier(nn.Module):
 
     def check(self, path: Path, run: Callable[[Tensor], Tensor]) -> None:
         """Raise unless `run`, which executes that file, gives the model's own logits."""
-        for images, logits in self.samples:
-            error, largest = (run(images) - logits).abs().max(), logits.abs().max()
-            if not error <= _TOLERANCE * largest + self._rounding(images, logits):
+        for sample in self.samples:
+            passed = torch.tensor(False)
+            for images, logits in self._draws(*sample):
+                errors, largest = (
+                    (run(images) - logits).abs().flatten(1).amax(1),
+                    logits.abs().max(),
+                )
+                passed = passed | (errors <= _TOLERANCE * largest + self._rounding(images, logits))
+                if passed.all():
+                    break
+            else:
+                error = errors.max()
                 raise S4Error(
                     f"{path.name} would be off by {error:.2g} in logits of up to {largest:.2g}, on "
                     f"images of shape {list(images.shape)}: upgrade torch and the ONNX packages, "
                     "or export without resizing or without this format"
                 )
+
+    def _draws(self, images: Tensor, logits: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """This sample and, for a model that merges tokens, others of its shape."""
+        yield images, logits
+        if any(isinstance(step, Merge) for step in self.model.steps(self.model.subnet)):
+            for seed in range(1, _DRAWS_WITH_MERGES):
+                other = _noise(images.shape, torch.Generator().manual_seed(seed))
+                yield other, self._expected(other)
 
     def _expected(self, images: Tensor) -> Tensor:
         return self.model(images if self.resize else self.model.preprocessing.normalised(images))
@@ -73,7 +94,11 @@ class Classifier(nn.Module):
         sizes = [(2 * side + 3, 2 * side + 8), (side, side), (side + 2, side // 2 + 1)]
         for batch, size in zip((2, 1, 3), sizes, strict=True):
             shape = (batch, self.model.family.in_chans, *(size if self.resize else (side, side)))
-            yield torch.randint(256, shape, dtype=torch.uint8, generator=generator)
+            yield _noise(shape, generator)
+
+
+def _noise(shape: Sequence[int], generator: torch.Generator) -> Tensor:
+    return torch.randint(256, shape, dtype=torch.uint8, generator=generator)
 
 
 def trace(classifier: Classifier) -> ExportedProgram:

@@ -37,11 +37,6 @@ def _lists(layers: Layers) -> tuple[list[Tensor], list[Tensor]]:
     return [weight for weight, _ in own], [bias for _, bias in own if bias is not None]
 
 
-def _refuse_merging(merges: bool) -> None:
-    if merges:
-        raise S4Error('the native kernels cannot merge tokens: use backend="torch"')
-
-
 class Kernels:
     """Implements `Operators` with `torch.ops.<namespace>`. Nothing here is differentiable."""
 
@@ -95,9 +90,8 @@ class Kernels:
         return out
 
     def norm(self, x: Tensor, norm: Norm | None, *, token_sizes: Tensor | None = None) -> Tensor:
-        _refuse_merging(token_sizes is not None)
         out = self.new_output(x, (x.shape[0], x.shape[-1]), x.dtype)
-        self._call("norm", x, *_norm(norm), out)
+        self._call("norm", x, *_norm(norm), token_sizes, out)
         return out
 
     def mlp(
@@ -135,30 +129,36 @@ class Kernels:
         token_sizes: Tensor | None = None,
         mean_keys: bool = False,
     ) -> list[Tensor]:
-        _refuse_merging(mean_keys or token_sizes is not None)
         images, tokens, width = x.shape
         queries = tokens if queries is None else queries
         outs = [self.new_output(x, (images, queries, width), x.dtype) for _ in num_heads]
+        if mean_keys:
+            outs += [self.new_output(x, (images, tokens, head_dim), x.dtype) for _ in num_heads]
         weights = (*_norm(norm), *qkv, *_lists(proj))
         q_norm, k_norm = qk_norm or (None, None)
         heads = (num_heads, head_dim, *_norm(q_norm), *_norm(k_norm))
         positions = (*(relative or _NO_POSITIONS), *(windows or _NO_WINDOWS))
-        self._call("attention", x, *weights, *heads, *positions, queries, add_input, outs)
+        options = queries, add_input, token_sizes, mean_keys
+        self._call("attention", x, *weights, *heads, *positions, *options, outs)
         return outs
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, head_dim: int, *, token_sizes: Tensor | None = None
     ) -> Tensor:
-        _refuse_merging(token_sizes is not None)
         out = self.new_output(q, q.shape, q.dtype)
-        self._call("attend", q, k, v, head_dim, out)
+        self._call("attend", q, k, v, head_dim, token_sizes, out)
         return out
 
     def merge(
         self, x: Tensor, keys: Tensor, prefix: int, count: int, *, token_sizes: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        _refuse_merging(True)
-        raise AssertionError
+        images, tokens, width = x.shape
+        # The kernels refuse a wrong count, so it must not fail here first.
+        kept = min(max(tokens - count, 0), tokens)
+        out = self.new_output(x, (images, kept, width), x.dtype)
+        out_sizes = self.new_output(x, (images, kept), x.dtype)
+        self._call("merge", x, keys, token_sizes, prefix, count, out_sizes, out)
+        return out, out_sizes
 
     def depthwise(
         self, x: Tensor, filters: Layer, residual: Tensor, *, gelu: bool = False

@@ -13,7 +13,7 @@ from s4ext.errors import BackendError, S4Error
 from s4ext.ops.operands import tensors_among
 
 PATH = Path(__file__).parent.parent / "_kernels.so"
-OPERATORS = ("linear", "norm", "mlp", "attention", "attend", "depthwise", "elementwise")
+OPERATORS = ("linear", "norm", "mlp", "attention", "attend", "depthwise", "elementwise", "merge")
 MAX_HEAD_DIM = 128
 MAX_SIZE = 1 << 24
 DTYPES = {"cpu": (torch.bfloat16, torch.float32), "cuda": (torch.bfloat16, torch.float16)}

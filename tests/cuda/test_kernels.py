@@ -143,6 +143,7 @@ def test_offsets_are_64_bit(target, far):
             *kernels.attention(images, layer, layer, [2], 6, queries=4, add_input=True),
             *kernels.attention(images, layer, layer, [2], 8, windows=windows),
             kernels.attend(images, images[:, ::8], images[:, 2:4], 8),
+            *kernels.merge(images, images, 1, 3, token_sizes=images[:, 0, :9].abs() + 1),
             kernels.attend(x[None], x[None], x[None], 8),
             kernels.attend(images, images, images, 6),
             kernels.depthwise(images, Layer(weight[::5], weight[1]), images, gelu=True),

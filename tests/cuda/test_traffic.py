@@ -32,7 +32,7 @@ def test_no_kernel_has_a_race_or_a_bank_conflict(target):
     launches = record_all(target)
     own_type = emulator.TYPE_NAMES[target.dtype]
     every = {name for name in emulator.kernel_names().values() if own_type in name}
-    assert {launch.kernel for launch in launches} == every | {"copy_kernel"}
+    assert {launch.kernel for launch in launches} == every | {"copy_kernel", "rank_kernel"}
     assert {(each.kernel, *each.conflicts) for each in launches if each.bank_conflicts} == set()
 
 

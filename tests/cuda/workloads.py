@@ -12,7 +12,9 @@ from tests.ops.cases import (
     Case,
     DepthwiseCase,
     LinearCase,
+    MergeCase,
     MlpCase,
+    SizedAttendCase,
     WindowCase,
     normalised,
 )
@@ -77,6 +79,8 @@ WORKLOADS = {
     "windows of 3, head 72": _windows(1, 4, 3, 1, 24, [1], 72, layout="misaligned"),
     "attend": _attend(2, 20, 200, 2, 16, layout="plain"),
     "attend, misaligned": _attend(2, 35, 9, 3, 12, layout="misaligned"),
+    **{f"sizes, head {dim}": _call(SizedAttendCase, 2, 3, 70, 1, dim) for dim in (12, 64, 72)},
+    "merge": _call(MergeCase, 2, 39, 20, 36, 1, 5, layout="misaligned"),
     "depthwise": _depthwise(2, 9, 72),
     "depthwise, misaligned": _depthwise(3, 2, 13, fused=False, layout="misaligned"),
 }

@@ -30,10 +30,10 @@ void with_poison(const Args& args, Context& context) {
   (cuda::kernels().*Operator)(args, poisoning);
 }
 
-constexpr Kernels kEmulated{with_poison<&Kernels::linear>,     with_poison<&Kernels::norm>,
-                            with_poison<&Kernels::mlp>,        with_poison<&Kernels::attention>,
-                            with_poison<&Kernels::attend>,     with_poison<&Kernels::depthwise>,
-                            with_poison<&Kernels::elementwise>};
+constexpr Kernels kEmulated{with_poison<&Kernels::linear>,      with_poison<&Kernels::norm>,
+                            with_poison<&Kernels::mlp>,         with_poison<&Kernels::attention>,
+                            with_poison<&Kernels::attend>,      with_poison<&Kernels::depthwise>,
+                            with_poison<&Kernels::elementwise>, with_poison<&Kernels::merge>};
 
 }  // namespace
 

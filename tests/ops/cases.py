@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from s4ext.ops.operands import Layer, Norm, RelativePositions, Windows
-from tests import reference
+from tests import reference, tome
 
 EPS = 1e-5
 
@@ -33,6 +33,9 @@ class Case:
 
     def random_norm(self, width):
         return self.random(width, scale=0.3, shift=1.0), self.random(width, scale=0.3)
+
+    def random_sizes(self, images, tokens):
+        return self.random(images, tokens, scale=1.5).floor().square() + 1
 
     def embed(self, tensor):
         if self.layout == "misaligned":
@@ -193,7 +196,7 @@ class AttentionCase(BranchCase):
     def positions(self):
         return {"relative": self.relative()}
 
-    def run(self, heads=None, images=slice(None), queries=None):
+    def run(self, heads=None, images=slice(None), queries=None, **options):
         heads = heads or self.heads
         return self.target.kernels.attention(
             self.input(self.x[images]),
@@ -205,6 +208,7 @@ class AttentionCase(BranchCase):
             queries=queries,
             add_input=self.fused,
             **self.positions(),
+            **options,
         )
 
     def expected(self, heads, dtype):
@@ -256,6 +260,57 @@ class AttendCase(Case):
 
     def check(self):
         reference.assert_within_tolerance(self.run(), self.expected, self.target.dtype)
+
+
+class SizedAttendCase(AttendCase):
+    def __init__(self, target, *sizes, **case):
+        super().__init__(target, *sizes, **case)
+        self.sizes = self.random_sizes(*self.k.shape[:2])
+
+    def run(self, images=slice(None)):
+        *inputs, sizes = (self.input(x[images]) for x in (self.q, self.k, self.v, self.sizes))
+        return self.target.kernels.attend(*inputs, self.head_dim, token_sizes=sizes)
+
+    def expected(self, dtype):
+        """As if each key came so many times."""
+        outs = []
+        for q, k, v, sizes in zip(*cast(dtype, self.q, self.k, self.v, self.sizes), strict=True):
+            k, v = (each.repeat_interleave(sizes.long(), 0)[None] for each in (k, v))
+            outs.append(reference.attend(q[None], k, v, self.head_dim))
+        return torch.cat(outs)
+
+
+class MergeCase(Case):
+    def __init__(
+        self, target, images, tokens, width, head_dim, prefix, count, *, sized=True, **case
+    ):
+        super().__init__(target, **case)
+        self.x, self.keys = (
+            self.random(images, tokens, width),
+            self.random(images, tokens, head_dim),
+        )
+        self.sizes = self.random_sizes(images, tokens) if sized else None
+        self.prefix, self.count = prefix, count
+
+    def run(self, images=slice(None)):
+        """Each token, with its size as one more channel."""
+        x, keys = self.input(self.x[images]), self.input(self.keys[images])
+        sizes = None if self.sizes is None else self.input(self.sizes[images])
+        x, sizes = self.target.kernels.merge(x, keys, self.prefix, self.count, token_sizes=sizes)
+        return torch.cat([x, sizes[..., None]], -1)
+
+    def check(self, least_gap=1e-5):
+        """Images with a nearer tie may differ. A mean is then rounded once, and a size is exact."""
+        sizes = torch.ones(self.x.shape[:2]) if self.sizes is None else self.sizes
+        inputs = cast(torch.float64, self.x, self.keys, sizes)
+        compared = 0
+        for out, *own in zip(self.run().cpu(), *inputs, strict=True):
+            x, totals, gap = tome.merge(*own, self.prefix, self.count)
+            if gap >= least_gap:
+                reference.assert_within_tolerance(out[:, :-1], lambda _, x=x: x, out.dtype)
+                assert torch.equal(out[:, -1], totals.to(out.dtype))
+                compared += 1
+        assert compared
 
 
 class BiasCase(Case):

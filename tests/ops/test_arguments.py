@@ -20,7 +20,7 @@ def valid_arguments(name):
     tables = [ones(2, 30, 4), ones(2, 30, 4), 2]
     return {
         "linear_out": [ones(6, 8), *norm, *layer(5, 8), True, ones(3, 5), ones(6, 5)],
-        "norm_out": [ones(2, 3, 8), *norm, ones(2, 8)],
+        "norm_out": [ones(2, 3, 8), *norm, ones(2, 3), ones(2, 8)],
         "mlp_out": [
             ones(6, 8),
             *norm,
@@ -34,13 +34,18 @@ def valid_arguments(name):
         ],
         "attention_out": [
             *[ones(2, 5, 8), *norm, *layer(24, 8), *last(8, 8), [2], 4, *norm, *norm, *tables],
-            *[None, 0, 5, True, [ones(2, 5, 8)]],
+            *[None, 0, 5, True, None, False, [ones(2, 5, 8)]],
         ],
         "attention_out:windows": [
             *[ones(2, 9, 8), *norm, *layer(24, 8), *last(8, 8), [2], 4, *no_norm, *no_norm],
-            *[None, None, 0, ones(2, 4, 4), 1, 9, True, [ones(2, 9, 8)]],
+            *[None, None, 0, ones(2, 4, 4), 1, 9, True, None, False, [ones(2, 9, 8)]],
         ],
-        "attend_out": [ones(2, 5, 8), ones(2, 3, 8), ones(2, 3, 8), 4, ones(2, 5, 8)],
+        "attention_out:merged": [
+            *[ones(2, 5, 8), *norm, *layer(24, 8), *last(8, 8), [2], 4, *no_norm, *no_norm],
+            *[None, None, 0, None, 0, 5, True, ones(2, 5), True, [ones(2, 5, 8), ones(2, 5, 4)]],
+        ],
+        "merge_out": [ones(2, 6, 8), ones(2, 6, 4), ones(2, 6), 1, 2, ones(2, 4), ones(2, 4, 8)],
+        "attend_out": [ones(2, 5, 8), ones(2, 3, 8), ones(2, 3, 8), 4, ones(2, 3), ones(2, 5, 8)],
         "depthwise_out": [ones(2, 4, 8), ones(9, 8), ones(8), ones(2, 4, 8), True, ones(2, 4, 8)],
         "elementwise_out": [ones(6, 8), ones(8), 1, ones(6, 8)],
         "pack": [ones(5, 8)],
@@ -87,7 +92,7 @@ def sometimes_valid(value):
 
 
 NAMES = ["linear_out", "norm_out", "mlp_out", "attention_out", "attention_out:windows", "pack"]
-NAMES += ["attend_out", "depthwise_out", "elementwise_out"]
+NAMES += ["attend_out", "depthwise_out", "elementwise_out", "attention_out:merged", "merge_out"]
 NO_OUTPUT_BIAS = {"mlp_out": [(9, 0)], "attention_out": [(7, 0)]}  # an empty list is valid there
 TWO_SIZES = {10: [4, 9], 12: [ones(6, 8), ones(6, 8)]}
 REFUSALS = (ValueError, RuntimeError, TypeError)
@@ -144,6 +149,10 @@ def test_unusual_arguments_are_refused_or_harmless(name):
         ("mlp_out", {8: [ones(8, 9)] * 2}, "1 sizes need one w2 or one each, not 2"),
         ("mlp_out", {8: [ones(8, 4), ones(8, 9)], **TWO_SIZES}, "every w2 must have a bias"),
         ("mlp_out", {8: [ones(8, 3), ones(8, 9)], 9: [], **TWO_SIZES}, r"the slice is \[8, 4\]"),
+        ("attention_out", {23: ones(2, 5)}, "merged tokens have no place"),
+        ("attention_out:windows", {24: True}, "merged tokens have no place"),
+        ("attention_out:merged", {23: ones(2, 4)}, r"token_sizes must have shape \[2, 5\]"),
+        ("merge_out", {4: 3}, "half of the patches, 2, not 3"),
         ("attend_out", {3: 3}, "head_dim 3 does not divide"),
         ("attend_out", {2: ones(2, 4, 8)}, r"v must have shape \[2, 3, 8\]"),
         ("attend_out", {1: ones(2, 0, 8), 2: ones(2, 0, 8)}, "number of keys"),

@@ -100,6 +100,7 @@ inline Fragment load_matrices_transposed(Shared row, S4EXT_CALLER) {
 }
 
 inline float fast_exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+inline float fast_log2(float x) { return log2f(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
 inline float fast_rsqrt(float x) { return 1 / sqrtf(x); }
 
