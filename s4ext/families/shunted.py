@@ -23,8 +23,8 @@ from s4ext.families.shunted_block import (
 from s4ext.families.stages import (
     BY_STAGE,
     EPS,
+    TRY_BY_STAGE,
     Stage,
-    advice_on_stages,
     check_ratios,
     check_stage_options,
     check_widths,
@@ -89,7 +89,7 @@ class Shunted(Family):
         return ("embed_dim", *(BY_STAGE if self.by_stage else ["depth", "mlp_ratio"]))
 
     def advice(self) -> str:
-        return advice_on_stages(self.by_stage)
+        return "" if self.by_stage else TRY_BY_STAGE
 
     def check_choices(self, choices: Mapping[str, Sequence[Value]]) -> None:
         if not self.by_stage:

@@ -16,6 +16,7 @@ from s4ext.space.values import MAX_BLOCKS
 
 STAGES = 4
 EPS = 1e-5
+TRY_BY_STAGE = ". The family's option by_stage lets each stage choose more"
 BY_STAGE = tuple(
     replace(STANDARD[name], scope="stage") for name in ("depth", "num_heads", "mlp_ratio")
 )
@@ -47,10 +48,6 @@ class Stage:
     def block_number(self, block: int) -> int:
         """The same at every depth, whatever the earlier stages hold."""
         return self.index * MAX_BLOCKS + block
-
-
-def advice_on_stages(by_stage: bool) -> str:
-    return "" if by_stage else ". The family's option by_stage lets each stage choose more"
 
 
 def stages(first_side: int, embed_dim: int, heads: Sequence[int]) -> list[Stage]:

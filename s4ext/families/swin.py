@@ -18,8 +18,8 @@ from s4ext.families.stages import (
     BY_STAGE,
     EPS,
     STAGES,
+    TRY_BY_STAGE,
     Stage,
-    advice_on_stages,
     check_ratios,
     check_stage_options,
     check_widths,
@@ -108,7 +108,7 @@ class Swin(Family):
         return ("embed_dim", "depth", *(BY_CHANNELS if self.by_channels else ["mlp_ratio"]))
 
     def advice(self) -> str:
-        return advice_on_stages(self.by_stage)
+        return "" if self.by_stage or self.by_channels or self.refit else TRY_BY_STAGE
 
     def check_choices(self, choices: Mapping[str, Sequence[Value]]) -> None:
         widths = list(map(int, choices["embed_dim"]))

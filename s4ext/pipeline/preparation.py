@@ -214,6 +214,11 @@ def space_on_data(
 
 
 def _pretrained_family(config: Config, pretrained: Pretrained, classes: int) -> ViT | Swin:
+    if config.family.get("by_stage"):
+        raise S4Error(
+            f"the weights of {config.pretrained} cannot fill a family by_stage: leave that out, "
+            "and give num_heads and mlp_channels a list for each block"
+        )
     wanted = config.build_family(**pretrained.family(num_classes=classes).to_dict()).choosing(())
     family = pretrained.family(num_classes=wanted.num_classes, image_size=wanted.image_size)
     family = replace(family, by_channels=wanted.to_dict().get("by_channels", False))

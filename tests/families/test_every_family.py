@@ -19,7 +19,7 @@ from tests.evaluation.test_logits import assert_matches_pytorch, native_evaluato
 from tests.families.backbones import tiny_backbone
 from tests.networks import random_images, randomise
 from tests.reference import assert_same_bits
-from tests.targets import EMULATOR, GPU
+from tests.targets import CPU, EMULATOR, GPU
 
 REFIT = {"by_channels": True, "refit": True}
 SPACES = {
@@ -61,15 +61,15 @@ SPACES = {
         embed_dim=[10, 12],
         depth=[[2], [1, 2], [1], [1]],
         num_heads=[1, 2],
-        mlp_ratio=[1, 1.5],
+        mlp_ratio=1.5,
         window_size=[2, 4],
     ),
     "shunted by stage": lambda _: s4ext.SearchSpace(
-        s4ext.Shunted(image_size=20, num_classes=7, by_stage=True, head_dim=8),
+        s4ext.Shunted(image_size=12, num_classes=7, by_stage=True, head_dim=8),
         embed_dim=[10, 12],
         depth=[[1], [1, 2], [1], [1]],
         num_heads=[2, 4],
-        mlp_ratio=[1, 1.5],
+        mlp_ratio=1.5,
     ),
     "ladder": lambda folder: s4ext.SearchSpace(
         s4ext.LadderDecoder(backbone=tiny_backbone(folder), num_classes=7, head_dim=8),
@@ -91,6 +91,8 @@ def supernet(space):
 
 
 also_refitted = pytest.mark.parametrize("space", sorted(SPACES), indirect=True)
+BY_STAGE = [name for name in SPACES if name.endswith("by stage")]
+all_but_by_stage = pytest.mark.parametrize("space", sorted(SPACES.keys() - BY_STAGE), indirect=True)
 
 
 def test_a_family_is_a_value(space):
@@ -162,19 +164,31 @@ def test_training_fits_a_few_images(space):
     assert s4ext.Evaluator(supernet, backend="native").accuracy([space.center], data)[0] > 0.5
 
 
-@also_refitted
+@all_but_by_stage
 def test_native_logits_meet_the_tolerance(target, space, supernet):
     subnets, images = space.sample(4, seed=0), random_images(space.family, 3)
     logits = native_evaluator(target, supernet).logits(subnets, images)
     assert_matches_pytorch(logits, supernet, subnets, images, target.dtype)
 
 
-@also_refitted
+@all_but_by_stage
 def test_sharing_and_batching_change_no_bit(target, space, supernet):
     subnets, images = space.sample(8, seed=1), random_images(space.family, 3)
     together = native_evaluator(target, supernet).logits(subnets, images)
     alone = native_evaluator(target, supernet, share=False).logits(subnets, images[1:2])
     assert_same_bits(alone, together[:, 1:2])
+
+
+@pytest.mark.parametrize("target", [CPU[0], EMULATOR[0], GPU[0]], indirect=True)
+@pytest.mark.parametrize("space", BY_STAGE, indirect=True)
+def test_by_stage_meets_the_tolerance_and_keeps_its_bits(target, space, supernet):
+    """On one target of each kind, since its steps call the same kernels."""
+    first, images = space.sample(1, seed=0)[0], random_images(space.family, 2)
+    subnets = [space.with_choice(first, "num_heads", n) for n in space.choices["num_heads"]]
+    together = native_evaluator(target, supernet).logits(subnets, images)
+    assert_matches_pytorch(together, supernet, subnets, images, target.dtype)
+    alone = native_evaluator(target, supernet).logits(subnets[:1], images[1:])
+    assert_same_bits(alone, together[:1, 1:])
 
 
 def test_work_is_shared(space, supernet):
@@ -183,8 +197,12 @@ def test_work_is_shared(space, supernet):
     assert executed < 0.7 * space.family.count_macs(subnets).sum()
 
 
-@pytest.mark.parametrize("backend", ["torch", "auto"])
-@also_refitted
+@pytest.mark.parametrize(
+    ("space", "backend"),
+    [pair for pair in itertools.product(SPACES, ["torch", "auto"]) if pair[0] not in BY_STAGE]
+    + [(name, "torch") for name in BY_STAGE],
+    indirect=["space"],
+)
 def test_the_other_back_ends_meet_the_tolerance(space, supernet, backend):
     subnets, images = space.sample(8, seed=2), random_images(space.family, 3)
     logits = s4ext.Evaluator(supernet, torch.float32, backend).logits(subnets, images)

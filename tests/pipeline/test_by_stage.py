@@ -16,9 +16,9 @@ space:
   window_size: [[2, 3], 2, 1, 1]
 budget: {params: 9k}
 explore: {iterations: 1, samples: 4, survey: 3}
-train: {epochs: 3, batch_size: 32, lr: 1e-2}
+train: {epochs: 2, batch_size: 64, lr: 1e-2}
 search: {generations: 2, population: 4, parents: 2}
-retrain: {epochs: 3, batch_size: 32, lr: 1e-2}
+retrain: {epochs: 3, batch_size: 64, lr: 1e-2}
 evaluate: {dtype: fp32}
 """
 

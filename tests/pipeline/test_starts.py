@@ -85,6 +85,11 @@ def test_every_network_starts_from_the_pretrained_weights(job, tmp_path, backbon
     assert set_up(load_config(str(stored), None)).resolved() == yaml.safe_load(stored.read_text())
 
 
+def test_pretrained_weights_refuse_a_family_by_stage(job, tmp_path, backbone):
+    with pytest.raises(s4ext.S4Error, match="cannot fill a family by_stage"):
+        tiny.run(job, tmp_path, *pretrained(backbone), "family.by_stage=true")
+
+
 def test_a_pretrained_run_by_channels_resumes(job, tmp_path, backbone):
     space = "space={depth: 2, num_heads: [[0, 1], [1, 2]], mlp_channels: [8, 20]}"
     settings = [*pretrained(backbone), space, "train.epochs=2", "explore.iterations=0"]

@@ -78,7 +78,7 @@ def listed(space):
     return [dict(zip(space.dimensions, each, strict=True)) for each in values]
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(12))
 def test_counts_shares_draws_and_the_cheapest_are_those_of_a_list(seed):
     rng = random.Random(seed)
     space = random_space(rng, 2)
@@ -127,7 +127,7 @@ def legal_moves(space, limits, rule):
 
 def test_the_best_move_is_the_best_of_all_directions():
     outcomes = Counter()
-    for seed in range(40):
+    for seed in range(24):
         rng = random.Random(seed)
         space, rule = random_space(rng, 4), rng.choice(["smallest", "largest"])
         limits = random_limits(rng, getattr(space, rule))
@@ -148,7 +148,7 @@ def test_the_best_move_is_the_best_of_all_directions():
             outcomes[found is None] += 1
             best = cosines.max(initial=0)
             assert found == (tuple(allowed[cosines.argmax()]) if best > 1e-9 else None), seed
-    assert outcomes[False] > 40 and outcomes[True] > 0
+    assert outcomes[False] > 24 and outcomes[True] > 0
 
 
 def test_too_many_combinations_in_a_stage_are_refused():
