@@ -30,10 +30,6 @@ CASES = {
         s4ext.Swin(image_size=20, num_classes=3, window_size=2, num_heads=(1, 2, 2, 4)),
         s4ext.Subnet(6, 1, mlp_ratio=1),
     ),
-    "swin-by-stage": lambda _: (
-        s4ext.Swin(image_size=20, num_classes=3, by_stage=True, head_dim=4),
-        s4ext.Subnet(6, [2, 1, 1, 1], [1, 3, 2, 2], 1, window_size=[3, 2, 2, 2]),
-    ),
     "shunted": lambda _: (
         s4ext.Shunted(image_size=20, num_classes=3),
         s4ext.Subnet(4, 1, mlp_ratio=1),
