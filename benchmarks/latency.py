@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from s4ext import SearchSpace, Target, ViT, measure, profile
+from s4ext import SearchSpace, Subnets, Target, ViT, measure, profile
 from s4ext.latency.profiling import TOLERANCE
 from s4ext.times import time_text
 
@@ -40,7 +40,9 @@ def _shrink(size: int) -> SearchSpace:
         num_heads=list(range(7)),
         mlp_channels=list(range(0, 1537, 32)),
     )
-    return space.extended(image_size=list(range(size, size // 2, -16)))
+    return space.extended(
+        image_size=list(range(size, size // 2, -16)), merged_tokens=list(range(size // 14 + 1))
+    )
 
 
 SPACES: dict[str, Callable[[int], SearchSpace]] = {"supernet": _supernet, "shrink": _shrink}
@@ -67,7 +69,9 @@ def main() -> None:
     print(f"Calibration, in microseconds: {table.to_dict()['calibration']}", flush=True)
 
     errors, end = [], time.perf_counter() + given.seconds
-    for subnet in space.sample(_MOST_SUBNETS, _SEED):
+    # As `space.sample` would draw them, with no table of every count of tokens.
+    genes = space._encoding.random(_MOST_SUBNETS, np.random.default_rng(_SEED))
+    for subnet in Subnets(space._encoding, genes):
         predicted = int(table.predict(space.family, subnet))
         (measured,) = measure(space.family, [subnet], target)
         errors.append(predicted / measured - 1)

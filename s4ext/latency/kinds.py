@@ -13,8 +13,6 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from s4ext.families import Family
-from s4ext.space import SearchSpace, Subnet
-from s4ext.space.subnets import Subnets
 from s4ext.steps.step import Step
 
 WORK = ("macs", "params", "output_elements", "scratch_elements")
@@ -48,21 +46,6 @@ def described(step: Step) -> Described:
 def anonymous(step: Step) -> Hashable:
     """Equal for steps that differ only in their block. It is much quicker than `described`."""
     return type(step), *[_unnumbered(getattr(step, name)) for name in _timed_fields(type(step))]
-
-
-def distinct_steps(space: SearchSpace) -> dict[Step, Subnet]:
-    """One step for each `anonymous` one of the space, with a subnet that runs it."""
-    import numpy as np
-
-    encoding, found = space._encoding, {}
-    last = np.array(encoding.packed_radices) - 1
-    for start in encoding.shapes:
-        genes = encoding.unpacked(np.minimum.outer(np.arange(last.max() + 1), last)).astype("u1")
-        genes[:, encoding.network] = start
-        for subnet in Subnets(encoding, genes):
-            for step in space.family.steps(subnet):
-                found.setdefault(anonymous(step), (step, subnet))
-    return dict(found.values())
 
 
 def _leaves(value: Any, path: str) -> Iterator[tuple[str, Any]]:

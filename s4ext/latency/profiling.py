@@ -12,14 +12,14 @@ import numpy as np
 
 from s4ext.errors import S4Warning
 from s4ext.families import Family
+from s4ext.latency.coverage import distinct_steps, varied, widened
 from s4ext.latency.interpolation import Array, Interpolation, worth_timing
-from s4ext.latency.kinds import Described, described, distinct_steps
+from s4ext.latency.kinds import Described, described
 from s4ext.latency.pieces import Entrance, Piece, exported_family, last_as_piece, steps_up_to
 from s4ext.latency.stopwatch import in_turns, loaded, running, typical
-from s4ext.latency.table import FORMAT, KIND, LatencyTable, backbone_of, widened
+from s4ext.latency.table import FORMAT, KIND, LatencyTable, backbone_of
 from s4ext.latency.target import Target, machine_of
 from s4ext.space import SearchSpace, Subnet
-from s4ext.space.values import checked_integer
 from s4ext.steps.head import Head
 from s4ext.steps.step import Step
 
@@ -30,8 +30,6 @@ _SECONDS = 15
 _UNITS_IN_THE_LARGEST = 2000
 # Heads are timed for these too, so that a table can be made without the data.
 _CLASSES = (1, 1000)
-# Among random subnets in order of size, those that calibrate beside the largest.
-_DRAWS, _CALIBRATING = 64, (3, 40)
 _RIDGE = 0.1
 _EXPORTING = 0.75
 """About the share of the time that is not spent on timing."""
@@ -65,7 +63,7 @@ def profile(
         >>> table = profile(space, Target("onnxruntime", threads=2))
         >>> space.share_within(Budget(latency="20ms", latency_table=table))
     """
-    wide = widened(space, checked_integer("moves", moves, 0))
+    wide = widened(space, moves)
     with running(target) as (target, runtime):
         family, subnets, sites = space.family, _calibrating(space, wide), _sites(wide)
         paths = {own: steps_up_to(*sites[own]) for own in worth_timing(list(sites), MOST_STEPS)}
@@ -127,9 +125,12 @@ def _sites(space: SearchSpace) -> dict[Described, tuple[Step, Family, Subnet]]:
 
 
 def _calibrating(space: SearchSpace, wide: SearchSpace) -> list[Subnet]:
-    draws = wide.sample(_DRAWS)
-    order = np.argsort(space.family.count_macs(draws), kind="stable")
-    return list(dict.fromkeys([space.largest, *(draws[order[i]] for i in _CALIBRATING)]))
+    """The largest, a small one, and one halfway between."""
+    draws = varied(wide)
+    macs, most = space.family.count_macs(draws), space.family.count_macs(space.largest)
+    least = np.quantile(macs, 0.1)
+    others = (draws[np.abs(macs - wanted).argmin()] for wanted in ((least + most) / 2, least))
+    return list(dict.fromkeys([space.largest, *others]))
 
 
 def _by_kind(times: Mapping[Described, float]) -> dict[str, Any]:

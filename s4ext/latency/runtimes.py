@@ -36,6 +36,12 @@ class Runtime(Protocol):
         """With fixed shapes, which export several times as fast."""
 
 
+def _traced(module: nn.Module, inputs: tuple[Any, ...]) -> ExportedProgram:
+    # First for real, or the trace's fake tensors would stay in caches that all models share.
+    module(*inputs)
+    return torch.export.export(module, inputs, strict=False)
+
+
 class PyTorch:
     def __init__(self, target: Target) -> None:
         self._batch, self._device = target.batch_size, named_device(target.device)
@@ -46,7 +52,7 @@ class PyTorch:
 
     def pieces(self, pieces: Iterable[Piece]) -> Iterator[Call]:
         for piece in pieces:
-            yield self._loaded(torch.export.export(piece, piece.inputs, strict=False), piece.inputs)
+            yield self._loaded(_traced(piece, piece.inputs), piece.inputs)
 
     def _loaded(self, program: ExportedProgram, inputs: Sequence[Tensor]) -> Call:
         if self._device.type == "cpu":
@@ -96,7 +102,7 @@ class OnnxRuntime:
         from onnx.utils import Extractor
 
         given = ([piece.inputs for piece in pieces],)
-        program = torch.export.export(_SideBySide(pieces), given, strict=False)
+        program = _traced(_SideBySide(pieces), given)
         converted = torch.onnx.export(program, opset_version=OPSET, verbose=False)
         assert converted is not None
         whole = converted.model_proto

@@ -6,7 +6,6 @@ import hashlib
 import json
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -18,13 +17,12 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from s4ext.errors import NotTimedError, S4Error, check_format
 from s4ext.families import Family
+from s4ext.latency.coverage import distinct_steps, widened
 from s4ext.latency.interpolation import Interpolation
-from s4ext.latency.kinds import WORK, Described, anonymous, described, distinct_steps
+from s4ext.latency.kinds import WORK, Described, anonymous, described
 from s4ext.latency.target import Target, machine_of
 from s4ext.space import SearchSpace, Subnet, count
-from s4ext.space.choices import stepped
 from s4ext.space.costs import StepTimes
-from s4ext.space.values import shown
 from s4ext.steps.step import Step
 from s4ext.times import latency_limit, parse_time, share_in
 from s4ext.writing import replacing
@@ -170,12 +168,13 @@ class LatencyTable(StepTimes):
         Raises:
             S4Error: with the kinds and sizes of step that are missing.
         """
+        wide = widened(space, moves)
         if (backbone := backbone_of(space.family)) != self._contents.backbone:
             timed = self._contents.backbone or "no backbone"
             raise NotTimedError(f"{self._name} is for {timed}, not {backbone or 'none'}. {_FIX}")
         self._refuse_gaps(list(map(described, distinct_steps(space))), "this space")
         if moves:
-            steps = list(map(described, distinct_steps(widened(space, moves))))
+            steps = list(map(described, distinct_steps(wide)))
             self._refuse_gaps(steps, "the spaces that the exploration can move to")
 
     def _refuse_gaps(self, steps: Sequence[Described], what: str) -> None:
@@ -213,19 +212,6 @@ def backbone_of(family: Family) -> str | None:
     """A front end is no step. Its folder may lie elsewhere on another machine."""
     backbone = getattr(family, "backbone", None)
     return None if backbone is None else Path(str(backbone)).name
-
-
-def widened(space: SearchSpace, moves: int) -> SearchSpace:
-    """With each choice that so many moves can reach."""
-    if not isinstance(space, SearchSpace):
-        raise S4Error(f"expected a SearchSpace, not {shown(space)}")
-    for (axis, choices), step in zip(space.axes.items(), space.steps.values(), strict=True):
-        for sign in (-1, 1) if step else ():
-            with suppress(S4Error):
-                for move in range(1, moves + 1):
-                    reached = (stepped(value, sign * move, step) for value in choices)
-                    space = space.replaced({axis: sorted({*space.axes[axis], *reached})})
-    return space
 
 
 def _range(least: float, most: float) -> str:

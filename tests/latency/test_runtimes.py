@@ -5,7 +5,7 @@ import torch
 
 from s4ext import Model, Subnet, Target, ViT
 from s4ext.latency import runtimes
-from s4ext.latency.pieces import Piece, StepPiece
+from s4ext.latency.pieces import Entrance, StepPiece
 from s4ext.latency.stopwatch import running
 from s4ext.steps.attention import Attention
 from s4ext.steps.merge import Merge
@@ -34,7 +34,11 @@ def test_pieces_and_models_give_their_own_outputs(name, monkeypatch):
     images = torch.randint(256, (2, 3, 4, 4), dtype=torch.uint8)
     monkeypatch.setattr(runtimes, "sample_images", lambda family, batch: images[:batch])
     with running(Target(name, batch_size=2, threads=1)) as (_, runtime):
-        pieces = [Piece(), *(randomise(StepPiece(step, given, x)) for step, given in steps.items())]
+        entrance = Entrance(family, model.subnet, 2)
+        pieces = [
+            entrance,
+            *(randomise(StepPiece(step, given, x)) for step, given in steps.items()),
+        ]
         for piece, call in zip(pieces, runtime.pieces(pieces), strict=True):
             torch.testing.assert_close(outputs(call), piece(*piece.inputs), atol=1e-4, rtol=1e-4)
         torch.testing.assert_close(outputs(runtime.model(model)), (model.eval()(images),))

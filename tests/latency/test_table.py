@@ -1,6 +1,7 @@
 import json
 import pickle
 from itertools import product
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ import torch
 
 import s4ext
 from s4ext import Budget, LatencyTable, S4Error, SearchSpace, Target, ViT, profile
+from s4ext.latency import coverage
+from s4ext.latency.kinds import anonymous, described
 from s4ext.latency.pieces import StepPiece
 from s4ext.times import latency_limit, parse_time, time_text
 from tests.families.backbones import tiny_backbone
@@ -23,11 +26,11 @@ def vit(choices=None, **options):
 
 
 def shrinking():
-    """Thousands of distinct steps."""
+    """Tens of thousands of distinct steps."""
     family = ViT(**SMALL, by_channels=True, refit=True)
     blocks = {"num_heads": list(range(7)), "mlp_channels": list(range(0, 193, 8))}
-    space = SearchSpace(family, embed_dim=[24, 32, 40, 48], depth=4, **blocks)
-    return space.extended(image_size=[16, 24, 32])
+    space = SearchSpace(family, embed_dim=[24, 32, 40, 48], depth=3, **blocks)
+    return space.extended(image_size=[16, 24, 32], merged_tokens=list(range(33)))
 
 
 def swin():
@@ -46,7 +49,8 @@ def ladder(folder):
 
 
 def errors(table, machine, space, count=100):
-    subnets = space.sample(count, seed=5)
+    encoding = space._encoding
+    subnets = list(s4ext.Subnets(encoding, encoding.random(count, np.random.default_rng(5))))
     true = np.array([machine.true(space.family, subnet) for subnet in subnets])
     return np.abs(table.predict(space.family, subnets) / true - 1)
 
@@ -69,6 +73,21 @@ def test_a_large_space_is_interpolated_on_a_noisy_machine(machine):
     assert len(machine.exported) < 170
     assert errors(table, machine, space).max() < 0.04
     assert len(json.dumps(table.to_dict())) < 20_000
+
+
+@pytest.mark.parametrize("merges", [[0, 1, 2, 5, 9], [0, 3, 6, 40], [2, 4, 7, 8]])
+def test_the_ends_of_the_axes_bound_every_step_of_a_merging_space(merges):
+    def bounds(steps):
+        kinds = {}
+        for own in map(described, {anonymous(step): step for step in steps}.values()):
+            kinds.setdefault(own.kind, []).append(own.sizes)
+        return {kind: [*np.min(own, 0), *np.max(own, 0)] for kind, own in kinds.items()}
+
+    family = ViT(**SMALL, by_channels=True)
+    space = SearchSpace(family, embed_dim=8, depth=[2, 3], num_heads=[0, 1, 2, 3], mlp_channels=4)
+    space = space.extended(image_size=[12, 16, 24], merged_tokens=merges)
+    with mock.patch.object(coverage, "_DRAWS", 0):
+        assert bounds(coverage.distinct_steps(space)) == bounds(space.distinct_steps())
 
 
 def test_shares_draws_and_the_cheapest_are_those_of_brute_force(machine):
