@@ -105,7 +105,7 @@ def budget_rule(start: Start) -> Arms:
     """S4 with each budget.rule. A start that a rule refuses takes the nearest legal shift."""
     given, arms = start.first_supernet({})[0].space, {}
     for rule in ("center", "largest"):
-        budget = s4ext.Budget(**start.config.budget.build().to_dict() | {"rule": rule})
+        budget = start.config.budget.model_copy(update={"rule": rule}).build()
         space = given if given.is_legal(budget) else nearest_legal(given, budget)
         if space is None:
             raise s4ext.S4Error(f"no shift of {given} is legal under {budget}")
