@@ -302,6 +302,8 @@ class Config(ScoringConfig, TrainingConfig):
 
     def _origin(self, option: str) -> str:
         """Of a family's option that the config leaves out."""
+        if option == "image_size" and hasattr(self.space, option):
+            return "That image_size is the largest of space.image_size"
         if self.pretrained:
             return f"That {option} is {self.pretrained}'s own"
         return f"That {option} is the default, which family.{option} changes"

@@ -57,6 +57,9 @@ class Choices:
         if not isinstance(per_block, bool):
             raise S4Error(f"per_block must be True or False, not {shown(per_block)}")
         declared = family.declared
+        for name in choices:
+            if name not in declared and name in (able := family.choosing(choices)).declared:
+                raise S4Error(f"to choose {name}, build the space on {able!r}")
         check_names("a space", choices, declared, family.advice())
         if missing := [name for name in declared if name not in choices]:
             raise S4Error(f"a space needs choices for {' and '.join(missing)}")
@@ -187,11 +190,11 @@ class Choices:
 
     def _anchors(self, rule: str) -> dict[str, Number]:
         """The choice that `rule` takes on each axis."""
-        halves, declared = RULES.index(rule), self.family.declared
-        return {
-            k: own[(len(own) - 1) * abs(halves - 2 * declared[k.partition(".")[0]].shrinks) // 2]
-            for k, own in self.axes.items()
-        }
+        anchors, declared = {}, self.family.declared
+        for axis, own in self.axes.items():
+            rules = RULES[::-1] if declared[axis.partition(".")[0]].shrinks else RULES
+            anchors[axis] = own[(len(own) - 1) * rules.index(rule) // 2]
+        return anchors
 
     def _subnet_by(self, rule: str) -> Subnet:
         # From its own layout alone: most neighbours of a space are asked for nothing else.

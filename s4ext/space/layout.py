@@ -75,7 +75,7 @@ class Link(Generic[StepT]):
     """A place in a layout whose steps depend on earlier choices, such as the tokens they left.
 
     Links hand on a state, which starts as None. The enumerator's work grows with the number of
-    different states. A layout with links has no `StageDecision`.
+    different states. A family with links has some in every layout, and no `StageDecision`.
 
     Args:
         dimension: As for a `Decision`, or None if the state alone decides.

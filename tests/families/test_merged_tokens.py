@@ -52,6 +52,11 @@ def test_the_largest_subnet_is_the_pretrained_model():
     assert_largest_is(original, supernet)
 
 
+def test_a_space_names_the_option_that_it_needs():
+    with pytest.raises(s4ext.S4Error, match=r"build the space on ViT\(merges=True\)"):
+        s4ext.SearchSpace(s4ext.ViT(), embed_dim=8, depth=1, merged_tokens=[0, 1])
+
+
 def test_relative_positions_cannot_merge():
     with pytest.raises(s4ext.S4Error, match="merging tokens needs relative_position=False"):
         small_supernet(relative_position=True).extended(merged_tokens=[0, 1])

@@ -83,6 +83,7 @@ def listed(graph: Limited) -> Iterator[Genes]:
         if paths.shape[1] == len(graph.layers):
             yield paths
             continue
-        chunks = (slice(start, start + CHUNK) for start in reversed(range(0, len(paths), CHUNK)))
-        stack += [(paths[own], nodes[own], totals[own]) for own in chunks]
+        if chunks := math.ceil(len(paths) / CHUNK):
+            parts = (np.array_split(own, chunks)[::-1] for own in (paths, nodes, totals))
+            stack += zip(*parts, strict=True)
         yield np.zeros((0, len(graph.layers)), np.uint8)

@@ -33,15 +33,15 @@ def exact_share(graph: Limited) -> float | None:
     # By node: the sums of the layers before `first`, and those of the layers from `last` on.
     heads = tails = {0: _Sums(graph.start()[1], np.ones(1))}
     first, last = 0, len(graph.layers)
-    cells = math.prod((graph.high + 1).tolist())
+    cells, is_single = math.prod((graph.high + 1).tolist()), len(graph.high) == 1
     while first < last:
         ahead, behind = (sum(len(own.totals) for own in side.values()) for side in (heads, tails))
         # Several costs are paired one by one, so their tails stay short.
-        is_front = ahead <= behind << 12 * (len(graph.high) > 1)
+        is_front = ahead <= behind * (1 if is_single else 4096)
         index = first if is_front else last - 1
         options, nodes = graph.radices[index], len(graph.most[index + is_front])
         growing = ahead * behind * math.prod(graph.radices[first:last])
-        is_long = min(ahead, behind) > _TRIAL_TOTALS or len(graph.high) > 1 < ahead / _TRIAL_TOTALS
+        is_long = (min(ahead, behind) if is_single else ahead) > _TRIAL_TOTALS
         if nodes * cells > _MAX_TOTALS and (
             (ahead if is_front else behind) * options > _MAX_TOTALS
             or (is_long and growing > _MAX_TOTALS**2)
@@ -52,7 +52,7 @@ def exact_share(graph: Limited) -> float | None:
         else:
             tails, last = _grown(graph, index, tails, is_front), last - 1
     pairs = [(heads[node], tails[node]) for node in heads if node in tails]
-    if len(graph.high) > 1 and sum(len(a.totals) * len(b.totals) for a, b in pairs) > _MAX_PAIRS:
+    if not is_single and sum(len(a.totals) * len(b.totals) for a, b in pairs) > _MAX_PAIRS:
         return None
     return min(math.fsum(_paired(graph, *pair) for pair in pairs), 1.0)
 

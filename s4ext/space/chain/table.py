@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import count as counting
@@ -26,6 +26,8 @@ _ESTIMATE_DRAWS = 1 << 16
 # Where fewer proposals are accepted, so few subnets may fit that a list of them is quicker.
 _RARE, _MOST_LISTED = 1e-2, 1 << 18
 _MOST_PROPOSALS_A_DRAW = 1 << 16
+# The chunks of dead ends that a listing may meet: at first, and as a last resort.
+_FEW_DETOURS, _MANY_DETOURS = 128, 8192
 
 
 class Estimate(float):
@@ -56,7 +58,8 @@ class Chain:
         if not (proposals := Proposals(graph)).any_fits():
             return 0.0
         share = math.exp(proposals.log_weight) * proposals.acceptance(_ESTIMATE_DRAWS)
-        return Estimate(min(max(share, sys.float_info.min), 1))
+        # Some subnet fits and some does not, whatever the draws say.
+        return Estimate(min(max(share, sys.float_info.min), 1 - 1 / _ESTIMATE_DRAWS))
 
     def cheapest(self, losses: Sequence[Sequence[float]], limits: Limits, count: int) -> list[Pick]:
         graph = _limited(self, *limits)
@@ -118,11 +121,12 @@ class FittingChains:
         return np.concatenate(found)[:count]
 
     def first(self, limit: int) -> Genes:
-        if (found := self._listed(limit)) is not None:
-            return np.concatenate([self._no_rows, *found])[:limit]
-        if len(rows := np.unique(self.sample(4 * limit, 0), axis=0)) < limit:
-            raise _too_narrow()
-        return rows[:limit]
+        if (found := self._listed(limit, _FEW_DETOURS)) is None:
+            if len(rows := np.unique(self.sample(2 * limit, 0), axis=0)) >= limit:
+                return rows[:limit]
+            if (found := self._listed(limit, _MANY_DETOURS)) is None:
+                raise _too_narrow()
+        return np.concatenate([self._no_rows, *found])[:limit]
 
     @property
     def _no_rows(self) -> Genes:
@@ -149,16 +153,15 @@ class FittingChains:
         """Each shape's subnets, if they are few and proposals seldom find one."""
         if len(self._accepted(np.random.default_rng(0))) >= _RARE * CHUNK:
             return None
-        found = self._listed(_MOST_LISTED)
+        found = self._listed(_MOST_LISTED, _MANY_DETOURS)
         return found if found and sum(map(len, found)) < _MOST_LISTED else None
 
-    def _listed(self, limit: int) -> list[Genes] | None:
+    def _listed(self, limit: int, detours: int) -> list[Genes] | None:
         """By shape, all subnets or at least `limit`. None if too many paths end in a dead end."""
         found = []
         for start, proposals in self._proposals.items():
-            chunks: Iterator[Genes] = listed(proposals.graph)
-            patience = len(proposals.graph.layers) * (limit // CHUNK + 32)
-            own = []
+            chunks, own = listed(proposals.graph), []
+            patience = len(proposals.graph.layers) * (2 * limit // CHUNK + 2) + detours
             for paths in islice(chunks, patience):
                 own.append(self._rows(start, paths))
                 if (limit := limit - len(paths)) <= 0:
