@@ -172,7 +172,8 @@ def _run_costs(
 
 @lru_cache(maxsize=1024)
 def _fixed_costs(outline: Outline[Any], costs: tuple[Cost, ...]) -> NDArray[np.int64]:
-    steps = [step for step in outline.items if not isinstance(step, Decision | StageDecision)]
+    items: Any = outline.items
+    steps = [step for step in items if not isinstance(step, Decision | StageDecision)]
     return np.array([_total(outline.family, steps, name) for name in costs], dtype=np.int64)
 
 

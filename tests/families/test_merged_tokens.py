@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import s4ext
 from s4ext.steps.mlp import Mlp
 from tests import tome
+from tests.evaluation.test_program import both_walks
 from tests.networks import random_images, small_supernet
 from tests.pipeline import tiny
 from tests.pretrained.originals import assert_largest_is, timm_vit
@@ -36,6 +37,17 @@ def test_subnets_and_their_models_merge_as_the_paper_says(options, tmp_path):
         torch.testing.assert_close(model(own), expected)
         torch.testing.assert_close(supernet(images, subnet), expected)
         assert supernet.family.count_params(subnet) == sum(p.numel() for p in model.parameters())
+
+
+def test_resized_subnets_merge_in_cpp_as_in_pytorch():
+    supernet = small_supernet(CHOICES, image_size=20, by_channels=True, refit=True)
+    supernet = supernet.extended(**TOKENS)
+    subnets, images = supernet.space.sample(6), random_images(supernet.family, 2)
+    in_cpp, in_python = both_walks(supernet, subnets, 2)
+    assert torch.equal(in_cpp, in_python)
+    logits = s4ext.Evaluator(supernet, torch.float32, "native").logits(subnets, images)
+    expected = torch.stack([supernet(images, subnet) for subnet in subnets])
+    torch.testing.assert_close(logits, expected, rtol=0, atol=1e-4)
 
 
 def test_a_block_merges_at_most_half_of_its_patches():
@@ -70,7 +82,7 @@ def test_a_run_searches_both_dimensions(tmp_path, command):
     (job / "tiny.yaml").write_text(config.replace("params: 4.5k", "macs: 30k"))
     status, out, _ = command("space", job / "tiny.yaml", "--data", job / "data", "--json")
     assert status == 0 and json.loads(out)["family"]["image_size"] == 8
-    quick = "explore.iterations=1", "train.epochs=1", "retrain.epochs=1", "evaluate.backend=torch"
+    quick = "explore.iterations=1", "train.epochs=1", "retrain.epochs=1"
     tiny.run(job, job / "out", *quick)
     model = s4ext.Model.load(job / "out")
     assert model.family.image_size == model.subnet.image_size < 8

@@ -158,7 +158,7 @@ class FittingChains:
 
     def _listed(self, limit: int, detours: int) -> list[Genes] | None:
         """By shape, all subnets or at least `limit`. None if too many paths end in a dead end."""
-        found = []
+        found: list[Genes] = []
         for start, proposals in self._proposals.items():
             chunks, own = listed(proposals.graph), []
             patience = len(proposals.graph.layers) * (2 * limit // CHUNK + 2) + detours
