@@ -77,6 +77,7 @@ def shrink(
     *,
     params: float | str | None = None,
     macs: float | str | None = None,
+    latency: str | None = None,
     image_size: int | None = None,
     out: str | os.PathLike[str] | None = None,
     epochs: int | None = None,
@@ -94,8 +95,11 @@ def shrink(
         model: a name, a folder, a checkpoint, a state dict or a module, as for `Pretrained`.
         data: anything that `load_data` takes, with labels or without.
         params: the most parameters: a size such as "10M", or a share such as "50%" or 0.5.
-        macs: the most multiply-adds for an image, in the same forms. Give either, or both.
-        image_size: the side of the model's input. The default is the model's own.
+        macs: the most multiply-adds for an image, in the same forms.
+        latency: the most time, such as "20ms" or "50%", on the `target.*` of `settings`. Give at
+            least one of these three limits.
+        image_size: fixes the side of the model's input. By default it is the model's own, and
+            under `macs` or `latency` the search may choose a smaller one.
         out: the run's folder. The default is `runs/NAME-shrunk`, where a module's name is "model".
         epochs: of distillation, by default some minutes' worth. 0 leaves it out.
         labels: False ignores any that the data has.
@@ -121,7 +125,7 @@ def shrink(
     named = {k: os.fspath(own) for k, own in given.items() if isinstance(own, str | os.PathLike)}
     flags = {"architecture": architecture, "budget.params": params, "budget.macs": macs} | named
     flags |= {"image_size": image_size, "epochs": epochs, "labels": labels, "seed": seed}
-    flags["device"] = device and str(device)
+    flags |= {"budget.latency": latency, "device": device and str(device)}
     config = overridden(overridden({}, (), settings or {}), (), flags)
     folder = default_folder(named.get("model")) if out is None else Path(out).expanduser()
     with joined() as ranks:

@@ -9,6 +9,7 @@ from s4ext.cli import options
 
 _MODEL_HELP = "A timm name, a Hugging Face repository, a model's folder or a checkpoint."
 _SIZE_HELP = "The most {}: a size such as {}, or a share of the original's such as 50%."
+_IMAGE_SIZE_HELP = "Fix the images' side. Else it is the model's, or less under --macs or --latency."
 
 
 def _option(metavar: str, text: str, default: str | bool = False) -> Any:
@@ -20,7 +21,10 @@ def shrink(
     data: Annotated[str | None, _option("FOLDER", "The images, with labels or without.")] = None,
     params: Annotated[str | None, _option("SIZE", _SIZE_HELP.format("parameters", "10M"))] = None,
     macs: Annotated[str | None, _option("SIZE", _SIZE_HELP.format("multiply-adds", "2G"))] = None,
-    image_size: Annotated[int | None, _option("N", "The images' side.", "the model's")] = None,
+    latency: options.Latency = None,
+    runtime: options.Runtime = None,
+    latency_table: options.LatencyTableFile = None,
+    image_size: Annotated[int | None, _option("N", _IMAGE_SIZE_HELP)] = None,
     out: Annotated[Path | None, _option("DIR", "The run's folder.", "runs/MODEL-shrunk")] = None,
     epochs: Annotated[int | None, _option("N", "Of distillation, or 0.", "minutes' worth")] = None,
     no_labels: options.NoLabels = False,
@@ -44,6 +48,7 @@ def shrink(
     folder = out.expanduser() if out else default_folder(model)
     flags: dict[str, object] = {"model": model, "architecture": architecture, "data": data}
     flags |= {"budget.params": params, "budget.macs": macs, "image_size": image_size}
+    flags |= {"budget.latency": latency, "target.runtime": runtime, "target.table": latency_table}
     flags |= {"epochs": epochs, "seed": seed, "device": device}
     flags["labels"] = False if no_labels else None
     with launched(rank_timeout, folder) as (ranks, progress):

@@ -62,7 +62,8 @@ def evaluate_model(
         if not (original or labelled):
             raise S4Error("without labels there is nothing to measure, but for a shrunk model")
         decode = partial(progress.advance, "Decode images")
-        target, device = Target.of(model.preprocessing), ranks.device(config.device)
+        # The original may take larger images than its shrunk model, which then resizes them.
+        target, device = Target.of((original or model).preprocessing), ranks.device(config.device)
         found = decode_data(data_source(config), target, model.class_names, decode, False, labelled)
         if len(found.class_names) not in (0, model.family.num_classes):
             raise S4Error(

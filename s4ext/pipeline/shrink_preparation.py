@@ -10,7 +10,8 @@ from s4ext.data import Data
 from s4ext.data.load import class_names_in, decode_data
 from s4ext.data.target import Target
 from s4ext.errors import BudgetError, S4Error
-from s4ext.families.family import nearest_multiples
+from s4ext.families.family import Family, nearest_multiples
+from s4ext.latency import LatencyTable
 from s4ext.pipeline.preparation import pretrained_digest
 from s4ext.pipeline.progress import Progress
 from s4ext.pretrained.pretrained import Pretrained
@@ -18,7 +19,9 @@ from s4ext.refitting import least_images
 from s4ext.refitting.supernet import whole_space
 from s4ext.seeding import seeded
 from s4ext.shrinking.settings import ShrinkConfig
-from s4ext.space import Budget, count
+from s4ext.shrinking.tokens import SIZE, token_choices
+from s4ext.space import Budget, SearchSpace, Subnet
+from s4ext.space.times import time_text
 from s4ext.supernet import Model
 
 # With fewer images a tenth is too few to search on, so a fifth is held out.
@@ -36,17 +39,19 @@ class Task:
     new_classes: list[str]
     """Those that the model's head lacks. With any, it gets a head for all the classes."""
     known_classes: list[str]
+    weights: SearchSpace
+    """The supernet's space."""
+    tokens: dict[str, list[Any]]
+    """The choices by which that is extended. Empty if the budget limits only parameters."""
+
+    @property
+    def space(self) -> SearchSpace:
+        return self.weights.extended(**self.tokens)
 
 
 def open_original(config: ShrinkConfig, model: Any, source: Any) -> tuple[Model, Task]:
     """The original at the image size, with a row for each class. It decodes no image."""
-    pretrained, size = Pretrained(model, config.architecture), config.image_size
-    patch = getattr(pretrained.family(num_classes=1), "patch_size", 1)
-    if size and size % patch:
-        raise S4Error(
-            f"the model's patches of {patch} px do not divide an image size of {size}: pass "
-            f"--image-size {nearest_multiples(size, patch)}"
-        )
+    pretrained = _opened(model, config.architecture, size := config.image_size)
     names = class_names_in(source) if config.labels else ()
     if len(names) == 1:
         raise S4Error(
@@ -58,28 +63,74 @@ def open_original(config: ShrinkConfig, model: Any, source: Any) -> tuple[Model,
         raise S4Error(f"the pretrained model asks for {channels} channels, and images have 1 or 3")
     rows = dict(zip(names, pretrained.known_classes(names) if names else (), strict=True))
     new, known = ([n for n in names if (rows[n] is None) == is_new] for is_new in (True, False))
-    budget = _checked_budget(config, original)
-    return original, Task(pretrained_digest(pretrained), budget, bool(names), new, known)
+    weights, limits = whole_space(original), config.budget
+    wanted = bool(limits.macs or limits.latency)
+    tokens = token_choices(weights, wanted and not size, wanted and config.search.merging)
+    digest, budget = pretrained_digest(pretrained), limits.on(original)
+    task = Task(digest, budget, bool(names), new, known, weights, tokens)
+    if not limits.latency:
+        _check_lowers(budget, original.family, original.subnet)
+    _check_within_reach(task, original)
+    return original, task
 
 
-def _checked_budget(config: ShrinkConfig, original: Model) -> Budget:
-    budget, space = config.budget.on(original), whole_space(original)
-    at = f"at {original.family.image_size} px"
-    whole = {cost: int(count(original.family, original.subnet, cost)) for cost in budget.limits}
-    if budget.allows(original.family, original.subnet):
-        sizes = " and ".join(f"{size:,} {cost}" for cost, size in whole.items())
-        raise BudgetError(
-            f"the original has {sizes} {at}, and so meets the budget already: lower it, as in "
-            f"--{next(iter(whole))} 50%"
+def with_latency(task: Task, original: Model, limit: str, table: LatencyTable) -> Task:
+    """With `limit`, a time or a share of the original's, added to its budget."""
+    space = task.space
+    most = table.limit(limit, space.family, space.largest)
+    task = replace(task, budget=Budget(**task.budget.to_dict(), latency=most, latency_table=table))
+    _check_lowers(task.budget, original.family, original.subnet)
+    _check_within_reach(task, original)
+    return task
+
+
+def timed_space(
+    model: Any, architecture: str | None = None, image_size: int | None = None
+) -> SearchSpace:
+    """All that a shrink of this model may search under a latency, but for the number of classes."""
+    with seeded(0):
+        weights = whole_space(_opened(model, architecture, image_size).model(image_size))
+    return weights.extended(**token_choices(weights, not image_size, True))
+
+
+def _opened(model: Any, architecture: str | None, size: int | None) -> Pretrained:
+    pretrained = Pretrained(model, architecture)
+    patch = getattr(pretrained.family(num_classes=1), "patch_size", 1)
+    if size and size % patch:
+        raise S4Error(
+            f"the model's patches of {patch} px do not divide an image size of {size}: pass "
+            f"--image-size {nearest_multiples(size, patch)}"
         )
+    return pretrained
+
+
+def _amount(cost: str, size: int) -> str:
+    return time_text(size) if cost == "latency" else f"{size:,} {cost}"
+
+
+def _check_lowers(budget: Budget, family: Family, whole: Subnet) -> None:
+    if budget.allows(family, whole):
+        sizes = (_amount(cost, int(budget.count(family, whole, cost))) for cost in budget.limits)
+        raise BudgetError(
+            f"the original has {' and '.join(sizes)} at {family.image_size} px, and so meets the "
+            f"budget already: lower it, as in --{next(iter(budget.limits))} 50%"
+        )
+
+
+def _check_within_reach(task: Task, original: Model) -> None:
+    budget, space = task.budget, task.space
+    size = task.tokens.get(SIZE, [original.family.image_size])[0]
+    # With every block skipped, a merge would cost something and save nothing.
+    values = space.largest.to_dict() | task.weights.smallest.to_dict()
+    least = Subnet(**values | ({SIZE: size} if SIZE in values else {}))
     for cost, (_, most) in budget.limits.items():
-        if (least := int(count(space.family, space.smallest, cost))) > most:
+        if (own := int(budget.count(space.family, least, cost))) > most:
+            whole = int(budget.count(original.family, original.subnet, cost))
             raise BudgetError(
-                f"nothing fits in {most:,} {cost}: with every block skipped, the model has "
-                f"{least:,} {at}, or {least / whole[cost]:.1%}. Raise --{cost}, or start from a "
-                "smaller model"
+                f"nothing fits in {_amount(cost, most)}: with every block skipped, the model has "
+                f"{_amount(cost, own)} at {size} px, or {own / whole:.1%}. Raise --{cost}, or start "
+                "from a smaller model"
             )
-    return budget
 
 
 def load_images(original: Model, task: Task, source: Any, seed: int, progress: Progress) -> Data:

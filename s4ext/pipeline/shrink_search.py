@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import cached_property, partial
 
+import numpy as np
 from torch import Tensor
 
 from s4ext.data.split import Split
+from s4ext.errors import BudgetError
 from s4ext.pipeline import files
 from s4ext.pipeline.files import Record
 from s4ext.pipeline.outputs import measured, outputs_of, sizes_of
@@ -16,10 +19,16 @@ from s4ext.pipeline.store import Store
 from s4ext.search import Iteration
 from s4ext.shrinking import baselines
 from s4ext.shrinking.guess import Curves, guess, loss_curves
+from s4ext.shrinking.joint import JointGuess, scaled
 from s4ext.shrinking.search import LocalSearch
-from s4ext.space import Budget, SearchSpace, Subnet, count
+from s4ext.shrinking.tokens import MERGES, merge_harms
+from s4ext.space import Budget, SearchSpace, Subnet
 
 SUPERNET = files.NTH_SUPERNET.format(1)
+# Of the limit on time, for subnets that stand by. The table is seldom off by more than a tenth.
+_SAFER = (0.97, 0.93, 0.87, 0.75)
+# The best of some dozen subnets that are all equally good leads by about this many errors.
+_ERRORS_TO_WIN = 2
 
 
 class Searching:
@@ -30,7 +39,7 @@ class Searching:
     ) -> None:
         self._store, self._plan = store, plan
         self._few, self._all = scorer(plan.few), scorer(plan.images)
-        self._inputs = self._all.inputs | {"few": plan.few, "budget": plan.budget.to_dict()}
+        self._inputs = self._all.inputs | {"few": plan.few, "budget": plan.budget.identity()}
 
         def compute(_: object) -> Record:
             store.progress.advance("Measure each cut")
@@ -41,7 +50,7 @@ class Searching:
                 "curves", self._few.inputs, compute, "Measure each cut"
             ).record
             store.progress.advance("Guess")
-            self._guess = guess(plan.whole, self._curves, plan.budget, self._all)
+            self._guess = self._guessed(plan.budget, self._all)
 
     def searched(self) -> tuple[Subnet, Record]:
         """The winner, and the fields of result.json on how it was found."""
@@ -68,20 +77,30 @@ class Searching:
         search |= {"weights": SUPERNET, "images": plan.images, "guess": self._guess.to_dict()}
         return best, exploration | {"search": search}
 
-    def even_cut(self) -> Subnet:
-        """The better of those at the full width and at the guess's."""
+    def baselines(self) -> dict[str, Subnet]:
+        """The better even cut of those at the full width and at the guess's, if one fits."""
         whole, widths = self._plan.whole, (self._plan.whole.largest, self._guess)
         self._store.progress.advance("Cut evenly")
         cuts = baselines.even_cuts(whole, self._plan.budget, [each.embed_dim for each in widths])
-        return cuts[int(self._few(cuts).argmax())]
+        return {"even cut": cuts[int(self._few(cuts).argmax())]} if cuts else {}
+
+    def standing_by(self, subnets: Iterable[Subnet]) -> list[Subnet]:
+        """For a winner that misses its time: these, and some faster guesses, the best first."""
+        found = [*subnets, self._guess]
+        for number, share in enumerate(_SAFER):
+            self._store.progress.advance("Guess faster models", number, len(_SAFER))
+            with suppress(BudgetError):
+                found.append(self._faster(scaled(self._plan.budget, share, ["latency"])))
+        return sorted(dict.fromkeys(found), key=lambda each: -self._all([each])[0])
 
     def curve(self, shares: Sequence[float], val: Split, reference: Tensor) -> list[Record]:
         """The guesses for these shares of the limited cost, where any subnet is that small."""
-        store, whole, cost = self._store, self._plan.whole, next(iter(self._plan.budget.limits))
+        store, whole, given = self._store, self._plan.whole, self._plan.budget
+        cost = "latency" if given.latency_table else next(iter(given.limits))
         images = val.take(slice(self._plan.images))
 
         def point(budget: Budget, _: object) -> Record:
-            subnet = guess(whole, self._curves, budget, self._few)
+            subnet = self._guessed(budget, self._few)
             outputs = outputs_of(store.ranks, self._all.evaluator, subnet, images)
             found = measured(whole.family, images, outputs, reference.__getitem__)
             return sizes_of(whole.family, subnet) | {
@@ -91,12 +110,21 @@ class Searching:
         points = []
         for number, share in enumerate(shares):
             store.progress.advance("Try other sizes", number, len(shares))
-            limit = max(int(share * count(whole.family, whole.largest, cost)), 1)
-            limits: Record = {cost: limit}
-            if (budget := Budget(**limits)).allows(whole.family, whole.smallest):
-                inputs = self._inputs | {"budget": budget.to_dict()}
+            limit = max(int(share * given.count(whole.family, whole.largest, cost)), 1)
+            limits: Record = {cost: limit, "latency_table": given.latency_table}
+            with suppress(BudgetError):
+                inputs = self._inputs | {"budget": (budget := Budget(**limits)).identity()}
                 points.append(store.stage("point", inputs, partial(point, budget)).record)
         return points
+
+    def _guessed(self, budget: Budget, score: StoredScorer) -> Subnet:
+        return guess(self._plan.whole, self._curves, budget, score)
+
+    def _faster(self, budget: Budget) -> Subnet:
+        return self._guessed(budget, self._few)
+
+    def _start_in(self, space: SearchSpace) -> Subnet:
+        return self._plan.guess_in(space, self._curves, self._few)
 
     def _explore(self, _: object) -> Record:
         store, plan, done = self._store, self._plan, list[Iteration]()
@@ -112,10 +140,55 @@ class Searching:
         if plan.iterations and plan.method != "fixed":
             store.progress.advance("Measure gradient 1")
         found = plan.explored(self._guess, self._all, on_iteration)
-        start = found.subnet or plan.guess_in(found.space, self._curves, self._few)
+        start = found.subnet or self._start_in(found.space)
         return {
             "exploration": found.to_dict(),
             "space": found.space.to_dict(),
             "start": start.to_dict(),
             "work": found.subnet_images,
         }
+
+
+class JointSearching(Searching):
+    """The same where subnets also choose their image size, their merges or both."""
+
+    def __init__(
+        self, store: Store, plan: LocalSearch, scorer: Callable[[int], StoredScorer], errors: Curves
+    ) -> None:
+        super().__init__(store, plan, scorer, errors)
+        self._inputs |= {"space": plan.whole.to_dict()}
+        with store.clock.stage("guess"):
+            self._alone = self._joint.alone(plan.budget, self._all)
+            guesses = [self._guess, *self._alone.values()]
+            self._guess = max(guesses, key=lambda each: self._all([each])[0])
+
+    def searched(self) -> tuple[Subnet, Record]:
+        """Any change of a merge changes which tokens meet, so a small lead is mostly luck."""
+        best, record = super().searched()
+        with self._store.clock.stage("search"):
+            own, guessed = self._all.image_scores([best, self._guess], np.arange(self._plan.images))
+        gains = (own - guessed).astype(float)
+        is_clear = gains.mean() > _ERRORS_TO_WIN * gains.std() / np.sqrt(max(len(gains) - 1, 1))
+        record["search"]["guess_stands"] = not is_clear
+        return best if is_clear else self._guess, record
+
+    def baselines(self) -> dict[str, Subnet]:
+        return self._alone | super().baselines()
+
+    @cached_property
+    def _joint(self) -> JointGuess:
+        whole = self._plan.whole
+        harms = merge_harms(whole, self._few) if MERGES in whole.dimensions else []
+        return JointGuess(whole, self._curves, harms)
+
+    def _guessed(self, budget: Budget, score: StoredScorer) -> Subnet:
+        return self._joint.best(budget, self._few, score)
+
+    def _faster(self, budget: Budget) -> Subnet:
+        with suppress(BudgetError):
+            return self._joint.fewer_tokens(self._guess, budget, self._few)
+        return super()._faster(budget)
+
+    def _start_in(self, space: SearchSpace) -> Subnet:
+        drawn = space.sample(self._plan.population, self._plan.seed, self._plan.budget)
+        return drawn[int(self._few(drawn).argmax())]

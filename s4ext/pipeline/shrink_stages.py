@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -16,13 +16,14 @@ from s4ext.data import Data
 from s4ext.data.split import Split
 from s4ext.devices import dtype_name
 from s4ext.evaluation import Evaluator
+from s4ext.latency import LatencyTable
 from s4ext.pipeline import files
 from s4ext.pipeline.files import Record
 from s4ext.pipeline.folder import Folder
 from s4ext.pipeline.outputs import Outputs, measured, outputs_of, parts, sizes_of
 from s4ext.pipeline.scores import StoredScorer, agreed_evaluator, scoring_inputs
 from s4ext.pipeline.shrink_preparation import Task
-from s4ext.pipeline.shrink_search import SUPERNET, Searching
+from s4ext.pipeline.shrink_search import SUPERNET, JointSearching, Searching
 from s4ext.pipeline.store import Artefact
 from s4ext.pipeline.training import read_checkpoint
 from s4ext.refitting import refit_supernet
@@ -31,6 +32,7 @@ from s4ext.shrinking.distillation import Distillation, default_epochs
 from s4ext.shrinking.search import LocalSearch
 from s4ext.shrinking.sequence import refitted_in_sequence
 from s4ext.shrinking.settings import ShrinkConfig
+from s4ext.shrinking.tokens import without_tokens
 from s4ext.space import Subnet
 from s4ext.supernet import Model, Supernet
 from s4ext.supernet.storage import load_tensors, save_tensors
@@ -51,6 +53,18 @@ class Judged:
     validation: Record
     harm: float
     """Its loss with new classes, and else its divergence. Both vary far less than accuracy."""
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """What the search hands on."""
+
+    models: dict[str, Artefact]
+    """The closed-form ones, by name."""
+    record: Record
+    """The fields of result.json on the search."""
+    standing_by: list[Subnet]
+    """The best first, for a winner that misses its time."""
 
 
 class ShrinkStages:
@@ -115,18 +129,27 @@ class ShrinkStages:
             supernet.save(folder)
             return errors
 
-        inputs = {"original": self.teacher.sha256, "views": views}
-        made = self._on_first("supernet", inputs, build, task)
-        self._store.publish(made, SUPERNET)
+        def extend(folder: Path) -> Record:
+            self._extended(made).save(folder)
+            return {}
+
+        inputs: Record = {"original": self.teacher.sha256, "views": views}
+        shown = made = self._on_first("supernet", inputs, build, task)
+        if tokens := self._task.tokens:
+            # So that the folder's supernet holds the subnets that its result names.
+            inputs = {"supernet": made.sha256, "tokens": tokens}
+            shown = self._on_first("extended", inputs, extend, None)
+        self._store.publish(shown, SUPERNET)
         return made
 
-    def candidates(self, made: Artefact) -> tuple[dict[str, Artefact], Record]:
-        """The closed-form models by name, and the fields of result.json on the search."""
+    def candidates(self, made: Artefact) -> Candidates:
         store, val, budget = self._store, self.images["val"], self._task.budget
         with store.clock.stage("guess"):
             reference = self._reference("val", slice(0, len(val)))
-            supernet = store.load(Supernet, made).to(self._device)
-        plan = LocalSearch.of(self._config, supernet.space, budget, len(val))
+            supernet = store.load(Supernet, made).extended(**self._task.tokens).to(self._device)
+        # The weights' axes decide the images, so that all budgets share the measured cuts.
+        plan = LocalSearch.of(self._config, self._task.weights, budget, len(val))
+        plan = replace(plan, whole=supernet.space)
         limit = _WORKING_BYTES + _BYTES_A_PARAMETER * sum(p.numel() for p in supernet.parameters())
         limited = limit if self._device.type == "cpu" else None
         evaluator = agreed_evaluator(store, supernet, self._backend, self._dtype, val, limited)
@@ -139,10 +162,13 @@ class ShrinkStages:
             return StoredScorer(store, evaluator, own, inputs | more, SUPERNET)
 
         with evaluator.frozen():
-            searching = Searching(store, plan, scorer, made.record)
+            kind = JointSearching if self._task.tokens else Searching
+            searching = kind(store, plan, scorer, made.record)
             best, record = searching.searched()
             with store.clock.stage("baselines"):
-                subnets = {"searched": best, "even cut": searching.even_cut()}
+                subnets = {"searched": best} | searching.baselines()
+                is_timed = isinstance(table := budget.latency_table, LatencyTable) and table.is_at_hand
+                standing_by = searching.standing_by(subnets.values()) if is_timed else []
                 record["curve"] = searching.curve(self._config.curve, val, reference)
         with store.clock.stage("baselines"):
             models = {
@@ -152,7 +178,14 @@ class ShrinkStages:
             if first := baselines.first_blocks(supernet.space, budget):
                 build = partial(baselines.truncated, supernet, first)
                 models["first blocks"] = self._model("truncated", _within(made, first), build)
-        return models, record | {"backend": evaluator.backend_name, "dtype": store.header["dtype"]}
+        record |= {"backend": evaluator.backend_name, "dtype": store.header["dtype"]}
+        return Candidates(models, record, standing_by)
+
+    def extracted(self, supernet: Artefact, subnet: Subnet) -> Artefact:
+        def build() -> Model:
+            return self._extended(supernet).to(self._device).extract(subnet)
+
+        return self._model("extracted", _within(supernet, subnet), build)
 
     def regressed(self, made: Artefact) -> Artefact:
         """The model, with its head fitted to the original's outputs."""
@@ -181,12 +214,19 @@ class ShrinkStages:
         return min((Judged(m, subnet, own, own[measure]) for m, own in found), key=lambda j: j.harm)
 
     def in_sequence(self, supernet: Artefact, subnet: Subnet) -> Artefact:
+        """The weights are refitted with all the tokens, where the two models' streams line up."""
         task, views = "Refit in sequence", self._config.finish.views
 
         def build() -> Model:
             whole, options = Supernet.load(supernet.folder).to(self._device), self._fitting(task)
             images = self._data.train, self.images["val"]
-            return refitted_in_sequence(whole, subnet, *images, views=views, **options)
+            weights = without_tokens(subnet)
+            refitted = refitted_in_sequence(whole, weights, *images, views=views, **options)
+            if not self._task.tokens:
+                return refitted
+            model = whole.extended(**self._task.tokens).extract(subnet)
+            model.load_state_dict(refitted.state_dict() | {"pos_embed": model.pos_embed})
+            return model
 
         return self._model("sequence", _within(supernet, subnet) | {"views": views}, build, task)
 
@@ -299,6 +339,9 @@ class ShrinkStages:
             return sizes_of(model.family, model.subnet)
 
         return self._on_first(kind, inputs, save, task)
+
+    def _extended(self, supernet: Artefact) -> Supernet:
+        return Supernet.load(supernet.folder).extended(**self._task.tokens)
 
     def _read(self, made: Artefact) -> Model:
         return Model.load(made.folder).to(self._device)

@@ -12,11 +12,12 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from s4ext.data.source import ImageSource
-from s4ext.ops.pytorch import PYTORCH
 from s4ext.refitting.moments import variance
 from s4ext.refitting.runner import Runner
 from s4ext.refitting.views import Views
 from s4ext.seeding import derive_seed
+from s4ext.shrinking.alignment import on_grid, outputs_and_tokens, resized
+from s4ext.shrinking.tokens import without_tokens
 from s4ext.shrinking.whitening import WhitenedLayer
 from s4ext.steps.refit import Writer
 from s4ext.steps.units import Refittable
@@ -35,7 +36,10 @@ def default_epochs(original: Model, images: int) -> int:
 
 
 class Distillation:
-    """Trains `student` in place. An epoch is a random crop of each image, or of 4,096 of them."""
+    """Trains `student` in place. An epoch is a random crop of each image, or of 4,096 of them.
+
+    The student may take smaller images and merge tokens. `supernet` has neither dimension.
+    """
 
     def __init__(
         self,
@@ -47,7 +51,7 @@ class Distillation:
         dtype: torch.dtype = torch.float32,
     ) -> None:
         self._student, self._images, self._epochs = student, images, epochs
-        self._seed, self._dtype, self.epoch = seed, dtype, 0
+        self._supernet, self._seed, self._dtype, self.epoch = supernet, seed, dtype, 0
         self._teacher, self._whole = Runner(supernet, dtype), supernet.steps(supernet.space.largest)
         self._steps = student.steps(student.subnet)
         self._layers = list(self._whitened_layers(supernet))
@@ -57,8 +61,8 @@ class Distillation:
     @torch.no_grad()
     def _whitened_layers(self, supernet: Supernet) -> Iterator[WhitenedLayer]:
         """Those that the supernet refits, by its statistics. Embeddings and norms stay fixed."""
-        x = next(Views(self._images, self._student, 8, self._seed).batches(8))
-        stored, steps = supernet.state_dict(), supernet.steps(self._student.subnet)
+        x = next(Views(self._images, supernet, 8, self._seed).batches(8))
+        stored, steps = supernet.state_dict(), supernet.steps(without_tokens(self._student.subnet))
         for step, original in zip(steps, self._whole, strict=True):
             x = self._teacher.run(original, x)
             for refit in step.refits():
@@ -81,7 +85,7 @@ class Distillation:
         total = len(self._images)
         count = min(total, _MOST_VIEWS)
         seed = derive_seed(self._seed, self.epoch)
-        views = Views(self._images, self._student, 2 * total + count, seed)
+        views = Views(self._images, self._supernet, 2 * total + count, seed)
         batches = (2 * total + torch.arange(count)).tensor_split(math.ceil(count / _BATCH))
         at_once = max(_ELEMENTS_AT_ONCE // max(step.output_elements for step in self._whole), 2)
         losses = []
@@ -112,17 +116,17 @@ class Distillation:
             for step in self._whole[:-1]:
                 theirs = self._teacher.run(step, theirs)
             aim = self._teacher.run(self._whole[-1], theirs).float()
-        weights = LiveWeights(self._student)
+        weights, family = LiveWeights(self._student), self._student.family
+        x = resized(x, family.image_size)
         # On a CPU, the fused attention's backward pass is several times slower in 16 bits.
         attention = sdpa_kernel(SDPBackend.MATH) if x.is_cpu else nullcontext()
         with attention, torch.autocast(x.device.type, torch.bfloat16, self._dtype != torch.float32):
-            for step in self._steps[:-1]:
-                x = step.run(PYTORCH, weights, x)
-            outputs = self._steps[-1].run(PYTORCH, weights, x).float()
-        width = x.shape[-1]
+            outputs, x = outputs_and_tokens(self._steps, weights, x)
+        outputs, width = outputs.float(), x.shape[-1]
         ours, theirs = (F.layer_norm(each[..., :width].float(), (width,)) for each in (x, theirs))
+        theirs = on_grid(theirs, ours.shape[1], getattr(family, "prefix_tokens", 0))
         errors = (ours - theirs).square().mean((0, 2))
-        if self._student.family.outputs_features:
+        if family.outputs_features:
             divergence = 2 * (1 - F.cosine_similarity(outputs, aim)).mean()
         else:
             divergence = F.kl_div(outputs.log_softmax(1), aim.softmax(1), reduction="batchmean")

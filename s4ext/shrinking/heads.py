@@ -34,7 +34,7 @@ def features_of(
         for step in steps[:-1]:
             x = runner.run(step, x)
         parts.append(head.normed(runner.plain, x).flatten(1))
-        on_step(start + len(x), len(images))
+        on_step(start + len(pixels), len(images))
     if not (features := torch.cat(parts)).isfinite().all():
         raise S4Error("the pretrained model gives NaN or infinity on these images")
     return features

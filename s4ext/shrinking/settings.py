@@ -10,10 +10,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from s4ext.config.schema import FORMAT, EvaluateConfig, Section
+from s4ext.config.schema import FORMAT, EvaluateConfig, Section, TargetConfig
 from s4ext.errors import BudgetError
 from s4ext.search.evolution import MAX_POPULATION
 from s4ext.space import Budget, count, parse_size
+from s4ext.space.times import latency_limit
 from s4ext.space.values import shown
 from s4ext.supernet import Model
 from s4ext.training.recipe import MAX_EPOCHS
@@ -40,15 +41,20 @@ Count = Annotated[int, Field(ge=1, le=10**7)]
 class Limits(Section):
     params: Limit | None = None
     macs: Limit | None = None
+    latency: Annotated[str, BeforeValidator(latency_limit)] | None = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.params is None and self.macs is None:
-            raise BudgetError("give --params or --macs, as a size such as 10M or a share as 50%")
+        if (self.params, self.macs, self.latency) == (None, None, None):
+            raise BudgetError(
+                "give --params or --macs, as a size such as 10M or a share as 50%, or --latency, "
+                "as in 20ms or 50%"
+            )
         return self
 
     def on(self, original: Model) -> Budget:
-        limits = self.model_dump(exclude_none=True)
+        """Without the latency, which needs its table."""
+        limits = self.model_dump(exclude_none=True, exclude={"latency"})
         for cost, limit in limits.items():
             if isinstance(limit, str):
                 whole = int(count(original.family, original.subnet, cost))
@@ -72,6 +78,7 @@ class Search(Section):
     temperature: float = Field(default=2, ge=0.01, le=100)
     work: int | None = Field(default=None, ge=0)
     population: int = Field(default=12, ge=2, le=MAX_POPULATION)
+    merging: bool = True
 
 
 class Finish(Section):
@@ -87,6 +94,7 @@ class ShrinkConfig(Section):
     labels: bool = True
     image_size: int | None = Field(default=None, ge=1, le=4096)
     budget: Limits = Field(default={}, validate_default=True)
+    target: TargetConfig = TargetConfig()
     epochs: int | None = Field(default=None, ge=0, le=MAX_EPOCHS)
     seed: int = Field(default=0, ge=0, lt=2**64)
     device: str = "auto"

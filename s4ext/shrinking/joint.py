@@ -1,0 +1,138 @@
+"""A first subnet where tokens can go too: the image size, the merges and the weights together.
+
+The harms of these do not add up, since each changes what the others act on. So a few dozen whole
+subnets are scored, each of which fills the budget. They differ in only three things: the size, the
+schedule of merges, and the share of the saving that is left to the weights. So few choices can fit
+little noise.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from s4ext.errors import BudgetError
+from s4ext.search.scoring import Score
+from s4ext.shrinking.guess import Curves, guess
+from s4ext.shrinking.tokens import MERGES, SIZE, Schedule, even_schedule, measured_schedule
+from s4ext.space import Budget, SearchSpace, Subnet
+
+TOKEN_COSTS = ("macs", "latency")
+"""Those that fewer tokens lower."""
+
+# How far over the budget the tokens may leave a subnet, for cuts in the weights to make up.
+_EXCESSES = (1, 1.06, 1.15, 1.3, 1.5, 2, 3, 5, 10, 100)
+_BISECTIONS = 12
+# A sweep ends after this many steps that found nothing better.
+_PATIENCE = 2
+
+
+class JointGuess:
+    """`space` has one token dimension or both. `harms` are those of `merge_harms`, if it merges."""
+
+    def __init__(self, space: SearchSpace, curves: Curves, harms: Sequence[float]) -> None:
+        self._space, self._curves, self._whole = space, curves, space.largest
+        self._sizes = space.axes.get(SIZE, (space.family.image_size,))
+        self._schedules: list[Schedule] = []
+        if harms:
+            counts = space.choices[MERGES][0]
+            self._schedules = [measured_schedule(counts, harms), even_schedule(counts, len(harms))]
+
+    def best(self, budget: Budget, few: Score, score: Score) -> Subnet:
+        """`few` makes the small choices, and `score` judges. Raises `BudgetError` if none fits."""
+        others = {k: most for k, (_, most) in budget.limits.items() if k not in TOKEN_COSTS}
+        weights = self._cut(self._whole, Budget(**others), few) if others else self._whole
+
+        def candidates(excess: float) -> Iterator[Subnet]:
+            with suppress(BudgetError):
+                judge = score if excess == 1 else few
+                tokens = self.fewer_tokens(weights, scaled(budget, excess), judge)
+                yield self._cut(tokens, budget, few)
+
+        return _peak(map(candidates, _EXCESSES), score, budget)
+
+    def fewer_tokens(self, weights: Subnet, budget: Budget, score: Score) -> Subnet:
+        """Those weights with the best tokens that fit. Raises `BudgetError` if none do."""
+        resized = [self._with(weights, size) for size in self._sizes]
+        fitting = np.flatnonzero(budget.allows(self._space.family, resized))
+        # Below the largest size that needs no merge, a size would only waste the budget.
+        sizes = self._sizes[max(fitting, default=0) :]
+        return _peak((self._merged(weights, size, budget) for size in sizes), score, budget)
+
+    def alone(self, budget: Budget, score: Score) -> dict[str, Subnet]:
+        """The best by each single means that can meet the budget."""
+        whole, family, found = self._whole, self._space.family, {}
+        resized = (self._with(whole, size) for size in reversed(self._sizes))
+        if smaller := next((each for each in resized if budget.allows(family, each)), None):
+            found["smaller image"] = smaller
+        with suppress(BudgetError):
+            found["merging"] = _peak([self._merged(whole, self._sizes[-1], budget)], score, budget)
+        with suppress(BudgetError):
+            found["fewer weights"] = self._cut(whole, budget, score)
+        return found
+
+    def _with(self, weights: Subnet, size: int, merges: Sequence[int] | None = None) -> Subnet:
+        values, whole = weights.to_dict(), self._whole.to_dict()
+        tokens = {SIZE: size, MERGES: merges or whole.get(MERGES)}
+        return Subnet(**values | {name: own for name, own in tokens.items() if name in whole})
+
+    def _merged(self, weights: Subnet, size: int, budget: Budget) -> Iterator[Subnet]:
+        """For each schedule, the fewest merges that fit at this size."""
+        family = self._space.family
+        if budget.allows(family, unmerged := self._with(weights, size)):
+            yield unmerged
+            return
+        patches = (size // family.patch_size) ** 2
+        for schedule in self._schedules:
+            weak, strong, strength, found = 0.0, 1.0, 1.0, None
+            for _ in range(_BISECTIONS + 1):
+                subnet = self._with(weights, size, schedule(patches, strength))
+                if budget.allows(family, subnet):
+                    strong, found = strength, subnet
+                elif found is None:
+                    break
+                else:
+                    weak = strength
+                strength = (weak + strong) / 2
+            if found:
+                yield found
+
+    def _cut(self, tokens: Subnet, budget: Budget, score: Score) -> Subnet:
+        """With the weights of the knapsack's guess, unless it fits as it is."""
+        if budget.allows(self._space.family, tokens):
+            return tokens
+        values = tokens.to_dict()
+        fixed = {f"{MERGES}.{block}": [own] for block, own in enumerate(values.get(MERGES, ()))}
+        curves = self._curves | {axis: [0.0] for axis in fixed}
+        fixed |= {SIZE: [values[SIZE]]} if SIZE in values else {}
+        return guess(self._space.replaced(fixed), curves, budget, score)
+
+
+def scaled(budget: Budget, factor: float, costs: Collection[str] = TOKEN_COSTS) -> Budget:
+    """With its limits on these costs multiplied."""
+    limits: dict[str, Any] = {
+        name: max(int(most * factor), 1) if name in costs else most
+        for name, (_, most) in budget.limits.items()
+    }
+    return Budget(**limits, latency_table=budget.latency_table)
+
+
+def _peak(steps: Iterable[Iterable[Subnet]], score: Score, budget: Budget) -> Subnet:
+    """The best subnet of a sweep whose scores rise and then fall. A step may have none."""
+    scores: dict[Subnet, float] = {}
+    misses = 0
+    for step in steps:
+        if not (subnets := list(step)):
+            continue
+        before = max(scores.values(), default=-np.inf)
+        # One to a call, so that a stored score serves any later sweep that meets the subnet.
+        scores |= {each: float(np.asarray(score([each]))[0]) for each in subnets}
+        misses = 0 if max(scores.values()) > before else misses + 1
+        if misses == _PATIENCE:
+            break
+    if not scores:
+        raise BudgetError(f"nothing within this model fits {budget}")
+    return max(scores, key=scores.__getitem__)
