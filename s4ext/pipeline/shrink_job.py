@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,25 +14,31 @@ import s4ext
 from s4ext.data import Data
 from s4ext.errors import S4Error
 from s4ext.evaluation import ClassAccuracy
-from s4ext.pipeline import files, warnings
+from s4ext.latency import LatencyTable
+from s4ext.pipeline import files, latency, warnings
 from s4ext.pipeline.files import Record
 from s4ext.pipeline.folder import Folder, claimed
 from s4ext.pipeline.outputs import FIGURES
 from s4ext.pipeline.preparation import backend_and_dtype, resolved
 from s4ext.pipeline.progress import Progress
-from s4ext.pipeline.shrink_preparation import Task, load_images, open_original
+from s4ext.pipeline.shrink_preparation import Task, load_images, open_original, with_latency
 from s4ext.pipeline.shrink_stages import Judged, ShrinkStages
+from s4ext.pipeline.shrink_timing import with_times
 from s4ext.pipeline.store import Artefact
 from s4ext.pipeline.wording import counted, visible
 from s4ext.ranks import ALONE, Ranks
 from s4ext.shrinking.settings import ShrinkConfig
+from s4ext.shrinking.tokens import MERGES, SIZE, patches_left, without_tokens
 from s4ext.validation import validated
 
 STAGES = (
     *("load_data", "original", "statistics", "guess", "explore", "search"),
     *("baselines", "refit_in_sequence", "distillation", "test"),
 )
-_ORDER = ("original", "first blocks", "even cut", "searched")
+_ORDER = (
+    *("original", "first blocks", "even cut", "fewer weights", "smaller image", "merging"),
+    *("searched", "faster guess"),
+)
 _SIZES = ("subnet", "params", "macs")
 
 
@@ -62,17 +69,26 @@ def shrink_job(
         _, dtype = backend_and_dtype(config.evaluate, device)
         progress.advance("Read the model")
         original, task = open_original(config, model, source)
+    # A table that will not do is refused before the images are decoded.
+    table = None
+    if limit := config.budget.latency:
+        table = ranks.from_first(partial(latency.given_table, config.target, task.space))
     with claimed(out, "shrink", resolved(config), progress, ranks) as folder:
+        with folder.clock.stage("load_data"), ranks.together():
+            data = load_images(original, task, source, config.seed, progress)
+        if limit:
+            table = table or latency.stored_table(folder, config.target, task.space)
+            with ranks.together():
+                task = with_latency(task, original, limit, table)
         about = {
             "model": config.model or type(model).__name__,
             "budget": task.budget.to_dict(),
             "metric": "divergence",
-            "dimensions": {name: each.scope for name, each in original.family.declared.items()},
+            "dimensions": {name: each.scope for name, each in task.space.family.declared.items()},
         }
         with folder.clock.stage("load_data"):
-            with ranks.together():
-                data = load_images(original, task, source, config.seed, progress)
-            folder.begin(data, task.digest, device, dtype, **about)
+            digest = table.digest if table else None
+            folder.begin(data, task.digest, device, dtype, **about, latency_table=digest)
         if result := folder.result():
             return result
         noted = [_warn(folder, each) for each in _about_classes(task, data)]
@@ -92,6 +108,9 @@ def shrink_job(
             fix = "Nor is the original: check the labels" if is_shared else "Raise the budget"
             message = f"the model is not clearly better than chance: it scores {scored}"
             noted.append(_warn(folder, f"{message}. {fix}, or add images"))
+        if limit and (reason := warnings.too_slow(outcome["latency"])):
+            noted.append(_warn(folder, reason))
+        timings = folder.clock.timings(STAGES + ((latency.STAGE,) if limit else ()))
         images = {
             "train": len(data.train),
             "val": len(stages.images["val"]),
@@ -101,7 +120,7 @@ def shrink_job(
             {"format": files.RESULT_FORMAT, "version": s4ext.__version__, "command": "shrink"}
             | about
             | {"images": images, "class_names": list(data.class_names), "warnings": noted}
-            | {"failure": None, "timings": folder.clock.timings(STAGES)}
+            | {"failure": None, "timings": timings}
             | outcome
         )
 
@@ -109,13 +128,24 @@ def shrink_job(
 def _outcome(stages: ShrinkStages, folder: Folder, config: ShrinkConfig, task: Task) -> Record:
     with folder.clock.stage("statistics"):
         supernet = stages.supernet()
-    models, search = stages.candidates(supernet)
+    found = stages.candidates(supernet)
+    models, space, timed = dict(found.models), task.space, None
     with folder.clock.stage("baselines"):
         if "first blocks" in models and not task.new_classes:
             models["first blocks"] = stages.regressed(models["first blocks"])
         judged = {name: stages.judged(made) for name, made in models.items()}
         winner = min(judged, key=lambda name: judged[name].harm)
         judged["original"] = stages.judged(stages.teacher, try_own_head=False)
+    if limit := config.budget.latency:
+        # The finish changes no shape, so only a model that meets its time gets one.
+        ranked = list(dict.fromkeys([judged[winner].subnet, *found.standing_by]))
+        subnet, timed = latency.timed_winner(
+            folder, task.budget, limit, space.family, space.largest, ranked
+        )
+        winner = next((k for k in (winner, *models) if judged[k].subnet == subnet), "faster guess")
+        if winner not in judged:
+            with folder.clock.stage("baselines"):
+                judged[winner] = stages.judged(stages.extracted(supernet, subnet))
     finish, training = [_step("closed form", judged[winner], True)], []
 
     def attempt(name: str, made: Artefact) -> None:
@@ -123,7 +153,7 @@ def _outcome(stages: ShrinkStages, folder: Folder, config: ShrinkConfig, task: T
         finish.append(_step(name, own, is_better := own.harm < judged[winner].harm))
         judged[winner] = own if is_better else judged[winner]
 
-    if config.finish.sequence:
+    if config.finish.sequence and without_tokens(judged[winner].subnet) != task.weights.largest:
         with folder.clock.stage("refit_in_sequence"):
             attempt("refitted in sequence", stages.in_sequence(supernet, judged[winner].subnet))
     if stages.epochs:
@@ -134,7 +164,7 @@ def _outcome(stages: ShrinkStages, folder: Folder, config: ShrinkConfig, task: T
     folder.publish(judged[winner].made, files.MODEL)
     with folder.clock.stage("test"):
         tests = {k: stages.figures(own.made, "test", k == winner) for k, own in judged.items()}
-    sizes = {name: {k: own.made.record[k] for k in _SIZES} for name, own in judged.items()}
+    sizes = {name: _sizes(own.made.record, task) for name, own in judged.items()}
     comparison = [
         {"name": name, **sizes[name], "validation": _brief(judged[name].validation)}
         | {"test": _brief(tests[name]), "delivered": name == winner}
@@ -145,7 +175,19 @@ def _outcome(stages: ShrinkStages, folder: Folder, config: ShrinkConfig, task: T
     if task.is_labelled:
         best |= {"standard_error": {"test_accuracy": test["standard_error"]}, "test": test}
     outcome = {"best": best, "comparison": comparison, "finish": finish, "training": training}
-    return outcome | search | {"validation": judged[winner].validation}
+    outcome |= found.record | {"validation": judged[winner].validation}
+    if timed and isinstance(table := task.budget.latency_table, LatencyTable):
+        return with_times(folder, table, space, outcome, timed)
+    return outcome
+
+
+def _sizes(record: Record, task: Task) -> Record:
+    sizes, subnet, family = {k: record[k] for k in _SIZES}, record["subnet"], task.weights.family
+    if not task.tokens:
+        return sizes
+    side = subnet.get(SIZE, family.image_size)
+    merges = subnet.get(MERGES, [0] * subnet["depth"])
+    return sizes | {SIZE: side, "patches": patches_left((side // family.patch_size) ** 2, merges)}
 
 
 def _brief(figures: Record) -> Record:

@@ -16,7 +16,6 @@ from s4ext.data import Data
 from s4ext.data.split import Split
 from s4ext.devices import dtype_name
 from s4ext.evaluation import Evaluator
-from s4ext.latency import LatencyTable
 from s4ext.pipeline import files
 from s4ext.pipeline.files import Record
 from s4ext.pipeline.folder import Folder
@@ -167,8 +166,7 @@ class ShrinkStages:
             best, record = searching.searched()
             with store.clock.stage("baselines"):
                 subnets = {"searched": best} | searching.baselines()
-                is_timed = isinstance(table := budget.latency_table, LatencyTable) and table.is_at_hand
-                standing_by = searching.standing_by(subnets.values()) if is_timed else []
+                standing_by = searching.standing_by(subnets.values()) if budget.latency_table else []
                 record["curve"] = searching.curve(self._config.curve, val, reference)
         with store.clock.stage("baselines"):
             models = {

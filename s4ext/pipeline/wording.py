@@ -175,11 +175,13 @@ def weights_text(best: Mapping[str, Any], metric: str) -> str:
     )
 
 
-def delivered_text(name: str) -> str:
+def delivered_text(name: str, gave_way: bool = False) -> str:
     """Which of a shrink's models the user gets."""
+    if gave_way:
+        return f'The delivered model is "{name}": the best on validation images took too long.'
     if name == "searched":
         return "The delivered model is the searched one: no baseline beat it on validation images."
-    return f"The delivered model is a baseline, the {name}: it won on validation images."
+    return f'The delivered model is a baseline, "{name}": it won on validation images.'
 
 
 def network_name(training: Mapping[str, Any]) -> str:
