@@ -12,17 +12,23 @@ from typing import Annotated, Any
 
 import typer
 
-from experiments.shrink.parts import CASES, PARTS, Job
+from experiments.shrink import parts, speed
+from experiments.shrink.parts import CASES, Job
 from s4ext import S4Error
 from s4ext.cli import options
 from s4ext.cli.output import complain, exit_status
 from s4ext.config.reading import overridden
 from s4ext.pipeline.files import write_whole
 
+PARTS = parts.PARTS | {"speed": (speed.for_speed, speed.arms)}
+_MODELS = {"table": list(CASES), "speed": ["vit"]}
 _DATA_HELP = "Holds cifar100/{train,test}.parquet and imagenet-sample/test.parquet."
-_MODEL_HELP = "dino or vit. Repeatable. The default is both for the table, and else dino."
+_MODEL_HELP = "dino or vit. Repeatable. By default both for the table, vit for speed, else dino."
 _FORMATS = {
     "params": ("Parameters", ".1%"),
+    "macs": ("Multiply-adds", ".1%"),
+    "time": ("Time", ".1%"),
+    "ms": ("Milliseconds", ".1f"),
     "accuracy": ("Accuracy", ".1%"),
     "share": ("Of the original's", ".1%"),
     "divergence": ("Divergence", ".3f"),
@@ -48,7 +54,7 @@ def main(
     settings, out = overridden({}, overrides or (), {}), out.expanduser()
     for name in part or PARTS:
         measure, arms = PARTS[name]
-        for which in model or (CASES if name == "table" else ["dino"]):
+        for which in model or _MODELS.get(name, ["dino"]):
             case, path = CASES[which], out / f"{name}-{which}.json"
             images = case.write_images(data.expanduser(), out / which / "data")
             done = json.loads(path.read_bytes()) if path.exists() else {}

@@ -317,6 +317,8 @@ def _flat(header: Record) -> Record:
                 value = json.loads(json.dumps(_family_defaults(value["name"]))) | value
             elif key in ("train", "retrain"):
                 value = {"relative_lr": False} | value
+            elif key == "search":
+                value = {"merging": True} | value
             flat |= {f"{key}.{name}": setting for name, setting in value.items()}
         elif key not in _FREE_TO_CHANGE:
             flat[key] = value

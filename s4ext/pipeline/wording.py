@@ -17,6 +17,12 @@ _STAGES = {
     "latency": "Measure latency",
 }
 _RUNTIMES = {"pytorch": "PyTorch", "onnxruntime": "ONNX Runtime"}
+_SHRUNK = {
+    "searched": "searched one",
+    "merging": "one that only merges",
+    "fewer weights": "one with only fewer weights",
+    "smaller image": "one with only a smaller image",
+}
 ACCURACIES = {
     "test_accuracy": ("Test accuracy", "final model"),
     "inherited_test_accuracy": ("Inherited, test", "supernet's weights"),
@@ -177,11 +183,12 @@ def weights_text(best: Mapping[str, Any], metric: str) -> str:
 
 def delivered_text(name: str, gave_way: bool = False) -> str:
     """Which of a shrink's models the user gets."""
+    called = _SHRUNK.get(name, name)
     if gave_way:
-        return f'The delivered model is "{name}": the best on validation images took too long.'
+        return f"The delivered model is the {called}: the best on validation images took too long."
     if name == "searched":
         return "The delivered model is the searched one: no baseline beat it on validation images."
-    return f'The delivered model is a baseline, "{name}": it won on validation images.'
+    return f"The delivered model is a baseline, the {called}: it won on validation images."
 
 
 def network_name(training: Mapping[str, Any]) -> str:

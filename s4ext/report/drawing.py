@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from s4ext.report.plots import Plot, Series
+from s4ext.space.times import time_text
 
 COLORS = {
     "ink": "#1c2430",
@@ -31,6 +32,8 @@ COLORS = {
 
 # In points, which the page shows as at least a pixel each.
 _WIDTH = 300
+# Each of their labels has a unit, so few fit.
+_MOST_TIME_TICKS = 4
 _STYLE = {
     "svg.fonttype": "none",
     "font.size": 12,
@@ -97,6 +100,9 @@ def _draw(plot: Plot) -> Figure:
         drawn.set_major_locator(MaxNLocator(most + 1, steps=steps, integer=is_whole, min_n_ticks=1))
         if axis.kind == "cost":
             drawn.set_major_formatter(_SIZES)
+        elif axis.kind == "time":
+            drawn.set_major_locator(MaxNLocator(_MOST_TIME_TICKS, steps=steps, min_n_ticks=1))
+            drawn.set_major_formatter(lambda time, _: time_text(time))
     if names := plot.y.names:
         axes.set_yticks(range(len(names)), names, color=COLORS["ink"])
         axes.set_ylim(len(names) - 0.5, -0.5)
@@ -105,7 +111,8 @@ def _draw(plot: Plot) -> Figure:
         plot.x.limits, ("at least", "budget"), (False, True), strict=True
     ):
         if limit:
-            _limit(axes, limit, f"{words} {_SIZES(float(f'{limit:.4g}'))}", at_top)
+            shown = time_text(limit) if plot.x.kind == "time" else _SIZES(float(f"{limit:.4g}"))
+            _limit(axes, limit, f"{words} {shown}", at_top)
     return figure
 
 

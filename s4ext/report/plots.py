@@ -13,9 +13,9 @@ from s4ext.pipeline.wording import (
     by_block,
     choices_text,
     cost_name,
+    cost_text,
     counted,
     network_name,
-    number_text,
     split_axis,
 )
 from s4ext.report import tables
@@ -30,6 +30,8 @@ MOST_POINTS = 2000
 _FARTHEST_LIMIT = 3
 _LINES = ("data", "green", "violet", "gold", "muted", "sky")
 _COMPARED = {"original": "ink", "first blocks": "gold", "even cut": "green"}
+_COMPARED |= {"fewer weights": "violet", "smaller image": "sky", "merging": "muted"}
+_COMPARED |= {"faster guess": "budget"}
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Series:
 @dataclass(frozen=True)
 class Axis:
     label: str
-    kind: Literal["real", "whole", "cost"] = "real"
+    kind: Literal["real", "whole", "cost", "time"] = "real"
     span: tuple[float, float] | None = None
     names: Sequence[str] = ()
     """Of the places 0, 1 and so on, if they are not numbers."""
@@ -178,7 +180,7 @@ def fronts(run: Run) -> Iterator[Plot]:
             f"Inherited {scale.name} against {cost_name(cost)} for "
             f"{counted(len(points), 'candidate')}, with {len(front)} on the Pareto front. The best "
             f"scores {scale.text(winner['score'], run.images['val'])} at "
-            f"{number_text(winner[cost])} {cost_name(cost)}.",
+            f"{cost_text(cost, winner[cost], run.timed)}.",
             _cost_axis(run, cost, (x for x, _ in points)),
             Axis(_inherited(run)),
             [
@@ -217,14 +219,18 @@ def sizes(run: Run) -> Iterator[Plot]:
     has_labels = run.original["validation"].get("accuracy") is not None
     figure, factor = ("accuracy", 100) if has_labels else ("divergence", 1)
     label = "Validation accuracy, %" if has_labels else "Validation divergence"
-    for cost in filter(run.original.__contains__, run.limited or ["params"]):
-        curve = sorted((each[cost], factor * each[figure]) for each in run.curve)
-        at = {e["name"]: (e[cost], factor * e["validation"][figure]) for e in run.comparison}
-        listed = "; ".join(f"{name} {y:.3g} at {number_text(x)}" for name, (x, y) in at.items())
+    keys = ["measured_latency"] if run.delivered.get("measured_latency") else []
+    for key in filter(run.original.__contains__, [*keys, *(run.limited or ["params"])]):
+        cost = key.removeprefix("measured_")
+        curve = sorted((each[key], factor * each[figure]) for each in run.curve if each[key])
+        models = (each for each in run.comparison if each[key])
+        at = {each["name"]: (each[key], factor * each["validation"][figure]) for each in models}
+        listed = "; ".join(f"{name} {y:.3g} at {run.amount(cost, x)}" for name, (x, y) in at.items())
+        axis = _cost_axis(run, cost, (x for x, _ in [*curve, *at.values()]), key != cost)
         yield Plot(
-            f"size-{cost}",
-            f"{label} against {cost_name(cost)}: {listed}.",
-            _cost_axis(run, cost, (x for x, _ in [*curve, *at.values()])),
+            f"size-{key}",
+            f"{label} against {axis.label.lower()}: {listed}.",
+            axis,
             Axis(label),
             [
                 Series("line", "faint", "other sizes", curve),
@@ -243,6 +249,14 @@ def kept(run: Run) -> Iterator[Plot]:
         ]
         text = f"{name}: {sum(own):,g} of {sum(whole):,g} are kept."
         yield Plot(f"kept-{name}", text, Axis("Block", "whole"), Axis(name, "whole"), series, 130)
+    if merges := tables.merged(run):
+        gone, left = zip(*merges, strict=True)
+        series = [
+            Series("bar", "faint", "entering", list(enumerate(map(sum, merges)))),
+            Series("bar", "data", "left after merging", list(enumerate(left))),
+        ]
+        text = f"Patches merged away, by block: {', '.join(map(str, gone))}."
+        yield Plot("merged", text, Axis("Block", "whole"), Axis("Patches", "whole"), series, 130)
 
 
 def _inherited(run: Run) -> str:
@@ -261,11 +275,17 @@ def _fits(run: Run, survey: Record) -> list[bool]:
     ]
 
 
-def _cost_axis(run: Run, cost: str, sizes: Iterable[float]) -> Axis:
+def _cost_axis(run: Run, cost: str, sizes: Iterable[float], measured: bool = False) -> Axis:
     listed, limits = list(sizes), (run.budget.get(f"min_{cost}"), run.budget.get(cost))
+    if measured and run.latency:
+        # A share is of the original's measured time, and no longer of its predicted one.
+        limits = None, run.latency["limit"]
     least, most = min(listed) / _FARTHEST_LIMIT, max(listed) * _FARTHEST_LIMIT
     near = [limit for limit in limits if limit and least <= limit <= most]
-    return Axis(cost_name(cost).capitalize(), "cost", _padded(listed + near), limits=limits)
+    span = _padded(listed + near)
+    if run.is_time(cost):
+        return Axis("Measured time" if measured else "Predicted time", "time", span, limits=limits)
+    return Axis(cost_name(cost).capitalize(), "cost", span, limits=limits)
 
 
 def _padded(values: Iterable[float]) -> tuple[float, float]:

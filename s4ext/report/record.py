@@ -12,7 +12,8 @@ from s4ext.config.digits import SCALES, Scale
 from s4ext.errors import S4Error
 from s4ext.pipeline import files
 from s4ext.pipeline.files import Record, read_header, read_records
-from s4ext.pipeline.wording import counted, network_name
+from s4ext.pipeline.wording import counted, network_name, number_text
+from s4ext.space.times import time_text
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Run:
     comparison: list[Record] = field(default_factory=list)
     finish: list[Record] = field(default_factory=list)
     curve: list[Record] = field(default_factory=list)
+    latency: Record | None = None
     progress: list[tuple[str, str, str]] = field(default_factory=list)
     """Each stage's name, status and detail. Empty once the run has finished."""
 
@@ -85,6 +87,17 @@ class Run:
     @property
     def costs(self) -> list[str]:
         return list(dict.fromkeys(["params", "macs", *self.limited]))
+
+    @property
+    def timed(self) -> bool:
+        """Whether the cost "latency" is a time in microseconds, and not a family's own."""
+        return bool(self.latency) or isinstance(self.setting("budget", "latency"), str)
+
+    def is_time(self, cost: str) -> bool:
+        return self.timed and cost == "latency"
+
+    def amount(self, cost: str, size: float) -> str:
+        return time_text(size) if self.is_time(cost) else number_text(size)
 
     @property
     def delivered(self) -> Record | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 
 from s4ext.config.digits import error_points, percent, percent_and_error
 from s4ext.pipeline.files import Record
@@ -15,6 +15,7 @@ from s4ext.pipeline.wording import (
     choices_text,
     cost_name,
     counted,
+    delivered_text,
     move_text,
     number_text,
     reason_lines,
@@ -22,6 +23,7 @@ from s4ext.pipeline.wording import (
     values_text,
 )
 from s4ext.report.record import Run
+from s4ext.space.times import time_text
 
 _ARROWS = {1: "↑", -1: "↓"}
 _STEPS = {1: "↑ up", 0: "·", -1: "↓ down"}
@@ -150,7 +152,7 @@ def front(run: Run) -> Table:
     rows = [
         [
             run.scale.text(each["score"], run.images["val"]),
-            *(number_text(each[cost]) for cost in run.costs),
+            *(run.amount(cost, each[cost]) for cost in run.costs),
             *map(values_text, each["subnet"].values()),
         ]
         for each in best_first
@@ -163,11 +165,23 @@ def outcome(run: Run) -> str:
     assert run.delivered and run.original
     own, whole, images = run.delivered, run.original, run.images["test"]
     cost = next(filter(whole.__contains__, [*run.limited, "params"]))
-    size = f"{own[cost] / whole[cost]:.0%} of its {cost_name(cost)}"
+    name = cost_name(cost)
+    if run.latency:
+        cost, name = "measured_latency", "time"
+        if not (own[cost] and whole[cost]):
+            cost, name = "latency", "predicted time"
+    size = f"{own[cost] / whole[cost]:.0%} of its {name}"
     if own["test"].get("accuracy") is None:
         return f"{size}, with a divergence of {own['test']['divergence']:z.3f} from it"
     after, before = (percent(each["test"]["accuracy"], images) for each in (own, whole))
     return f"{size}, with {after} test accuracy against {before}"
+
+
+def verdict(run: Run) -> str:
+    """Which of a shrink's models is delivered, and why."""
+    assert run.delivered
+    missed = run.latency["missed"] if run.latency and run.latency["met"] else []
+    return delivered_text(run.delivered["name"], gave_way=bool(missed))
 
 
 def comparison(run: Run) -> Table:
@@ -177,8 +191,11 @@ def comparison(run: Run) -> Table:
     for each in run.comparison:
         row = {"Model": each["name"] + (", delivered" if each["delivered"] else "")}
         for cost in filter(whole.__contains__, run.limited or ["params"]):
-            share = each[cost] / whole[cost]
-            row[cost_name(cost).capitalize()] = f"{_short(each[cost])} ({share:.0%})"
+            if run.is_time(cost):
+                row |= _times(each, whole)
+            else:
+                share = each[cost] / whole[cost]
+                row[cost_name(cost).capitalize()] = f"{_short(each[cost])} ({share:.0%})"
         rows.append(row | _figures(each["test"], run.images["test"]))
     delivered = next(i for i, each in enumerate(run.comparison) if each["delivered"])
     return _of_rows(f"On {run.images['test']:,} test images", rows, delivered)
@@ -214,14 +231,43 @@ def kept_text(run: Run) -> str:
         for name, whole in run.original["subnet"].items()
         if not isinstance(whole, list)
     ]
-    return f"The model has {', '.join(kept)}." if kept else ""
+    sentences = [f"The model has {', '.join(kept)}."] if kept else []
+    if patches := run.delivered.get("patches"):
+        side, before = run.delivered["image_size"], run.original["image_size"]
+        sentences.append(
+            f"It takes images of {side} px{f' in place of {before}' * (side != before)}, and merges "
+            f"away {patches[0] - patches[-1]:,} of their {patches[0]:,} patches."
+        )
+    return " ".join(sentences)
+
+
+def merged(run: Run) -> list[tuple[int, int]]:
+    """The patches that each block merges away, and those left. Empty if no block merges."""
+    assert run.delivered
+    patches = run.delivered.get("patches", [])
+    pairs = [(before - after, after) for before, after in pairwise(patches)]
+    return pairs if any(gone for gone, _ in pairs) else []
 
 
 def kept(run: Run) -> Table:
     values = kept_values(run)
-    cells = ([f"{own:,g} of {whole:,g}" for own, whole in pairs] for pairs in values.values())
-    rows = [[str(block), *own] for block, own in enumerate(zip_longest(*cells, fillvalue=""))]
-    return Table("What each block kept", ["Block", *values], rows, list(values))
+    cells = {k: [f"{own:,g} of {whole:,g}" for own, whole in pairs] for k, pairs in values.items()}
+    if merges := merged(run):
+        cells["Merged"] = [f"{gone:,}" for gone, _ in merges]
+        cells["Patches left"] = [f"{left:,}" for _, left in merges]
+    blocks = enumerate(zip_longest(*cells.values(), fillvalue=""))
+    rows = [[str(block), *own] for block, own in blocks]
+    return Table("What each block kept", ["Block", *cells], rows, list(cells))
+
+
+def _times(model: Record, whole: Record) -> dict[str, str]:
+    """Each as a share of the original's time of the same kind."""
+    shown = {}
+    for column, key in (("Predicted", "latency"), ("Measured", "measured_latency")):
+        share = f" ({model[key] / whole[key]:.0%})" if model[key] and whole[key] else ""
+        if model[key] or whole[key]:
+            shown[column] = time_text(model[key]) + share if model[key] else "·"
+    return shown
 
 
 def _figures(measured: Record, images: int) -> dict[str, str]:
