@@ -7,6 +7,7 @@ import torch
 import s4ext
 from experiments.shrink.parts import Case, Job, Row
 from s4ext.latency import Target, measure
+from s4ext.shrinking.tokens import MERGES, SIZE, token_choices
 
 _MACS = "multiply-adds"
 _SINGLE_MEANS = ("smaller image", "merging", "fewer weights")
@@ -43,6 +44,8 @@ def for_speed(job: Job, arm: str) -> list[Row]:
 def _timed(job: Job, runtime: str, result: Row, by_macs: Row) -> list[Row]:
     """All are timed again, in turns. The time that chose the winner would flatter it."""
     supernet, data = job.supernet_and_data()
+    searched = (name in result["dimensions"] for name in (SIZE, MERGES))
+    supernet = supernet.extended(**token_choices(supernet.space, *searched))
     evaluator = s4ext.Evaluator(supernet, getattr(torch, result["dtype"]))
     whole = result["comparison"][0] | {"subnet": supernet.space.largest.to_dict()}
     models = {"original": whole, "joint search": _delivered(result), f"winner for {_MACS}": by_macs}

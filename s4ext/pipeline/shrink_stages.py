@@ -131,17 +131,9 @@ class ShrinkStages:
             supernet.save(folder)
             return errors
 
-        def extend(folder: Path) -> Record:
-            self._extended(made).save(folder)
-            return {}
-
-        inputs: Record = {"original": self.teacher.sha256, "views": views}
-        shown = made = self._on_first("supernet", inputs, build, task)
-        if tokens := self._task.tokens:
-            # So that the folder's supernet holds the subnets that its result names.
-            inputs = {"supernet": made.sha256, "tokens": tokens}
-            shown = self._on_first("extended", inputs, extend, None)
-        self._store.publish(shown, SUPERNET)
+        inputs = {"original": self.teacher.sha256, "views": views}
+        made = self._on_first("supernet", inputs, build, task)
+        self._store.publish(made, SUPERNET)
         return made
 
     def candidates(self, made: Artefact) -> Candidates:
@@ -184,7 +176,8 @@ class ShrinkStages:
 
     def extracted(self, supernet: Artefact, subnet: Subnet) -> Artefact:
         def build() -> Model:
-            return self._extended(supernet).to(self._device).extract(subnet)
+            whole = Supernet.load(supernet.folder).to(self._device)
+            return whole.extended(**self._task.tokens).extract(subnet)
 
         return self._model("extracted", _within(supernet, subnet), build)
 
@@ -340,9 +333,6 @@ class ShrinkStages:
             return sizes_of(model.family, model.subnet)
 
         return self._on_first(kind, inputs, save, task)
-
-    def _extended(self, supernet: Artefact) -> Supernet:
-        return Supernet.load(supernet.folder).extended(**self._task.tokens)
 
     def _read(self, made: Artefact) -> Model:
         return Model.load(made.folder).to(self._device)

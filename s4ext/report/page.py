@@ -28,7 +28,7 @@ def _usage(run: Run, has_model: bool) -> tuple[str, str] | None:
     """
     if has_model:
         loading, source = f"model = s4ext.load_model({str(run.folder)!r})", [str(run.folder)]
-    elif run.best and run.search and run.search.get("weights"):
+    elif run.best and run.search and run.search.get("weights") and not _lacks_tokens(run):
         supernet, subnet = str(run.folder / Path(run.search["weights"]).parent), run.best["subnet"]
         loading = (
             f"supernet = s4ext.Supernet.load({supernet!r})\n"
@@ -39,6 +39,11 @@ def _usage(run: Run, has_model: bool) -> tuple[str, str] | None:
     else:
         return None
     return f"import s4ext\n\n{loading}", shlex.join(["s4ext", "export", *source])
+
+
+def _lacks_tokens(run: Run) -> bool:
+    """A shrink stores its supernet without the dimensions of tokens."""
+    return run.command == "shrink" and bool(run.dimensions.keys() & {"image_size", "merged_tokens"})
 
 
 @cache
