@@ -64,11 +64,10 @@ def profile(
         saved = open_supernet(Path(source), space)
         target, searched, moves = _target(overrides, flags, saved.settings), saved.supernet.space, 0
     else:
-        from s4ext.pretrained.pretrained import Pretrained
-        from s4ext.refitting.supernet import whole_space
+        from s4ext.pipeline.shrink_preparation import timed_space
 
         target, moves = _target(overrides, flags, {}), 0
-        searched = whole_space(Pretrained(source, architecture).model(image_size))
+        searched = timed_space(source, architecture, image_size)
     with Bars() as progress:
         made = new_table(target, searched, progress, moves)
     made.save(out)

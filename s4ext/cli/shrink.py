@@ -9,7 +9,9 @@ from s4ext.cli import options
 
 _MODEL_HELP = "A timm name, a Hugging Face repository, a model's folder or a checkpoint."
 _SIZE_HELP = "The most {}: a size such as {}, or a share of the original's such as 50%."
-_IMAGE_SIZE_HELP = "Fix the images' side. Else it is the model's, or less under --macs or --latency."
+_IMAGE_SIZE_HELP = (
+    "Fix the images' side. Else it is the model's, or less under --macs or --latency."
+)
 
 
 def _option(metavar: str, text: str, default: str | bool = False) -> Any:

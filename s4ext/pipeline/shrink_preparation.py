@@ -21,8 +21,8 @@ from s4ext.seeding import seeded
 from s4ext.shrinking.settings import ShrinkConfig
 from s4ext.shrinking.tokens import SIZE, token_choices
 from s4ext.space import Budget, SearchSpace, Subnet
-from s4ext.space.times import time_text
 from s4ext.supernet import Model
+from s4ext.times import time_text
 
 # With fewer images a tenth is too few to search on, so a fifth is held out.
 _IMAGES_FOR_A_TENTH = 1280

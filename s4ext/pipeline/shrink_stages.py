@@ -161,7 +161,9 @@ class ShrinkStages:
             best, record = searching.searched()
             with store.clock.stage("baselines"):
                 subnets = {"searched": best} | searching.baselines()
-                standing_by = searching.standing_by(subnets.values()) if budget.latency_table else []
+                standing_by = (
+                    searching.standing_by(subnets.values()) if budget.latency_table else []
+                )
                 record["curve"] = searching.curve(self._config.curve, val, reference)
         with store.clock.stage("baselines"):
             models = {

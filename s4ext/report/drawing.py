@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from s4ext.report.plots import Plot, Series
-from s4ext.space.times import time_text
+from s4ext.times import time_text
 
 COLORS = {
     "ink": "#1c2430",

@@ -225,7 +225,9 @@ def sizes(run: Run) -> Iterator[Plot]:
         curve = sorted((each[key], factor * each[figure]) for each in run.curve if each[key])
         models = (each for each in run.comparison if each[key])
         at = {each["name"]: (each[key], factor * each["validation"][figure]) for each in models}
-        listed = "; ".join(f"{name} {y:.3g} at {run.amount(cost, x)}" for name, (x, y) in at.items())
+        listed = "; ".join(
+            f"{name} {y:.3g} at {run.amount(cost, x)}" for name, (x, y) in at.items()
+        )
         axis = _cost_axis(run, cost, (x for x, _ in [*curve, *at.values()]), key != cost)
         yield Plot(
             f"size-{key}",

@@ -13,7 +13,7 @@ from s4ext.errors import S4Error
 from s4ext.pipeline import files
 from s4ext.pipeline.files import Record, read_header, read_records
 from s4ext.pipeline.wording import counted, network_name, number_text
-from s4ext.space.times import time_text
+from s4ext.times import time_text
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from s4ext.pipeline.wording import (
     values_text,
 )
 from s4ext.report.record import Run
-from s4ext.space.times import time_text
+from s4ext.times import time_text
 
 _ARROWS = {1: "↑", -1: "↓"}
 _STEPS = {1: "↑ up", 0: "·", -1: "↓ down"}

@@ -14,9 +14,9 @@ from s4ext.config.schema import FORMAT, EvaluateConfig, Section, TargetConfig
 from s4ext.errors import BudgetError
 from s4ext.search.evolution import MAX_POPULATION
 from s4ext.space import Budget, count, parse_size
-from s4ext.space.times import latency_limit
 from s4ext.space.values import shown
 from s4ext.supernet import Model
+from s4ext.times import latency_limit
 from s4ext.training.recipe import MAX_EPOCHS
 
 _PERCENT = re.compile(r"\s*(\d{1,9}\.?\d{0,9})\s*%\s*", re.ASCII)

@@ -88,7 +88,11 @@ def test_the_even_schedule_runs_from_nothing_to_half_in_every_block():
 
 @pytest.mark.parametrize(
     ("prices", "means"),
-    [((1, 1e4, 1e4), "smaller image"), ((1e4, 1, 1e4), "merging"), ((1e4, 1e4, 1), "fewer weights")],
+    [
+        ((1, 1e4, 1e4), "smaller image"),
+        ((1e4, 1, 1e4), "merging"),
+        ((1e4, 1e4, 1), "fewer weights"),
+    ],
 )
 def test_where_one_means_is_far_cheaper_the_guess_uses_it(prices, means):
     (joint, score), budget = guessing(*prices), s4ext.Budget(macs=WHOLE * 0.6)

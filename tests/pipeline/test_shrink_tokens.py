@@ -1,0 +1,150 @@
+"""`s4ext shrink` under multiply-adds and time, on a tiny model and a pretend clock."""
+
+import json
+import shutil
+
+import pytest
+from numpy.testing import assert_allclose
+
+import s4ext
+from experiments.shrink import speed
+from experiments.shrink.parts import Case, Job
+from s4ext.latency import table as tables
+from s4ext.times import time_text
+from tests.latency.pretend import machine  # noqa: F401
+from tests.pipeline import tiny
+from tests.pipeline.test_shrink import (  # noqa: F401
+    BRIEF,
+    FLAGS,
+    assert_delivers_the_best,
+    by_name,
+    inputs,
+    one_thread,
+    shrunk,
+)
+from tests.report.pages import Scatter, part, report, rows, text
+
+# ruff: noqa: F811
+GUESS = {"explore": {"method": "fixed", "images": 8}, "search": {"work": 0, "images": 16}}
+GUESS |= {"epochs": 0, "curve": []}
+
+
+@pytest.fixture(scope="module")
+def finished(inputs):
+    changes = {"budget": {"macs": "50%"}, "search": {"images": 16}, "epochs": 1, "curve": []}
+    return inputs / "out", shrunk(inputs, inputs / "out", **changes)
+
+
+@pytest.fixture
+def folder(finished, tmp_path):
+    return shutil.copytree(finished[0], tmp_path / "out")
+
+
+def test_each_means_alone_is_a_baseline_and_the_best_is_delivered(finished):
+    result, named = finished[1], by_name(finished[1])
+    assert_delivers_the_best(result, "loss")
+
+    def means(name):
+        own, whole = named[name], named["original"]
+        weights = {key: own["subnet"][key] for key in whole["subnet"]}
+        merged = own["patches"][0] - own["patches"][-1]
+        return [own["image_size"] < 16, merged > 0, weights != whole["subnet"]]
+
+    assert means("smaller image") == [True, False, False]
+    assert means("merging") == [False, True, False]
+    assert means("fewer weights") == [False, False, True]
+    axes = result["iterations"][0]["gradient"]
+    assert {"image_size", "merged_tokens.2", "num_heads.0"} < axes.keys()
+    search = result["search"]
+    assert (named["searched"]["subnet"] == search["guess"]) == search["guess_stands"]
+
+
+def test_a_model_with_fewer_of_everything_is_finished_and_the_commands_take_it(
+    inputs, folder, command
+):
+    listener, budget = tiny.Listener(), {"macs": "12%", "params": "70%"}
+    result = shrunk(inputs, folder, listener, **GUESS | {"budget": budget, "epochs": 1})
+    assert not listener.tasks & {"Collect statistics", "Measure each cut"}
+    assert [each["name"] for each in result["finish"]][1:] == ["refitted in sequence", "distilled"]
+    assert_delivers_the_best(result, "loss")
+    model, best = s4ext.load_model(folder), result["best"]
+    assert model.preprocessing.image_size == best["image_size"] < 16
+    assert best["patches"][-1] < best["patches"][0]
+    assert model.family.count_macs(model.subnet) == best["macs"]
+    assert sum(each.numel() for each in model.parameters()) == best["params"]
+    (delivered,) = (each["test"] for each in result["comparison"] if each["delivered"])
+    scored = json.loads(command("evaluate", folder, "--json")[1])
+    assert {name: scored[name] for name in delivered} == pytest.approx(delivered, abs=1e-4)
+    assert len(command("predict", folder, inputs / "flat", "--csv")[1].splitlines()) == 81
+    assert command("export", folder, "--format", "safetensors")[0] == 0
+    kept = part(report(folder), "kept")
+    assert f"images of {best['image_size']} px in place of 16" in text(kept)
+    assert [int(row[-1]) for row in rows(kept)[1:]] == best["patches"][1:]
+    bars = Scatter(part(kept, "merged")).bars("data")
+    assert_allclose(bars, list(enumerate(best["patches"][1:])), atol=0.02)
+
+
+def test_the_size_can_be_fixed_and_merging_turned_off(inputs, folder):
+    changes = GUESS | {"budget": {"macs": "50%"}, "finish": {"sequence": False}}
+    fixed = shrunk(inputs, folder, **changes, image_size=16)
+    assert "image_size" not in fixed["dimensions"] and "smaller image" not in by_name(fixed)
+    changes |= {"search": {"work": 300, "merging": False}, "explore": {"method": "s3", "images": 6}}
+    plain = shrunk(inputs, folder, **changes)
+    assert "merged_tokens" not in plain["dimensions"] and "merging" not in by_name(plain)
+
+
+def test_a_winner_that_misses_its_time_gives_way(inputs, folder, machine):
+    changes = GUESS | {"budget": {"latency": "70%"}, "finish": {"sequence": False}, "curve": [0.8]}
+    first = shrunk(inputs, folder, **changes)
+    winner, timed = s4ext.load_model(folder), first["latency"]
+    assert timed["met"] and timed["measured"] <= 0.7 * timed["whole"]["measured"]
+    true = machine.true(winner.family, winner.subnet)
+    assert first["best"]["measured_latency"] == timed["measured"] == pytest.approx(true, abs=1)
+    assert all(each["latency"] <= first["budget"]["latency"] for each in first["comparison"][1:])
+
+    page, whole = report(folder), by_name(first)["original"]
+    assert f"{timed['measured'] / whole['measured_latency']:.0%} of its time" in text(page)
+    assert time_text(timed["measured"]) in text(part(page, "measured_latency"))
+    assert rows(part(page, "comparison"))[0][1:3] == ["Predicted", "Measured"]
+    (point,) = first["curve"]
+    assert f"original {100 * whole['validation']['accuracy']:.3g} at " in text(
+        part(page, "size-measured_latency")
+    )
+    assert point["measured_latency"] == pytest.approx(point["latency"], rel=0.15)
+
+    shutil.rmtree(folder / "store/timing")
+    (folder / "model.safetensors").unlink()
+    machine.slowdown = lambda subnet: 1.2 if subnet == winner.subnet else 1
+    second = shrunk(inputs, folder, **changes)
+    assert winner.subnet.to_dict() in [each["subnet"] for each in second["latency"]["missed"]]
+    assert second["latency"]["met"] and s4ext.load_model(folder).subnet != winner.subnet
+    assert s4ext.load_model(folder).subnet.to_dict() == second["best"]["subnet"]
+    assert "took too long" in text(report(folder))
+
+
+def test_a_table_from_another_machine_predicts_and_nothing_is_timed(
+    inputs, folder, machine, command, monkeypatch
+):
+    assert command("profile", inputs / "model", "--out", "times.json")[0] == 0
+    monkeypatch.setattr(tables, "machine_of", lambda target: "another")
+    machine.exported.clear()
+    own = ["shrink", inputs / "model", "--data", inputs / "new", "--out", folder, "--epochs", 0]
+    own += [*FLAGS, "--set=search.work=0", "--set=explore.method=fixed", "--set=curve=[]"]
+    own += ["--latency-table", "times.json", "--latency"]
+    assert "nothing fits in 0.001 ms" in command(*own, "1us")[2]
+    assert "meets the budget already" in command(*own, "5s")[2]
+    assert "a time such as 20ms" in command(*own, "20")[2]
+    status, output, errors = command(*own, "70%")
+    assert status == 0 and "of its predicted time" in " ".join(output.split()), errors
+    assert not machine.exported and "Measured time" not in text(report(folder))
+
+
+def test_the_experiment_times_both_winners_and_the_curve(inputs, folder, machine):
+    case = Case(str(inputs / "model"), 16, {}, 1, ())
+    job = Job(case, inputs / "new", folder, 0, 70, BRIEF | GUESS)
+    (_, macs), (_, runtime), _ = speed.arms(case)
+    _, *others = speed.for_speed(job, macs)
+    assert len(others) >= 4 and all(row["macs"] <= 0.7 for row in others)
+    whole, joint, by_macs, *curve = speed.for_speed(job, runtime)
+    assert whole["time"] == whole["share"] == 1 and joint["time"] <= 0.7
+    assert by_macs["subnet"] == others[-1]["subnet"] and curve[-1]["time"] < 0.85
