@@ -128,8 +128,8 @@ def _check_within_reach(task: Task, original: Model) -> None:
             whole = int(budget.count(original.family, original.subnet, cost))
             raise BudgetError(
                 f"nothing fits in {_amount(cost, most)}: with every block skipped, the model has "
-                f"{_amount(cost, own)} at {size} px, or {own / whole:.1%}. Raise --{cost}, or start "
-                "from a smaller model"
+                f"{_amount(cost, own)} at {size} px, or {own / whole:.1%}. Raise --{cost}, or "
+                "start from a smaller model"
             )
 
 

@@ -235,8 +235,8 @@ def kept_text(run: Run) -> str:
     if patches := run.delivered.get("patches"):
         side, before = run.delivered["image_size"], run.original["image_size"]
         sentences.append(
-            f"It takes images of {side} px{f' in place of {before}' * (side != before)}, and merges "
-            f"away {patches[0] - patches[-1]:,} of their {patches[0]:,} patches."
+            f"It takes images of {side} px{f' in place of {before}' * (side != before)}, and "
+            f"merges away {patches[0] - patches[-1]:,} of their {patches[0]:,} patches."
         )
     return " ".join(sentences)
 

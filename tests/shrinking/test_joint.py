@@ -59,7 +59,10 @@ def test_each_family_gets_the_dimensions_that_it_can_have():
 
 
 def test_the_patches_left_are_those_of_the_steps():
-    for subnet in SPACE.sample(30, seed=1):
+    random = np.random.default_rng(0)
+    for side in SPACE.axes["image_size"] * 3:
+        tokens = {"image_size": side, "merged_tokens": random.integers(20, size=4).tolist()}
+        subnet = s4ext.Subnet(**SPACE.largest.to_dict() | tokens)
         left = patches_left((subnet.image_size // 4) ** 2, subnet.merged_tokens)
         steps = [step for step in SPACE.family.steps(subnet) if isinstance(step, Merge)]
         expected = [(before, before - after) for before, after in pairwise(left) if before > after]
