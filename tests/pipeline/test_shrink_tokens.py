@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from numpy.testing import assert_allclose
@@ -9,9 +10,13 @@ from numpy.testing import assert_allclose
 import s4ext
 from experiments.shrink import speed
 from experiments.shrink.parts import Case, Job
+from s4ext.latency import LatencyTable, profiling, runtimes, stopwatch
 from s4ext.latency import table as tables
+from s4ext.pipeline.shrink_preparation import open_original, timed_space
+from s4ext.shrinking.joint import JointGuess
+from s4ext.shrinking.settings import ShrinkConfig
 from s4ext.times import time_text
-from tests.latency.pretend import machine  # noqa: F401
+from tests.latency.pretend import Machine, machine  # noqa: F401
 from tests.pipeline import tiny
 from tests.pipeline.test_shrink import (  # noqa: F401
     BRIEF,
@@ -27,12 +32,24 @@ from tests.report.pages import Scatter, part, report, rows, text
 # ruff: noqa: F811
 GUESS = {"explore": {"method": "fixed", "images": 8}, "search": {"work": 0, "images": 16}}
 GUESS |= {"epochs": 0, "curve": []}
+TIMED = GUESS | {"budget": {"latency": "70%"}, "finish": {"sequence": False}, "curve": [0.75]}
 
 
 @pytest.fixture(scope="module")
 def finished(inputs):
-    changes = {"budget": {"macs": "50%"}, "search": {"images": 16}, "epochs": 1, "curve": []}
+    changes = {"budget": {"macs": "70%"}, "epochs": 0, "curve": []}
+    changes |= {"explore": {"images": 8, "iterations": 1}, "search": {"images": 16}}
     return inputs / "out", shrunk(inputs, inputs / "out", **changes)
+
+
+@pytest.fixture(scope="module")
+def by_time(inputs, finished):
+    folder, pretend = shutil.copytree(finished[0], inputs / "timed"), Machine()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(profiling, "MOST_STEPS", 0)
+        patch.setattr(stopwatch, "perf_counter", lambda: pretend.now)
+        patch.setitem(runtimes.RUNTIMES, "pytorch", lambda target: pretend)
+        return folder, shrunk(inputs, folder, **TIMED)
 
 
 @pytest.fixture
@@ -60,16 +77,20 @@ def test_each_means_alone_is_a_baseline_and_the_best_is_delivered(finished):
 
 
 def test_a_model_with_fewer_of_everything_is_finished_and_the_commands_take_it(
-    inputs, folder, command
+    inputs, folder, command, monkeypatch
 ):
-    listener, budget = tiny.Listener(), {"macs": "12%", "params": "70%"}
+    tokens = {"image_size": 8, "merged_tokens": [1, 8, 0]}
+    mixed = s4ext.Subnet(32, 3, num_heads=[1, 0, 0], mlp_channels=[8, 8, 0], **tokens)
+    monkeypatch.setattr(JointGuess, "best", lambda *_: mixed)
+    # No single means reaches it, so no baseline can win.
+    listener, budget = tiny.Listener(), {"macs": "4%"}
     result = shrunk(inputs, folder, listener, **GUESS | {"budget": budget, "epochs": 1})
     assert not listener.tasks & {"Collect statistics", "Measure each cut"}
     assert [each["name"] for each in result["finish"]][1:] == ["refitted in sequence", "distilled"]
     assert_delivers_the_best(result, "loss")
     model, best = s4ext.load_model(folder), result["best"]
-    assert model.preprocessing.image_size == best["image_size"] < 16
-    assert best["patches"][-1] < best["patches"][0]
+    assert model.preprocessing.image_size == best["image_size"] == 8
+    assert best["patches"] == [4, 3, 2, 2] and list(by_name(result)) == ["original", "searched"]
     assert model.family.count_macs(model.subnet) == best["macs"]
     assert sum(each.numel() for each in model.parameters()) == best["params"]
     (delivered,) = (each["test"] for each in result["comparison"] if each["delivered"])
@@ -84,18 +105,22 @@ def test_a_model_with_fewer_of_everything_is_finished_and_the_commands_take_it(
     assert_allclose(bars, list(enumerate(best["patches"][1:])), atol=0.02)
 
 
-def test_the_size_can_be_fixed_and_merging_turned_off(inputs, folder):
-    changes = GUESS | {"budget": {"macs": "50%"}, "finish": {"sequence": False}}
-    fixed = shrunk(inputs, folder, **changes, image_size=16)
-    assert "image_size" not in fixed["dimensions"] and "smaller image" not in by_name(fixed)
-    changes |= {"search": {"work": 300, "merging": False}, "explore": {"method": "s3", "images": 6}}
-    plain = shrunk(inputs, folder, **changes)
-    assert "merged_tokens" not in plain["dimensions"] and "merging" not in by_name(plain)
+@pytest.mark.parametrize(
+    ("settings", "dimensions"),
+    [
+        ({"budget": {"params": "50%"}}, []),
+        ({"budget": {"params": "50%", "latency": "1ms"}}, ["image_size", "merged_tokens"]),
+        ({"budget": {"macs": "50%"}, "image_size": 16}, ["merged_tokens"]),
+        ({"budget": {"macs": "50%"}, "search": {"merging": False}}, ["image_size"]),
+    ],
+)
+def test_the_budget_and_the_settings_decide_which_tokens_are_searched(inputs, settings, dimensions):
+    config = ShrinkConfig.model_validate(settings)
+    assert list(open_original(config, inputs / "model", inputs / "new")[1].tokens) == dimensions
 
 
-def test_a_winner_that_misses_its_time_gives_way(inputs, folder, machine):
-    changes = GUESS | {"budget": {"latency": "70%"}, "finish": {"sequence": False}, "curve": [0.8]}
-    first = shrunk(inputs, folder, **changes)
+def test_a_winner_that_misses_its_time_gives_way(inputs, by_time, tmp_path, machine):
+    folder, first = shutil.copytree(by_time[0], tmp_path / "out"), by_time[1]
     winner, timed = s4ext.load_model(folder), first["latency"]
     assert timed["met"] and timed["measured"] <= 0.7 * timed["whole"]["measured"]
     true = machine.true(winner.family, winner.subnet)
@@ -115,7 +140,7 @@ def test_a_winner_that_misses_its_time_gives_way(inputs, folder, machine):
     shutil.rmtree(folder / "store/timing")
     (folder / "model.safetensors").unlink()
     machine.slowdown = lambda subnet: 1.2 if subnet == winner.subnet else 1
-    second = shrunk(inputs, folder, **changes)
+    second = shrunk(inputs, folder, **TIMED)
     assert winner.subnet.to_dict() in [each["subnet"] for each in second["latency"]["missed"]]
     assert second["latency"]["met"] and s4ext.load_model(folder).subnet != winner.subnet
     assert s4ext.load_model(folder).subnet.to_dict() == second["best"]["subnet"]
@@ -123,25 +148,28 @@ def test_a_winner_that_misses_its_time_gives_way(inputs, folder, machine):
 
 
 def test_a_table_from_another_machine_predicts_and_nothing_is_timed(
-    inputs, folder, machine, command, monkeypatch
+    inputs, by_time, machine, command, monkeypatch
 ):
-    assert command("profile", inputs / "model", "--out", "times.json")[0] == 0
+    folder = shutil.copytree(by_time[0], "out")
+    (stored,) = by_time[0].glob("store/latency/*/record.json")
+    (table := LatencyTable(json.loads(stored.read_text())["record"])).save("times.json")
+    table.check(timed_space(inputs / "model"))
     monkeypatch.setattr(tables, "machine_of", lambda target: "another")
-    machine.exported.clear()
     own = ["shrink", inputs / "model", "--data", inputs / "new", "--out", folder, "--epochs", 0]
-    own += [*FLAGS, "--set=search.work=0", "--set=explore.method=fixed", "--set=curve=[]"]
+    own += [*FLAGS, *(f"--set={key}={json.dumps(value)}" for key, value in GUESS.items())]
     own += ["--latency-table", "times.json", "--latency"]
     assert "nothing fits in 0.001 ms" in command(*own, "1us")[2]
     assert "meets the budget already" in command(*own, "5s")[2]
     assert "a time such as 20ms" in command(*own, "20")[2]
     status, output, errors = command(*own, "70%")
     assert status == 0 and "of its predicted time" in " ".join(output.split()), errors
-    assert not machine.exported and "Measured time" not in text(report(folder))
+    assert not machine.exported and "Measured time" not in text(report(Path(folder)))
 
 
-def test_the_experiment_times_both_winners_and_the_curve(inputs, folder, machine):
+def test_the_experiment_times_both_winners_and_the_curve(inputs, by_time, tmp_path, machine):
+    folder = shutil.copytree(by_time[0], tmp_path / "out")
     case = Case(str(inputs / "model"), 16, {}, 1, ())
-    job = Job(case, inputs / "new", folder, 0, 70, BRIEF | GUESS)
+    job = Job(case, inputs / "new", folder, 0, 70, BRIEF | GUESS | {"finish": {"sequence": False}})
     (_, macs), (_, runtime), _ = speed.arms(case)
     _, *others = speed.for_speed(job, macs)
     assert len(others) >= 4 and all(row["macs"] <= 0.7 for row in others)
