@@ -82,7 +82,7 @@ def test_a_model_with_fewer_of_everything_is_finished_and_the_commands_take_it(
     tokens = {"image_size": 8, "merged_tokens": [1, 8, 0]}
     mixed = s4ext.Subnet(32, 3, num_heads=[1, 0, 0], mlp_channels=[8, 8, 0], **tokens)
     monkeypatch.setattr(JointGuess, "best", lambda *_: mixed)
-    # No single means reaches it, so no baseline can win.
+    monkeypatch.setattr(JointGuess, "alone", lambda *_: {})
     listener, budget = tiny.Listener(), {"macs": "4%"}
     result = shrunk(inputs, folder, listener, **GUESS | {"budget": budget, "epochs": 1})
     assert not listener.tasks & {"Collect statistics", "Measure each cut"}
@@ -151,6 +151,7 @@ def test_a_table_from_another_machine_predicts_and_nothing_is_timed(
     inputs, by_time, machine, command, monkeypatch
 ):
     folder = shutil.copytree(by_time[0], "out")
+    shutil.rmtree("out/store/timing")
     (stored,) = by_time[0].glob("store/latency/*/record.json")
     (table := LatencyTable(json.loads(stored.read_text())["record"])).save("times.json")
     table.check(timed_space(inputs / "model"))
