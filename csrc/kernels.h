@@ -159,6 +159,9 @@ struct AttentionArgs {
   DType dtype;
   int64_t images, tokens, queries, width, heads, head_dim;  // `heads` is the last cut's size
   Rows x;                                                   // [images * tokens, width]
+  // The channels of a head's q, and of its k. Scores are still divided by sqrt(head_dim). Fewer
+  // than head_dim take no q_norm, relative positions or windows.
+  int64_t key_dim;
   Norm norm;
   Layer qkv;
   Norm q_norm, k_norm;  // over each head's channels; both or neither
@@ -168,8 +171,10 @@ struct AttentionArgs {
   std::vector<OutputLayer> proj;  // each out is [images, queries, width]
   // For merging, which takes no relative positions or windows:
   Sizes sizes;
-  // None, or for each cut the mean of its heads' keys, after k_norm: [images, tokens, head_dim].
+  // None, or for each cut the mean of its heads' keys, after k_norm: [images, tokens, key_dim].
   std::vector<Cut> mean_keys;
+
+  int64_t head_rows() const { return 2 * key_dim + head_dim; }  // of `qkv`
 };
 
 // Token t of image i starts `i * image_ld + t * ld` elements after `data`.

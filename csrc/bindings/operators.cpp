@@ -141,7 +141,7 @@ void attention(Call& call, const View& x, const OptionalView& norm_weight,
                double q_eps, const OptionalView& k_norm_weight, const OptionalView& k_norm_bias,
                double k_eps, const OptionalView& key_tables, const OptionalView& value_tables,
                int64_t grid_rows, const OptionalView& window_bias, int64_t shift, int64_t queries,
-               bool add_input, const OptionalView& token_sizes, bool mean_keys,
+               bool add_input, const OptionalView& token_sizes, bool mean_keys, int64_t key_dim,
                const std::vector<Output>& outs) {
   AttentionArgs args{};
   args.dtype = call.dtype();
@@ -158,9 +158,14 @@ void attention(Call& call, const View& x, const OptionalView& norm_weight,
   args.head_dim = checked_head_dim(head_dim);
   require(!num_heads.empty(), "num_heads is empty");
   args.heads = checked_size("num_heads", num_heads.back());
-  const int64_t inner = checked_size("num_heads * head_dim", args.heads * head_dim);
+  checked_size("num_heads * head_dim", args.heads * head_dim);
+  require(key_dim >= 1 && key_dim <= head_dim, "key_dim must be from 1 to ", head_dim, ", not ",
+          key_dim);
+  require(key_dim == head_dim || !(q_norm_weight || key_tables || window_bias),
+          "a smaller key_dim takes no norms of q and k, relative positions or windows");
+  args.key_dim = key_dim;
   args.norm = call.norm(norm_weight, norm_bias, eps, args.width);
-  args.qkv = call.layer("w_qkv", w_qkv, b_qkv, 3 * inner, args.width);
+  args.qkv = call.layer("w_qkv", w_qkv, b_qkv, args.heads * args.head_rows(), args.width);
   require(q_norm_weight.has_value() == k_norm_weight.has_value(),
           "q and k need a norm each, or neither");
   args.q_norm = call.norm(q_norm_weight, q_norm_bias, q_eps, head_dim);
@@ -177,7 +182,7 @@ void attention(Call& call, const View& x, const OptionalView& norm_weight,
       call.output_layers("w_out", w_out, b_out, num_heads, head_dim,
                          {outs.begin(), outs.end() - key_outs}, {args.images, queries, args.width});
   for (size_t i = 0; i < key_outs; ++i) {
-    const std::vector<int64_t> shape = {args.images, args.tokens, head_dim};
+    const std::vector<int64_t> shape = {args.images, args.tokens, key_dim};
     args.mean_keys.push_back(
         {num_heads[i], call.output(outs[key_outs + i], shape, call.scalar_type())});
   }

@@ -26,7 +26,7 @@ void attention(Call& call, const View& x, const OptionalView& norm_weight,
                double q_eps, const OptionalView& k_norm_weight, const OptionalView& k_norm_bias,
                double k_eps, const OptionalView& key_tables, const OptionalView& value_tables,
                int64_t grid_rows, const OptionalView& window_bias, int64_t shift, int64_t queries,
-               bool add_input, const OptionalView& token_sizes, bool mean_keys,
+               bool add_input, const OptionalView& token_sizes, bool mean_keys, int64_t key_dim,
                const std::vector<Output>& outs);
 
 void attend(Call& call, const View& q, const View& k, const View& v, int64_t head_dim,

@@ -92,7 +92,8 @@ S4EXT_SCHEMAS(S4EXT_NAMESPACE) {
       "Tensor? q_norm_weight, Tensor? q_norm_bias, float q_eps, "
       "Tensor? k_norm_weight, Tensor? k_norm_bias, float k_eps, "
       "Tensor? key_tables, Tensor? value_tables, int grid_rows, Tensor? window_bias, int shift, "
-      "int queries, bool add_input, Tensor? token_sizes, bool mean_keys, Tensor(a!)[] outs) -> ()");
+      "int queries, bool add_input, Tensor? token_sizes, bool mean_keys, int key_dim, Tensor(a!)[] "
+      "outs) -> ()");
   library.def(
       "attend_out(Tensor q, Tensor k, Tensor v, int head_dim, Tensor? token_sizes, Tensor(a!) out) "
       "-> ()");

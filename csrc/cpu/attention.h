@@ -31,7 +31,7 @@ class Attention {
 
   bool all_queries() const { return args_.queries == args_.tokens; }
 
-  int64_t key_sums_ld() const { return round_up(args_.head_dim, kLanes); }
+  int64_t key_sums_ld() const { return round_up(args_.key_dim, kLanes); }
 
   Scratch lay_out(Arena& arena, int64_t images) const {
     const int64_t rows = images * args_.tokens, query_rows = images * args_.queries;
@@ -42,7 +42,7 @@ class Attention {
             arena.matrix<Op>(rows, layers_.projected_columns()),
             arena.matrix<Op>(separate_rows, layers_.projected_columns()),
             arena.matrix<Op>(query_rows, layers_.mixed_columns()),
-            Head<Op>(arena, args_.tokens, values, args_.head_dim),
+            Head<Op>(arena, args_.tokens, values, args_.head_dim, args_.key_dim),
             arena.matrix<float>(kQueryBlock, relative_ ? relative_->line_columns() : 0),
             arena.matrix<float>(kQueryBlock, kTablesSize),
             arena.matrix<T>(separate_rows, args_.width),
@@ -78,11 +78,12 @@ class Attention {
       gather_queries(x, images, s.residual);
       x = {s.residual.data, s.residual.ld};
       for (int64_t head = 0; head < layers_.heads(); ++head) {
-        const Matrix<Op> q =
-            layers_.project(s.staged_queries, images * queries, 3 * head, 1, s.projected_queries);
-        const Matrix<Op> k =
-            layers_.project(s.staged, images * tokens, 3 * head + 1, 2, s.projected);
-        attend_all(head, q, k, k.from(0, head_dim));
+        const int64_t column = head * args_.head_rows(), key_dim = args_.key_dim;
+        const Matrix<Op> q = layers_.project(s.staged_queries, images * queries, column, key_dim,
+                                             s.projected_queries);
+        const Matrix<Op> k = layers_.project(s.staged, images * tokens, column + key_dim,
+                                             key_dim + head_dim, s.projected);
+        attend_all(head, q, k, k.from(0, key_dim));
       }
     }
     layers_.write_outputs(s.mixed, images * queries, first_image * queries, x, InOrder{});
@@ -90,12 +91,12 @@ class Attention {
 
   // Heads come in order, and the mean is written as the sums pass each cut.
   void add_keys(float* sums, int64_t head, Matrix<Op> k, int64_t first_row, int64_t rows) const {
-    const int64_t head_dim = args_.head_dim, ld = key_sums_ld();
+    const int64_t key_dim = args_.key_dim, ld = key_sums_ld();
     if (head == 0) std::memset(sums, 0, rows * ld * sizeof(float));
-    for (int64_t row = 0; row < rows; ++row) add_row(sums + row * ld, k.row(row), head_dim, 1);
+    for (int64_t row = 0; row < rows; ++row) add_row(sums + row * ld, k.row(row), key_dim, 1);
     for (const auto& [heads, out] : args_.mean_keys) {
       for (int64_t row = 0; heads == head + 1 && row < rows; ++row) {
-        store_mean(static_cast<T*>(out) + (first_row + row) * head_dim, sums + row * ld, head_dim,
+        store_mean(static_cast<T*>(out) + (first_row + row) * key_dim, sums + row * ld, key_dim,
                    static_cast<float>(heads));
       }
     }

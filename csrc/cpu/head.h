@@ -63,16 +63,21 @@ void write_size_terms(Sizes sizes, int64_t image, int64_t keys, int64_t head_dim
 template <class Op>
 struct Head {
   int64_t key_count, value_count, head_dim;  // the caller fills in values and weights past the keys
+  int64_t key_dim;
   Panels<Op> keys, values;
   Matrix<float> scores;
   Matrix<Op> weights;
   float* reciprocals;
 
   Head(Arena& arena, int64_t key_count, int64_t value_count, int64_t head_dim)
+      : Head(arena, key_count, value_count, head_dim, head_dim) {}
+
+  Head(Arena& arena, int64_t key_count, int64_t value_count, int64_t head_dim, int64_t key_dim)
       : key_count(key_count),
         value_count(value_count),
         head_dim(head_dim),
-        keys(arena.panels<Op>(key_count, head_dim)),
+        key_dim(key_dim),
+        keys(arena.panels<Op>(key_count, key_dim)),
         values(arena.panels<Op>(head_dim, value_count)),
         scores(arena.matrix<float>(kQueryBlock, key_count)),
         weights(arena.matrix<Op>(kQueryBlock, value_count + kLanes)),
@@ -80,19 +85,19 @@ struct Head {
 
   template <class Source>
   void pack(Source k, Source v) const {
-    pack_rows(k, key_count, head_dim, keys);
+    pack_rows(k, key_count, key_dim, keys);
     pack_columns(v, key_count, head_dim, values);
   }
 
   // `emit` must leave its results in `scores`, not yet divided by sqrt(head_dim).
   template <class Emit>
   void score(Matrix<Op> q, int64_t count, const Emit& emit) const {
-    multiply(q, count, keys, {0, key_count}, kNoBias, OneCut{head_dim}, emit);
+    multiply(q, count, keys, {0, key_count}, kNoBias, OneCut{key_dim}, emit);
   }
 
   // Each score starts at its key's term, if there are any.
   void score_from(const float* terms, Matrix<Op> q, int64_t count) const {
-    multiply(q, count, keys, {0, key_count}, terms, OneCut{head_dim}, IntoScratch<float>{scores});
+    multiply(q, count, keys, {0, key_count}, terms, OneCut{key_dim}, IntoScratch<float>{scores});
   }
 
   void softmax(int64_t count) const {

@@ -11,41 +11,41 @@ class Projections {
  public:
   Projections(const AttentionArgs& args, Context& context)
       : args_(args),
-        qkv_(packed<T>(args.qkv, 3 * mixed_columns(), args.width, context)),
+        qkv_(packed<T>(args.qkv, args.heads * args.head_rows(), args.width, context)),
         proj_(args.proj, args.head_dim, args.width, context),
-        group_(std::min({heads(), kLanes / std::gcd(args.head_dim, kLanes),
-                         kMostColumns / (3 * args.head_dim)})) {}
+        group_(std::min({heads(), kLanes / std::gcd(args.head_rows(), kLanes),
+                         kMostColumns / args.head_rows()})) {}
 
   int64_t heads() const { return args_.heads; }
   int64_t mixed_columns() const { return args_.heads * args_.head_dim; }
   // A head's columns start anywhere in a vector, and its products write whole vectors.
-  int64_t projected_columns() const { return 3 * group_ * args_.head_dim + 2 * kLanes; }
+  int64_t projected_columns() const { return group_ * args_.head_rows() + 2 * kLanes; }
 
   // How many of the call's `units` (images or windows) of `tokens` each make an item.
   int64_t units_per_item(int64_t units, int64_t tokens, const Context& context) const {
-    const int64_t row_columns = args_.width + mixed_columns() + 3 * group_ * args_.head_dim;
+    const int64_t row_columns = args_.width + mixed_columns() + group_ * args_.head_rows();
     const int64_t rows = std::min<int64_t>(2 * kItemRows, kItemBytes / (row_columns * sizeof(Op)));
     return item_size(units, rows / tokens, 1, context);
   }
 
-  // Computes `parts` of q, k and v from part `first` on, and returns where they start in `to`.
-  Matrix<Op> project(Matrix<Op> staged, int64_t rows, int64_t first, int64_t parts,
+  // Computes `count` columns of q, k and v from `column` on, and returns where they start in `to`.
+  Matrix<Op> project(Matrix<Op> staged, int64_t rows, int64_t column, int64_t count,
                      Matrix<Op> to) const {
-    const int64_t column = first * args_.head_dim, begin = column / kLanes * kLanes;
-    multiply(staged, rows, qkv_.panels, {begin, column + parts * args_.head_dim}, qkv_.bias,
-             OneCut{args_.width}, IntoScratch<Op>{to, begin});
+    const int64_t begin = column / kLanes * kLanes;
+    multiply(staged, rows, qkv_.panels, {begin, column + count}, qkv_.bias, OneCut{args_.width},
+             IntoScratch<Op>{to, begin});
     return to.from(0, column - begin);
   }
 
   // Calls visit(head, q, k, v) for each head, whose projections then lie in `to`.
   template <class Visit>
   void for_each_head(Matrix<Op> staged, int64_t rows, Matrix<Op> to, const Visit& visit) const {
-    const int64_t head_dim = args_.head_dim;
+    const int64_t key_dim = args_.key_dim, each = args_.head_rows();
     for (int64_t first = 0; first < heads(); first += group_) {
       const int64_t count = std::min(group_, heads() - first);
-      Matrix<Op> q = project(staged, rows, 3 * first, 3 * count, to);
-      for (int64_t head = first; head < first + count; ++head, q = q.from(0, 3 * head_dim)) {
-        visit(head, q, q.from(0, head_dim), q.from(0, 2 * head_dim));
+      Matrix<Op> q = project(staged, rows, first * each, count * each, to);
+      for (int64_t head = first; head < first + count; ++head, q = q.from(0, each)) {
+        visit(head, q, q.from(0, key_dim), q.from(0, 2 * key_dim));
       }
     }
   }

@@ -10,7 +10,7 @@ constexpr int kThreads = 256;
 
 __global__ void __launch_bounds__(kThreads) copy_kernel(const __grid_constant__ CopyParams p) {
   const int64_t index = int64_t{block_index()} * kThreads + thread_index();
-  const int per_row = (p.columns + kVector - 1) / kVector;
+  const int per_row = (p.columns + p.zeros + kVector - 1) / kVector;
   const int64_t row = index / per_row;
   if (row >= p.rows) return;
   const int column = int(index - row * per_row) * kVector, count = p.columns - column;
@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(kThreads) copy_kernel(const __grid_constant__ 
 }  // namespace
 
 void copy_rows(const CopyParams& params, const Launcher& launcher) {
-  const int64_t vectors = params.rows * ceil_div(params.columns, kVector);
+  const int64_t vectors = params.rows * ceil_div(params.columns + params.zeros, kVector);
   launcher.launch(copy_kernel, ceil_div(vectors, kThreads), kThreads, 0, params);
 }
 

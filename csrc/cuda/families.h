@@ -169,6 +169,7 @@ struct CopyParams {
   // then takes `inner_rows` rows of `to`, and those beyond its count are zeros.
   Extent middle{}, inner{};
   int inner_rows = 1;
+  int zeros = 0;  // with `pad`, so many more columns of them
 };
 
 void copy_rows(const CopyParams& params, const Launcher& launcher);

@@ -138,11 +138,13 @@ AttentionArgs with_padded_heads(AttentionArgs args, const Launcher& launcher) {
   if (args.head_dim % kVector == 0) return args;
   const int heads = narrow(args.heads), head_dim = args.head_dim;
   const int width = narrow(args.width);
-  const Rows qkv = args.qkv.weight;
-  const Matrix padded_qkv = padded_copy({qkv.data, head_dim * qkv.ld}, 3 * int64_t{heads}, {},
-                                        {head_dim, qkv.ld}, width, launcher, kVector);
-  args.qkv = {{padded_qkv.data, padded_qkv.ld},
-              aligned({args.qkv.bias, head_dim}, 3 * int64_t{heads}, head_dim, launcher).data};
+  if (args.key_dim == head_dim) {
+    const Rows qkv = args.qkv.weight;
+    const Matrix padded_qkv = padded_copy({qkv.data, head_dim * qkv.ld}, 3 * int64_t{heads}, {},
+                                          {head_dim, qkv.ld}, width, launcher, kVector);
+    args.qkv = {{padded_qkv.data, padded_qkv.ld},
+                aligned({args.qkv.bias, head_dim}, 3 * int64_t{heads}, head_dim, launcher).data};
+  }
   for (auto& [layer, cuts] : args.proj) {
     const int own = narrow(cuts.back().size);
     const Matrix padded = padded_copy(layer.weight, width, {}, {own, head_dim}, head_dim, launcher);
@@ -184,13 +186,39 @@ const Element* normalised_heads(const AttentionArgs& args, const Element* qkv, i
   return normed;
 }
 
+// Writes [rows, heads, q/k/v, padded]. Thin queries and keys are projected as they are, and then
+// copied out to full heads with zeros.
+void project_heads(const AttentionArgs& args, Matrix x, int padded, Element* qkv,
+                   const Launcher& launcher) {
+  const int heads = narrow(args.heads), key_dim = args.key_dim, head_dim = args.head_dim;
+  const int each = key_dim < head_dim ? args.head_rows() : 3 * padded;
+  const Epilogue epilogue =
+      plain_epilogue(args.images * args.tokens, narrow(int64_t{heads} * each));
+  Element* out = key_dim < head_dim ? launcher.allocate(epilogue.rows * epilogue.out_ld) : qkv;
+  apply_layer({x.data, x.ld}, narrow(args.width), args.norm, args.qkv, epilogue, out, launcher);
+  for (int part = 0; out != qkv && part < 3; ++part) {
+    const int columns = part < 2 ? key_dim : head_dim;
+    copy_rows({out + part * key_dim,
+               qkv + part * padded,
+               epilogue.out_ld,
+               3 * padded,
+               epilogue.rows * heads,
+               columns,
+               true,
+               {},
+               {heads, each},
+               heads,
+               padded - columns},
+              launcher);
+  }
+}
+
 // [images * queries, heads * padded]
 Matrix mix_values(const AttentionArgs& args, Matrix x, int padded, const Launcher& launcher) {
   const int heads = narrow(args.heads), ld = narrow(int64_t{heads} * 3 * padded);
   const int64_t rows = args.images * args.tokens;
   Element* qkv = launcher.allocate(rows * ld);
-  apply_layer({x.data, x.ld}, narrow(args.width), args.norm, args.qkv, plain_epilogue(rows, ld),
-              qkv, launcher);
+  project_heads(args, x, padded, qkv, launcher);
 
   const Element* qk = args.q_norm.weight ? normalised_heads(args, qkv, padded, launcher) : qkv;
   for (const auto& [own_heads, out] : args.mean_keys) {
@@ -199,10 +227,10 @@ Matrix mix_values(const AttentionArgs& args, Matrix x, int padded, const Launche
                 ld,
                 rows,
                 narrow(own_heads),
-                narrow(args.head_dim),
+                narrow(args.key_dim),
                 {},
                 static_cast<Element*>(out),
-                args.head_dim},
+                args.key_dim},
                launcher);
   }
   const auto part = [&](int i) {

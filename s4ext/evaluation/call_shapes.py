@@ -53,6 +53,7 @@ def _attention(
     return {
         "heads": num_heads[-1],
         "head_dim": head_dim,
+        "key_dim": (given.get("key_dim") or 0) % head_dim,
         "queries": given.get("queries") or 0,
         "grid_rows": relative.grid_rows if relative else 0,
         "window": math.isqrt(windows.bias.shape[1]) if windows else 0,

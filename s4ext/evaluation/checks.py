@@ -37,6 +37,9 @@ _SHAPES = {
     "window attention": CallShape.of(
         "attention", _MAP, heads=3, head_dim=36, window=4, shift=2, **_FUSED
     ),
+    "thin attention": CallShape.of(
+        "attention", _TOKENS, heads=3, head_dim=64, key_dim=24, **_FUSED
+    ),
     "merged attention": CallShape.of(
         "attention", _TOKENS, heads=3, head_dim=64, token_sizes=True, mean_keys=True, **_FUSED
     ),

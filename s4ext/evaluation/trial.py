@@ -132,7 +132,7 @@ class _Operands:
         """The operator's arguments and keywords."""
         has, width = defaultdict(int, shape.options), shape.input[-1]
         x, outputs, bias = self._batch(*shape.input), has["outputs"], has["bias"]
-        flags = ("gelu", "out_fp32", "add_input", "queries", "gated", "mean_keys")
+        flags = ("gelu", "out_fp32", "add_input", "queries", "gated", "mean_keys", "key_dim")
         keywords: dict[str, Any] = {name: has[name] for name in flags if has[name]}
         tokens = math.prod(shape.input[:-1])
         if tokens == 1 and not plain:
@@ -165,7 +165,7 @@ class _Operands:
             case "attention":
                 heads, head_dim = has["heads"], has["head_dim"]
                 layers = (
-                    self._layer(3 * heads * head_dim, width, bias),
+                    self._layer(heads * (2 * (has["key_dim"] or head_dim) + head_dim), width, bias),
                     *siblings(heads, heads - 1, head_dim),
                 )
                 if has["qk_norm"]:

@@ -80,7 +80,8 @@ class BlasOperators(PyTorchOperators):
     ) -> Tensor:
         if options.get("queries") == 1 and not (options.get("relative") or options.get("qk_norm")):
             tokens, sizes = normalise(x, options.get("norm")), options.get("token_sizes")
-            return _mix_for_first_token(tokens, qkv, heads, head_dim, size_bias(sizes, x.dtype))
+            key_dim, by_size = options.get("key_dim", head_dim), size_bias(sizes, x.dtype)
+            return _mix_for_first_token(tokens, qkv, heads, head_dim, key_dim, by_size)
         return super().attention_inner(x, qkv, heads, head_dim, **options)
 
     def _outputs(
@@ -104,17 +105,18 @@ def _affine(rows: Tensor, layer: Layer, out_features: int) -> Tensor:
 
 
 def _mix_for_first_token(
-    tokens: Tensor, qkv: Layer, heads: int, head_dim: int, by_size: Tensor | None
+    tokens: Tensor, qkv: Layer, heads: int, head_dim: int, key_dim: int, by_size: Tensor | None
 ) -> Tensor:
     """Attention for one query, with no token's key or value computed.
 
     q . (W t) = (W^T q) . t, and a weighted mean of values is the value of the tokens' weighted
     mean. The keys' bias moves all scores alike, so it drops out.
     """
-    features, width = 3 * heads * head_dim, tokens.shape[2]
-    to_q, to_k, to_v = qkv.weight[:features, :width].unflatten(0, (heads, 3, head_dim)).unbind(1)
+    parts = [key_dim, key_dim, head_dim]
+    features, width = heads * sum(parts), tokens.shape[2]
+    to_q, to_k, to_v = qkv.weight[:features, :width].unflatten(0, (heads, -1)).split(parts, 1)
     bias = tokens.new_zeros(features) if qkv.bias is None else qkv.bias[:features]
-    q_bias, _, v_bias = bias.view(heads, 3, 1, head_dim).unbind(1)
+    q_bias, _, v_bias = bias.view(heads, 1, -1).split(parts, 2)
     q = torch.baddbmm(q_bias, tokens[:, 0].expand(heads, -1, -1), to_q.mT)
     # The heads now read the same keys and values, so they act as the queries of one head.
     probes, shared = (q @ to_k).transpose(0, 1)[:, None], tokens[:, None]

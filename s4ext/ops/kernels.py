@@ -128,17 +128,19 @@ class Kernels:
         add_input: bool = False,
         token_sizes: Tensor | None = None,
         mean_keys: bool = False,
+        key_dim: int | None = None,
     ) -> list[Tensor]:
         images, tokens, width = x.shape
         queries = tokens if queries is None else queries
+        key_dim = head_dim if key_dim is None else key_dim
         outs = [self.new_output(x, (images, queries, width), x.dtype) for _ in num_heads]
         if mean_keys:
-            outs += [self.new_output(x, (images, tokens, head_dim), x.dtype) for _ in num_heads]
+            outs += [self.new_output(x, (images, tokens, key_dim), x.dtype) for _ in num_heads]
         weights = (*_norm(norm), *qkv, *_lists(proj))
         q_norm, k_norm = qk_norm or (None, None)
         heads = (num_heads, head_dim, *_norm(q_norm), *_norm(k_norm))
         positions = (*(relative or _NO_POSITIONS), *(windows or _NO_WINDOWS))
-        options = queries, add_input, token_sizes, mean_keys
+        options = queries, add_input, token_sizes, mean_keys, key_dim
         self._call("attention", x, *weights, *heads, *positions, *options, outs)
         return outs
 

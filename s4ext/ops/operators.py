@@ -69,12 +69,17 @@ class Operators(Protocol):
         add_input: bool = False,
         token_sizes: Tensor | None = None,
         mean_keys: bool = False,
+        key_dim: int | None = None,
     ) -> list[Tensor]:
         """One result for each of the ascending `num_heads`, for the first `queries` tokens.
 
         `qk_norm` holds the layer norms of each head's q and k, which all heads share. With
         `mean_keys` as many results follow: the mean over those heads of each token's key,
-        [images, tokens, head_dim]. Neither it nor `token_sizes` goes with `relative` or `windows`.
+        [images, tokens, key_dim]. Neither it nor `token_sizes` goes with `relative` or `windows`.
+
+        A head's rows of `qkv` are `key_dim` for q, as many for k, and `head_dim` for v. The default
+        is `head_dim`, whose root always divides the scores. A smaller one takes no `qk_norm`,
+        `relative` or `windows`.
         """
 
     def attend(

@@ -111,6 +111,7 @@ def _mix_heads(
     packed: Tensor,
     heads: int,
     *,
+    key_dim: int | None = None,
     queries: int | None = None,
     bias: Tensor | None = None,
     qk_norm: tuple[Norm, Norm] | None = None,
@@ -118,19 +119,22 @@ def _mix_heads(
 ) -> tuple[Tensor, Tensor]:
     """Self-attention on tokens of [head, q/k/v, channel], to [batch, queries, head * channel].
 
-    The keys follow, as [batch, heads, tokens, head_dim].
+    The keys follow, as [batch, heads, tokens, key_dim].
     """
-    q, k, v = (
-        packed.unflatten(-1, (heads, 3, packed.shape[-1] // (3 * heads)))
-        .permute(3, 0, 2, 1, 4)
-        .unbind()
-    )
+    each = packed.shape[-1] // heads
+    if key_dim is None:
+        q, k, v = packed.unflatten(-1, (heads, 3, each // 3)).permute(3, 0, 2, 1, 4).unbind()
+    else:
+        by_head = packed.unflatten(-1, (heads, each)).transpose(1, 2)
+        q, k, v = by_head.split([key_dim, key_dim, each - 2 * key_dim], -1)
+        # The fused kernels need equal sizes. This also gives the scale of a full head.
+        q, k = (F.pad(part, (0, v.shape[-1] - key_dim)) for part in (q, k))
     if queries is not None:
         q = q[:, :, :queries]
     if qk_norm:
         q, k = normalise(q, qk_norm[0]).to(v.dtype), normalise(k, qk_norm[1]).to(v.dtype)
     mixed = _attend_relative(q, k, v, relative) if relative else fused_attention(q, k, v, bias)
-    return mixed.transpose(1, 2).flatten(2), k
+    return mixed.transpose(1, 2).flatten(2), k if key_dim is None else k[..., :key_dim]
 
 
 class PyTorchOperators:
@@ -205,8 +209,17 @@ class PyTorchOperators:
         queries: int | None = None,
         add_input: bool = False,
         mean_keys: bool = False,
+        key_dim: int | None = None,
         **options: Any,
     ) -> list[Tensor]:
+        if key_dim is not None and key_dim != head_dim:
+            if not 1 <= key_dim < head_dim:
+                raise S4Error(f"key_dim must be from 1 to {head_dim}, not {key_dim}")
+            if any(map(options.get, ("qk_norm", "relative", "windows"))):
+                raise S4Error(
+                    "a smaller key_dim takes no norms of q and k, relative positions or windows"
+                )
+            options["key_dim"] = key_dim
         merges = mean_keys or options.get("token_sizes") is not None
         if merges and (options.get("relative") or options.get("windows")):
             raise S4Error("merged tokens have no place, so no relative positions or windows")
@@ -231,7 +244,8 @@ class PyTorchOperators:
         token_sizes: Tensor | None = None,
         **options: Any,
     ) -> tuple[Tensor, Tensor]:
-        packed = self.linear(x, qkv, 3 * heads * head_dim, norm=norm)
+        each = 2 * options.get("key_dim", head_dim) + head_dim
+        packed = self.linear(x, qkv, heads * each, norm=norm)
         return _mix_heads(packed, heads, bias=size_bias(token_sizes, packed.dtype), **options)
 
     def attention_inner(

@@ -56,12 +56,14 @@ def _attention(
     b_out: Tensor | None,
     num_heads: int,
     head_dim: int,
+    key_dim: int = 0,
 ) -> Tensor:
     images = x[None].flatten(0, -3).contiguous()
     if x.shape[-2] == 0:
         images = images.view(0, 1, x.shape[-1])
     qkv, proj = Layer(w_qkv, b_qkv), Layer(w_out, b_out)
-    return ops.attention(images, qkv, proj, [num_heads], head_dim)[0].view(x.shape)
+    (out,) = ops.attention(images, qkv, proj, [num_heads], head_dim, key_dim=key_dim or None)
+    return out.view(x.shape)
 
 
 def _with_contiguous_rows(value: Any) -> Any:
@@ -146,7 +148,8 @@ _register(
 )
 _register(
     "sliced_attention",
-    "Tensor w_qkv, Tensor? b_qkv, Tensor w_out, Tensor? b_out, SymInt num_heads, SymInt head_dim",
+    "Tensor w_qkv, Tensor? b_qkv, Tensor w_out, Tensor? b_out, SymInt num_heads, SymInt head_dim, "
+    "SymInt key_dim=0",
     _attention,
     lambda x, *_: x.new_empty(x.shape),
 )
@@ -227,6 +230,8 @@ def sliced_attention(
     b_out: Tensor | None,
     num_heads: int,
     head_dim: int,
+    *,
+    key_dim: int | None = None,
 ) -> Tensor:
     """Self-attention on the first heads, with its projections, and no mask or dropout.
 
@@ -239,6 +244,8 @@ def sliced_attention(
         b_out: its bias, at least [width], or None.
         num_heads: how many heads to use.
         head_dim: the channels of one head, 128 at most.
+        key_dim: fewer channels for each head's q and k, which then take so many rows of `w_qkv`
+            each. Scores are still divided by the root of `head_dim`.
 
     Returns:
         A tensor of x's shape.
@@ -246,6 +253,7 @@ def sliced_attention(
     Raises:
         S4Error: a slice does not fit its tensor, or the kernels do not take this type or device.
     """
-    return torch.ops.s4ext.sliced_attention(
-        *_checked(x, 2, w_qkv, b_qkv, w_out, b_out, num_heads=num_heads, head_dim=head_dim)
-    )
+    sizes = {"num_heads": num_heads, "head_dim": head_dim}
+    if key_dim is not None:
+        sizes["key_dim"] = key_dim
+    return torch.ops.s4ext.sliced_attention(*_checked(x, 2, w_qkv, b_qkv, w_out, b_out, **sizes))

@@ -34,15 +34,16 @@ def valid_arguments(name):
         ],
         "attention_out": [
             *[ones(2, 5, 8), *norm, *layer(24, 8), *last(8, 8), [2], 4, *norm, *norm, *tables],
-            *[None, 0, 5, True, None, False, [ones(2, 5, 8)]],
+            *[None, 0, 5, True, None, False, 4, [ones(2, 5, 8)]],
         ],
         "attention_out:windows": [
             *[ones(2, 9, 8), *norm, *layer(24, 8), *last(8, 8), [2], 4, *no_norm, *no_norm],
-            *[None, None, 0, ones(2, 4, 4), 1, 9, True, None, False, [ones(2, 9, 8)]],
+            *[None, None, 0, ones(2, 4, 4), 1, 9, True, None, False, 4, [ones(2, 9, 8)]],
         ],
         "attention_out:merged": [
             *[ones(2, 5, 8), *norm, *layer(24, 8), *last(8, 8), [2], 4, *no_norm, *no_norm],
-            *[None, None, 0, None, 0, 5, True, ones(2, 5), True, [ones(2, 5, 8), ones(2, 5, 4)]],
+            *[None, None, 0, None, 0, 5, True, ones(2, 5), True, 3],
+            [ones(2, 5, 8), ones(2, 5, 3)],
         ],
         "merge_out": [ones(2, 6, 8), ones(2, 6, 4), ones(2, 6), 1, 2, ones(2, 4), ones(2, 4, 8)],
         "attend_out": [ones(2, 5, 8), ones(2, 3, 8), ones(2, 3, 8), 4, ones(2, 3), ones(2, 5, 8)],
@@ -152,6 +153,8 @@ def test_unusual_arguments_are_refused_or_harmless(name):
         ("attention_out", {23: ones(2, 5)}, "merged tokens have no place"),
         ("attention_out:windows", {24: True}, "merged tokens have no place"),
         ("attention_out:merged", {23: ones(2, 4)}, r"token_sizes must have shape \[2, 5\]"),
+        ("attention_out:windows", {25: 3}, "a smaller key_dim takes no"),
+        ("attention_out:merged", {25: 5}, "key_dim must be from 1 to 4, not 5"),
         ("merge_out", {4: 3}, "half of the patches, 2, not 3"),
         ("attend_out", {3: 3}, "head_dim 3 does not divide"),
         ("attend_out", {2: ones(2, 4, 8)}, r"v must have shape \[2, 3, 8\]"),
