@@ -38,6 +38,7 @@ from s4ext.steps.slices import Parameters, Shape
 from s4ext.steps.step import Step, Weights, layer_shapes, norm_of, normalised
 
 _TIMM_EPS, _AUTOFORMER_EPS = 1e-6, 1e-5
+_KEY_DIM = Dimension("key_dim", "network", most=MAX_HEAD_DIM)
 _IMAGE_SIZE = Dimension("image_size", "network")
 _MERGED_TOKENS = Dimension("merged_tokens", least=0, shrinks=True)
 
@@ -93,6 +94,8 @@ class ViT(Family):
             family's size, and shrink them and the positions.
         merges: each block also chooses `merged_tokens`: how many tokens it merges away after its
             attention, as in ToMe. If that is more than half of its patches, it merges half.
+        cuts_keys: subnets also choose `key_dim`, the channels of each head's queries and keys, up
+            to `head_dim`. A supernet needs `refit` for it.
 
     Raises:
         S4Error: if an option is wrong, or two do not go together.
@@ -125,6 +128,7 @@ class ViT(Family):
     refit: bool = False
     resizes: bool = False
     merges: bool = False
+    cuts_keys: bool = False
 
     __repr__ = short_repr
 
@@ -157,6 +161,7 @@ class ViT(Family):
             (self.relative_position and prefix != 1, "relative_position", "prefix_tokens=1"),
             (self.moving_qkv_bias and self.refit, "moving_qkv_bias", "refit=False"),
             (self.merges and self.relative_position, "merging tokens", "relative_position=False"),
+            (self.cuts_keys and not self.has_plain_keys, "key_dim", "plain attention"),
         ):
             if is_wrong:
                 raise S4Error(f"{option} needs {need}")
@@ -165,12 +170,20 @@ class ViT(Family):
     def dimensions(self) -> tuple[str | Dimension, ...]:
         per_block = BY_CHANNELS if self.by_channels else ("num_heads", "mlp_ratio")
         tokens = [_IMAGE_SIZE] * self.resizes + [_MERGED_TOKENS] * self.merges
-        return ("embed_dim", "depth", *per_block, *tokens)
+        return ("embed_dim", "depth", *per_block, *[_KEY_DIM] * self.cuts_keys, *tokens)
 
     def choosing(self, dimensions: Collection[str]) -> Self:
         return replace(
-            self, resizes="image_size" in dimensions, merges="merged_tokens" in dimensions
+            self,
+            resizes="image_size" in dimensions,
+            merges="merged_tokens" in dimensions,
+            cuts_keys="key_dim" in dimensions,
         )
+
+    @property
+    def has_plain_keys(self) -> bool:
+        """Whether only their product with the queries matters, so that any basis will do."""
+        return not (self.qk_norm or self.relative_position or self.moving_qkv_bias)
 
     def of_model(self, subnet: Subnet) -> ViT:
         return replace(
@@ -196,6 +209,8 @@ class ViT(Family):
     def check_choices(self, choices: Mapping[str, Sequence[Value]]) -> None:
         if not self.by_channels:
             check_hidden(choices)
+        if (keys := max(choices.get("key_dim", [0]))) > self.head_dim:
+            raise S4Error(f"key_dim is at most the {self.head_dim} of head_dim, not {keys}")
         for size in map(int, choices.get("image_size", ())):
             if size > self.image_size:
                 raise S4Error(
@@ -216,14 +231,19 @@ class ViT(Family):
                     f"use {nearest_multiples(width, self.head_dim)}"
                 )
 
-    def layout(self, embed_dim: int, depth: int, image_size: int | None = None) -> _Items:
-        """`depth` blocks of width `embed_dim` between the stem and the head, at `image_size`."""
+    def layout(
+        self, embed_dim: int, depth: int, key_dim: int | None = None, image_size: int | None = None
+    ) -> _Items:
+        """`depth` blocks of width `embed_dim` between the stem and the head, at `image_size`.
+
+        Without a `key_dim`, queries and keys have `head_dim` channels.
+        """
         own = replace(self, image_size=image_size or self.image_size)
         resize = [Resize(self.in_chans, self.image_size, own.image_size)] * (own != self)
         stem = Stem(own, embed_dim, self._grid)
-        return [*resize, Patches(own), stem, *own._after_stem(embed_dim, depth)]
+        return [*resize, Patches(own), stem, *own._after_stem(embed_dim, depth, key_dim)]
 
-    def _after_stem(self, width: int, depth: int) -> _Items:
+    def _after_stem(self, width: int, depth: int, keys: int | None) -> _Items:
         layout: _Items = []
         channels = "mlp_channels" if self.by_channels else "mlp_ratio"
         for block in range(depth):
@@ -231,10 +251,10 @@ class ViT(Family):
             if self.merges:
                 # The merge is decided first, since the attention before it must hand on its keys.
                 layout.append(Link("merged_tokens", block, self._plan_merge))
-                layout.append(Link("num_heads", block, partial(self._attend_and_merge, *at)))
+                layout.append(Link("num_heads", block, partial(self._attend_and_merge, *at, keys)))
                 layout.append(Link(channels, block, partial(self._merged_mlp, *at)))
             else:
-                layout.append(Decision("num_heads", block, partial(self._attention, *at)))
+                layout.append(Decision("num_heads", block, partial(self._attention, *at, keys)))
                 layout.append(Decision(channels, block, partial(self._mlp, *at)))
         if self.merges:
             return [*layout, Link(None, 0, lambda tokens: (self._last_steps(width, tokens), None))]
@@ -251,11 +271,11 @@ class ViT(Family):
         return [], _Tokens(gone, min(wanted, most_merged(self._tokens - gone, self.prefix_tokens)))
 
     def _attend_and_merge(
-        self, block: str, width: int, tokens: _Tokens, heads: Value
+        self, block: str, width: int, keys: int | None, tokens: _Tokens, heads: Value
     ) -> tuple[list[Step], _Tokens]:
-        steps, (gone, going) = [self._attention(block, width, heads, tokens)], tokens
+        steps, (gone, going) = [self._attention(block, width, keys, heads, tokens)], tokens
         if going:
-            options = {"prefix_tokens": self.prefix_tokens, "head_dim": self.head_dim}
+            options = {"prefix_tokens": self.prefix_tokens, "head_dim": keys or self.head_dim}
             steps.append(Merge(self._tokens - gone, width, going, sized=gone > 0, **options))
         return steps, _Tokens(gone + going)
 
@@ -264,9 +284,11 @@ class ViT(Family):
     ) -> tuple[list[Step], _Tokens]:
         return [self._mlp(block, width, value, tokens)], tokens
 
-    def _attention(self, block: str, width: int, heads: Value, tokens: _Tokens = _ALL) -> Step:
+    def _attention(
+        self, block: str, width: int, keys: int | None, heads: Value, tokens: _Tokens = _ALL
+    ) -> Step:
         sizes = block, self._tokens - tokens.gone, width, int(heads), self._eps
-        options: dict[str, Any] = {"qk_norm": self.qk_norm, "refit": self.refit}
+        options: dict[str, Any] = {"key_dim": keys, "qk_norm": self.qk_norm, "refit": self.refit}
         options |= {"sized": tokens.gone > 0, "keyed": tokens.going > 0}
         if not (self.relative_position or self.moving_qkv_bias):
             return Attention(*sizes, head_dim=self.head_dim, **options).or_skipped()

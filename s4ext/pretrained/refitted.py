@@ -14,7 +14,7 @@ from s4ext.ops.library import fastest_dtype
 from s4ext.pretrained.filling import filled
 from s4ext.pretrained.synthetic import synthetic_images
 from s4ext.refitting import least_images, refit_supernet
-from s4ext.refitting.supernet import RIDGE, OnStep, ignore_steps
+from s4ext.refitting.supernet import RIDGE, OnStep, holding, ignore_steps
 from s4ext.space import SearchSpace
 from s4ext.supernet import Model, Supernet
 
@@ -45,9 +45,13 @@ def whole_supernet(original: Model, images: Any, on_step: OnStep = ignore_steps)
     ridge = max(RIDGE, _SYNTHETIC_RIDGE * lacking / len(images))
     is_fast = fastest_dtype(next(original.parameters()).device) == torch.bfloat16
     dtype = torch.bfloat16 if is_fast else torch.float32
-    return refit_supernet(original, images, views=views, dtype=dtype, on_step=on_step, ridge=ridge)[
-        0
-    ]
+    options: dict[str, Any] = {"views": views, "dtype": dtype, "on_step": on_step, "ridge": ridge}
+    whole, _ = refit_supernet(original, images, **options)
+    # Its keys are in order, but only `extended` makes every subnet name a key_dim.
+    choices = {name: own for name, own in whole.space.to_dict().items() if name != "key_dim"}
+    choices.pop("steps", None)
+    space = SearchSpace.from_dict(whole.family.choosing(()), choices)
+    return holding(lambda: Supernet(space, preprocessing, whole.class_names), whole.state_dict())
 
 
 def within(whole: Supernet, space: SearchSpace, kind: type[SupernetT]) -> SupernetT:

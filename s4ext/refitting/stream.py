@@ -20,13 +20,18 @@ def fold_norm(tensors: Tensors, norm: str, reader: str) -> None:
     tensors[f"{norm}.bias"] = torch.zeros_like(shift)
 
 
-def principal_rotation(normed: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
+def principal_rotation(normed: Iterable[tuple[Tensor, Tensor]], head: Tensor) -> Tensor:
     """From the normed stream's means and covariances, a rotation that commutes with norms.
 
     After it the first w channels, less their mean, hold the first w - 1 principal components. So a
     narrower model is a plain slice, and its layer norms are ordinary ones.
+
+    What the weight of the `head` reads counts as much as all of the stream. It tells of every
+    class, of which the images may show few.
     """
     second = torch.stack([covariance + mean[:, None] * mean for mean, covariance in normed]).sum(0)
+    rows = head.flatten(0, -2).to(second)
+    second += rows.T @ rows * (second.trace() / rows.square().sum().clamp(min=1e-30))
     contrasts = _helmert(len(second)).to(second)
     components = torch.linalg.eigh(contrasts @ second @ contrasts.T).eigenvectors.flip(1)
     return contrasts.T @ components.T @ contrasts + 1 / len(second)

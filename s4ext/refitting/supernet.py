@@ -11,12 +11,14 @@ from torch import Tensor
 
 from s4ext.data.source import ImageSource
 from s4ext.errors import S4Error
+from s4ext.refitting.keys import order_keys
 from s4ext.refitting.moments import SAMPLED_PATCHES, Moments, TokenSampler, variance
 from s4ext.refitting.ordering import selection_order
 from s4ext.refitting.runner import Runner, batch_size
 from s4ext.refitting.stream import Tensors, fold_norm, principal_rotation, rotate
 from s4ext.refitting.views import Views
 from s4ext.space import SearchSpace
+from s4ext.steps.attention import Attention
 from s4ext.steps.head import Head
 from s4ext.steps.units import Refittable
 from s4ext.supernet import Model, Supernet
@@ -71,8 +73,13 @@ def refit_supernet(
         lost[step] = _reorder(tensors, step, *writers.pop(step).result(), ridge)
     stream = family.stream_tensors(subnet)
     statistics = {reader: moments.result() for reader, moments in readers.items()}
-    if stream is not None:
-        rotation = principal_rotation(statistics.values())
+    for step in lost:
+        if isinstance(step, Attention) and _cuts_keys(original):
+            order_keys(tensors, step.reader, step.head_dim, *statistics[step.reader])
+    if stream is None:
+        statistics = {}
+    else:
+        rotation = principal_rotation(statistics.values(), tensors["head.weight"])
         stream |= {f"{reader}.weight": -1 for reader in readers}
         stream |= {f"{step.writer}.{part}": 0 for step in lost for part in ("weight", "bias")}
         rotate(tensors, stream, rotation)
@@ -97,13 +104,14 @@ def whole_space(original: Model) -> SearchSpace:
     whole, cuts_width = original.subnet, family.stream_tensors(original.subnet) is not None
     if cuts_width and family.outputs_features:
         family = replace(family, feature_head=True)
-    return SearchSpace(
+    space = SearchSpace(
         replace(family, refit=True),
         embed_dim=_widths(whole.embed_dim) if cuts_width else [whole.embed_dim],
         depth=[whole.depth],
         num_heads=[list(range(heads + 1)) for heads in whole.to_dict()["num_heads"]],
         mlp_channels=[_multiples(channels) for channels in whole.to_dict()["mlp_channels"]],
     )
+    return space.extended(key_dim=_key_dims(family.head_dim)) if _cuts_keys(original) else space
 
 
 def holding(build: Callable[[], NetworkT], tensors: Tensors) -> NetworkT:
@@ -117,6 +125,10 @@ def holding(build: Callable[[], NetworkT], tensors: Tensors) -> NetworkT:
                 tensors[name] = step.initial(name, shape).to(device)
     network.load_state_dict(tensors, assign=True)
     return network.eval()
+
+
+def _cuts_keys(model: Model) -> bool:
+    return getattr(model.family, "has_plain_keys", False)
 
 
 def _folded(original: Model) -> Model:
@@ -152,7 +164,8 @@ def _measured(
                 sample = sampler(index, x)
                 inner, x, shares = runner.inner(step, x, sample), sample(x), sample.shares
                 writers[step].add(inner, shares / variance(sample(y)))
-            if cuts_width and isinstance(step, Refittable | Head) and step.reader:
+            is_read = cuts_width or (isinstance(step, Attention) and _cuts_keys(model))
+            if is_read and isinstance(step, Refittable | Head) and step.reader:
                 moments = readers.setdefault(step.reader, Moments(dtype))
                 moments.add(step.normed(runner.plain, x), shares)
             x = y
@@ -191,6 +204,12 @@ def _step(whole: int) -> int:
 
 def _multiples(whole: int) -> list[int]:
     return [*range(0, whole, _step(whole)), whole]
+
+
+def _key_dims(whole: int) -> list[int]:
+    """Down to a quarter, in about eight steps of the whole that suit the kernels."""
+    step = 1 << max((whole // 8).bit_length() - 1, 0)
+    return [own for own in range(whole, 0, -step) if 4 * own >= whole][::-1]
 
 
 def _widths(whole: int) -> list[int]:

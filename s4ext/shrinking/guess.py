@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from functools import partial
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -46,23 +45,31 @@ def loss_curves(space: SearchSpace, errors: Curves, score: Score) -> Curves:
 
 
 def guess(space: SearchSpace, curves: Curves, budget: Budget, score: Score) -> Subnet:
-    """The knapsack's subnet at each width, from the widest down, while that scores higher."""
-
-    def loss(width: int, dimension: str, block: int | None, value: Any) -> float:
-        if block is None:
-            return math.inf if dimension == "embed_dim" and value != width else 0
-        axis = f"{dimension}.{block}"
-        return curves[axis][space.axes[axis].index(value)]
-
+    """The best of the knapsack's subnets: at each width, and then with each size of key."""
     scores: dict[Subnet, float] = {}
-    for width in reversed(space.axes["embed_dim"]):
-        narrow = space.replaced({"embed_dim": [width]})
-        if not budget.allows(space.family, [narrow.smallest]).all():
-            continue
-        subnet = narrow.cheapest(partial(loss, width), budget)[0]
-        (scores[subnet],) = np.asarray(score([subnet]), float)
-        if len(scores) > 2 and max(list(scores.values())[-2:]) < max(scores.values()):
-            break
+
+    def loss(dimension: str, block: int | None, value: Any) -> float:
+        axis = f"{dimension}.{block}"
+        return 0 if block is None else curves[axis][space.axes[axis].index(value)]
+
+    def sweep(axis: str, values: Iterable[int], fixed: dict[str, list[int]]) -> None:
+        """It ends once two in a row have scored lower."""
+        own: list[float] = []
+        for value in values:
+            narrow = space.replaced(fixed | {axis: [value]})
+            if not budget.allows(space.family, [narrow.smallest]).all():
+                continue
+            if (subnet := narrow.cheapest(loss, budget)[0]) not in scores:
+                (scores[subnet],) = np.asarray(score([subnet]), float)
+            own.append(scores[subnet])
+            if len(own) > 2 and max(own[-2:]) < max(own):
+                return
+
+    # Keys of about half a head cost little, so the widths are tried with those.
+    keys = space.axes.get("key_dim", ())
+    thin = {"key_dim": [keys[(len(keys) - 1) // 3]]} if keys else {}
+    sweep("embed_dim", reversed(space.axes["embed_dim"]), thin)
     if not scores:
         raise BudgetError(f"nothing within this model fits {budget}")
+    sweep("key_dim", keys, {"embed_dim": [max(scores, key=scores.__getitem__).embed_dim]})
     return max(scores, key=scores.__getitem__)

@@ -3,19 +3,23 @@
 The subnet and the original run side by side. Each reader is fitted to see what the original's sees,
 and each writer to land the stream on the original's. Thousands of inputs are fitted in all, which
 overfits easily. So each fit is a correction to the supernet's own layer, with a ridge, or no
-correction at all, as held-out images prefer.
+correction at all, as held-out images prefer. That still leaves late blocks, whose tokens are much
+alike within an image, to learn a few hundred images by heart. So the fit ends at the depth at which
+the held-out outputs were closest to the original's, and the rest keeps the supernet's layers.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from s4ext.data.source import ImageSource
+from s4ext.evaluation import metrics
 from s4ext.refitting.moments import Moments, TokenSampler, variance
 from s4ext.refitting.runner import Runner, batch_size
 from s4ext.refitting.supernet import OnStep, ignore_steps
@@ -33,6 +37,8 @@ _MOST_VIEWS, _VIEWS_AN_IMAGE, _MOST_HELD_OUT = 6000, 8, 256
 _READER_VIEWS = 1500
 # As shares of the inputs' mean variance.
 _RIDGES = (1e-3, 1e-2, 1e-1, 1, 10)
+# The outputs are compared after this many steps. The fit stops once they are this much worse.
+_STEPS_A_CHECK, _WORSE, _TEMPERATURE = 4, 1.05, 2
 
 
 @dataclass
@@ -72,6 +78,12 @@ def refitted_in_sequence(
     return fit.model
 
 
+def _outputs(runner: Runner, steps: Sequence[Step], batches: Iterable[Tensor]) -> Tensor:
+    return torch.cat(
+        [reduce(lambda x, step: runner.run(step, x), steps, x) for x in batches]
+    ).float()
+
+
 class _Fit:
     def __init__(self, supernet: Supernet, model: Model, seed: int, dtype: torch.dtype) -> None:
         self.model, self._supernet, self._dtype = model, supernet, dtype
@@ -92,9 +104,27 @@ class _Fit:
                 for step, original in pairs[:first]:
                     batch.ours = ours.run(step, batch.ours)
                     batch.theirs = theirs.run(original, batch.theirs)
+        aims = _outputs(theirs, whole[first:], (batch.theirs for batch in self._held_out))
+        del ours, theirs
+        measure = metrics.divergence(aims, self.model.family.outputs_features, _TEMPERATURE).of
+
+        def divergence(done: int) -> float:
+            streams = (batch.ours for batch in self._held_out)
+            outputs = _outputs(self._runners()[0], self._steps[done:], streams)
+            return float(measure(outputs, aims).mean())
+
+        least, before = divergence(first), dict[str, Tensor]()
         for index, (step, original) in enumerate(pairs[first:], first):
+            before |= {name: self._ours[name].clone() for name in step.shapes()}
             self._advance(index, step, original)
-            on_step(index + 1, len(pairs))
+            on_step(done := index + 1, len(pairs))
+            if (done - first) % _STEPS_A_CHECK and done < len(pairs):
+                continue
+            if (now := divergence(done)) <= least:
+                least, before = now, {}
+            elif not now < _WORSE * least:
+                break
+        self.model.load_state_dict(before, strict=False)
 
     def _runners(self) -> tuple[Runner, Runner]:
         """New ones, since a runner keeps the weights that it has read."""
@@ -132,7 +162,8 @@ class _Fit:
         some = self._fitted[:: max(every, 1)] if isinstance(step, Refittable) else self._fitted
         more_matrix, more_shift = self._correction(rows, some)
         own_weight, own_bias = self._ours[f"{name}.weight"], self._ours[f"{name}.bias"]
-        weight = self._whole[f"{name}.weight"][: len(own_weight)]
+        weight = self._whole[f"{name}.weight"]
+        weight = step.own_rows(weight) if isinstance(step, Refittable) else weight
         own_weight += weight @ more_matrix
         own_bias += (weight @ more_shift).reshape(len(own_bias), -1).sum(1)
 

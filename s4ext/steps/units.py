@@ -69,8 +69,16 @@ class Refittable(Branch):
             **layer_shapes(self.writer, self.width, self.size * self.unit),
         }
 
+    def own_rows(self, stored: Tensor) -> Tensor:
+        """Those of a supernet's reader that a plain model holds."""
+        return stored[: self._rows]
+
+    @property
+    def _refitted_reader(self) -> Reader:
+        return Reader(self.reader, self.width)
+
     def refits(self) -> Sequence[Refit]:
-        layers = Reader(self.reader, self.width), Writer(self.writer, self.size * self.unit)
+        layers = self._refitted_reader, Writer(self.writer, self.size * self.unit)
         return layers if self.refit else ()
 
     @property
@@ -121,7 +129,7 @@ class Refittable(Branch):
         if not self.refit:
             return weights.layer(self.reader), weights.layer(self.writer)
         writers = [weights.sliced(Writer(self.writer, size * self.unit)) for size in sizes]
-        return weights.sliced(Reader(self.reader, self.width)), writers
+        return weights.sliced(self._refitted_reader), writers
 
 
 @dataclass(frozen=True)

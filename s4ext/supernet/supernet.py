@@ -59,6 +59,8 @@ class Supernet(Network):
     ) -> None:
         if not isinstance(space, SearchSpace):
             raise S4Error(f"a supernet needs a SearchSpace, not {space!r}")
+        if getattr(space.family, "cuts_keys", False) and not cast(Family, space.family).refit:
+            raise S4Error("only a supernet that is refitted from pretrained weights has a key_dim")
         super().__init__(cast(Family, space.family), space.largest, preprocessing, class_names)
         self.space = space
         self.seen: Seen | None = None
@@ -180,10 +182,10 @@ class Supernet(Network):
         return supernet.train(self.training)
 
     def extended(self, **choices: Any) -> Self:
-        """A supernet on the same tensors, not on copies, whose subnets also choose their tokens.
+        """A supernet on the same tensors, not on copies, whose subnets have more to choose.
 
         Args:
-            **choices: for a ViT's `image_size`, `merged_tokens` or both, as for `SearchSpace`.
+            **choices: for a ViT's `image_size`, `merged_tokens` or `key_dim`, as for `SearchSpace`.
 
         Raises:
             S4Error: if the family cannot have such a dimension, or it changes the weights.
