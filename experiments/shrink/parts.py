@@ -5,7 +5,7 @@ from __future__ import annotations
 import resource
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import torch
 
 import s4ext
+from s4ext.ops.pytorch import leading
 from s4ext.shrinking import heads
 
 Row = dict[str, Any]
@@ -139,12 +140,14 @@ def ablation(job: Job, arm: str) -> list[Row]:
 def _sliced(job: Job, result: Row, values: Row) -> Row:
     """The same units as plain slices, with a head of their own if that is better on validation."""
     supernet, data = job.supernet_and_data()
-    family: Any = supernet.family
-    space = s4ext.SearchSpace.from_dict(replace(family, refit=False), supernet.space.to_dict())
-    plain = s4ext.Supernet(space, supernet.preprocessing, supernet.class_names)
     tensors, subnet = supernet.state_dict(), s4ext.Subnet.from_dict(values)
-    plain.load_state_dict({name: tensors[name] for name in plain.state_dict()})
-    models, dtype = [plain.extract(subnet) for _ in range(2)], getattr(torch, result["dtype"])
+    for step in supernet.steps(subnet):
+        tensors |= step.extracted(tensors.__getitem__)
+    models, dtype = [supernet.extract(subnet) for _ in range(2)], getattr(torch, result["dtype"])
+    for model in models:
+        model.load_state_dict(
+            {name: leading(tensors[name], *own.shape) for name, own in model.state_dict().items()}
+        )
     features = heads.features_of(models[1], data.train, dtype)
     heads.fit_to_labels(models[1].get_submodule("head"), features, data.train.labels)
     evaluators = [s4ext.Evaluator(model, dtype) for model in models]

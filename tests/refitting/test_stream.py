@@ -16,10 +16,11 @@ def randn(*shape):
     )
 
 
-def stream_and_rotation(width):
+def stream_and_rotation(width, head=None):
     x = randn(200, width) @ randn(width, width) + randn(width)
     halves = normed(x).chunk(2)
-    return x, principal_rotation((half.mean(0), half.T.cov(correction=0)) for half in halves)
+    moments = [(half.mean(0), half.T.cov(correction=0)) for half in halves]
+    return x, principal_rotation(moments, torch.zeros(1, width) if head is None else head)
 
 
 @pytest.mark.parametrize("width", [2, 5, 24])
@@ -37,6 +38,14 @@ def test_a_centred_slice_holds_the_first_principal_components(kept):
     left, values, _ = np.linalg.svd(normed(x).numpy(), full_matrices=False)
     components = left[:, : kept - 1] * values[: kept - 1]
     np.testing.assert_allclose(ours @ ours.T, components @ components.T, atol=1e-8)
+
+
+def test_a_slice_keeps_what_the_head_reads_however_little_that_varies():
+    faintest = stream_and_rotation(24)[1][-1:]
+    head = 1e-3 * (faintest - faintest.mean())
+    turned = head @ stream_and_rotation(24, head)[1].T
+    kept = turned[:, :2] - turned[:, :2].mean()
+    assert kept.norm() > 0.95 * head.norm()
 
 
 @pytest.mark.parametrize("vectors", [(), (2,)])

@@ -32,7 +32,7 @@ def test_the_largest_subnet_is_the_original(kind):
 def test_a_cut_is_closer_to_the_original_than_a_plain_slice(kind):
     model, (supernet, _) = original(kind), refitted(kind)
     subnet = cut(supernet)
-    sliced = s4ext.Model(model.family, subnet).eval()
+    sliced = s4ext.Model(model.family.choosing(subnet.to_dict()), subnet).eval()
     whole = model.state_dict()
     sliced.load_state_dict(
         {k: whole[k][tuple(map(slice, own.shape))] for k, own in sliced.state_dict().items()}
@@ -55,7 +55,7 @@ def test_each_wider_subnet_is_closer_to_the_original(kind):
 def test_errors_fall_from_all_to_nothing_along_each_axis(kind):
     supernet, errors = refitted(kind)
     assert json.loads(json.dumps(errors)) == errors
-    assert errors.keys() == supernet.space.axes.keys() - {"embed_dim", "depth"}
+    assert errors.keys() == supernet.space.axes.keys() - {"embed_dim", "depth", "key_dim"}
     for axis, own in errors.items():
         assert len(own) == len(supernet.space.axes[axis])
         assert (own[0], own[-1]) == (1, 0) and own == sorted(own, reverse=True)

@@ -61,6 +61,18 @@ def test_the_guess_is_the_best_subnet_when_harms_add_up(cost, seed):
     assert guess(space, curves, budget, score) == fitting[np.argmax(score(fitting))]
 
 
+@pytest.mark.parametrize("best", [1, 3, 4])
+def test_the_guess_finds_the_best_size_of_key(best):
+    space = small_space([8, 12]).extended(key_dim=[1, 2, 3, 4])
+    budget = s4ext.Budget(params=int(0.8 * space.family.count_params(space.largest)))
+
+    def score(subnets):
+        return [-each.embed_dim - abs(each.key_dim - best) for each in subnets]
+
+    found = guess(space, falling_curves(space, 0), budget, score)
+    assert (found.embed_dim, found.key_dim) == (8, best)
+
+
 def test_widths_that_cannot_fit_are_passed_over_until_none_is_left():
     space = small_space([8, 12])
     curves, least = falling_curves(space, 0), int(space.family.count_params([space.smallest])[0])

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from s4ext.shrinking.sequence import refitted_in_sequence
+from s4ext.shrinking import sequence
+from s4ext.shrinking.sequence import _Fit, refitted_in_sequence
 from tests.refitting.models import (
     KINDS,
     cut,
@@ -13,7 +14,7 @@ from tests.refitting.models import (
     state,
 )
 
-ODD = {"embed_dim": 18, "num_heads": [1, 0, 3], "mlp_channels": [0, 13, 1]}
+ODD = {"embed_dim": 18, "key_dim": 5, "num_heads": [1, 0, 3], "mlp_channels": [0, 13, 1]}
 
 
 def in_sequence(supernet, subnet, images=128, **options):
@@ -59,6 +60,23 @@ def test_held_out_images_keep_two_images_from_ruining_it():
     inherited = supernet.extract(subnet := cut(supernet))
     model = in_sequence(supernet, subnet, images=2)
     assert divergence(model, reference) < 1.2 * divergence(inherited, reference)
+
+
+def test_fits_that_harm_the_held_out_outputs_are_undone_and_end_it(monkeypatch):
+    fit_writer, steps = _Fit._fit_writer, []
+
+    def spoilt(self, index, step):
+        fit_writer(self, index, step)
+        if step.writer.startswith("blocks.2"):
+            self.model.state_dict()[f"{step.writer}.bias"][0] += 100
+
+    supernet = refitted()[0]
+    inherited = state(supernet.extract(subnet := cut(supernet)))
+    monkeypatch.setattr(_Fit, "_fit_writer", spoilt)
+    monkeypatch.setattr(sequence, "_STEPS_A_CHECK", 2)
+    found = state(in_sequence(supernet, subnet, on_step=lambda *at: steps.append(at)))
+    changed = {name[:8] for name, own in found.items() if not torch.equal(own, inherited[name])}
+    assert changed == {"blocks.0", "blocks.1"} and steps[-1][0] < steps[-1][1]
 
 
 def test_the_seed_decides_the_result_and_the_supernet_stays_as_it_was():
