@@ -131,7 +131,8 @@ class ShrinkStages:
             supernet.save(folder)
             return errors
 
-        inputs = {"original": self.teacher.sha256, "views": views}
+        inputs: Record = {"original": self.teacher.sha256, "views": views}
+        inputs["space"] = self._task.weights.to_dict()
         made = self._on_first("supernet", inputs, build, task)
         self._store.publish(made, SUPERNET)
         return made

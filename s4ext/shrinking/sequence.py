@@ -38,7 +38,7 @@ _READER_VIEWS = 1500
 # As shares of the inputs' mean variance.
 _RIDGES = (1e-3, 1e-2, 1e-1, 1, 10)
 # The outputs are compared after this many steps. The fit stops once they are this much worse.
-_STEPS_A_CHECK, _WORSE, _TEMPERATURE = 4, 1.05, 2
+_STEPS_A_CHECK, _WORSE, _TEMPERATURE = 4, 1.15, 2
 
 
 @dataclass
