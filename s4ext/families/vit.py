@@ -241,9 +241,14 @@ class ViT(Family):
         own = replace(self, image_size=image_size or self.image_size)
         resize = [Resize(self.in_chans, self.image_size, own.image_size)] * (own != self)
         stem = Stem(own, embed_dim, self._grid)
-        return [*resize, Patches(own), stem, *own._after_stem(embed_dim, depth, key_dim)]
+        return [
+            *resize,
+            Patches(own),
+            stem,
+            *own._after_stem(embed_dim, depth, key_dim or self.head_dim),
+        ]
 
-    def _after_stem(self, width: int, depth: int, keys: int | None) -> _Items:
+    def _after_stem(self, width: int, depth: int, keys: int) -> _Items:
         layout: _Items = []
         channels = "mlp_channels" if self.by_channels else "mlp_ratio"
         for block in range(depth):
@@ -271,11 +276,11 @@ class ViT(Family):
         return [], _Tokens(gone, min(wanted, most_merged(self._tokens - gone, self.prefix_tokens)))
 
     def _attend_and_merge(
-        self, block: str, width: int, keys: int | None, tokens: _Tokens, heads: Value
+        self, block: str, width: int, keys: int, tokens: _Tokens, heads: Value
     ) -> tuple[list[Step], _Tokens]:
         steps, (gone, going) = [self._attention(block, width, keys, heads, tokens)], tokens
         if going:
-            options = {"prefix_tokens": self.prefix_tokens, "head_dim": keys or self.head_dim}
+            options = {"prefix_tokens": self.prefix_tokens, "head_dim": keys}
             steps.append(Merge(self._tokens - gone, width, going, sized=gone > 0, **options))
         return steps, _Tokens(gone + going)
 
@@ -285,7 +290,7 @@ class ViT(Family):
         return [self._mlp(block, width, value, tokens)], tokens
 
     def _attention(
-        self, block: str, width: int, keys: int | None, heads: Value, tokens: _Tokens = _ALL
+        self, block: str, width: int, keys: int, heads: Value, tokens: _Tokens = _ALL
     ) -> Step:
         sizes = block, self._tokens - tokens.gone, width, int(heads), self._eps
         options: dict[str, Any] = {"key_dim": keys, "qk_norm": self.qk_norm, "refit": self.refit}

@@ -98,7 +98,8 @@ class Attention(Refittable):
         return _ThinReader(self.reader, self.width, self.head_dim, self._keys)
 
     def extracted(self, parameter: Parameters) -> dict[str, Tensor]:
-        names = (f"{self.reader}.{part}" for part in ("weight", "bias") if self.key_dim)
+        parts = ("weight", "bias") if self._keys < self.head_dim else ()
+        names = (f"{self.reader}.{part}" for part in parts)
         return {name: self.own_rows(parameter(name)) for name in names}
 
     @property

@@ -80,7 +80,7 @@ def test_a_model_with_fewer_of_everything_is_finished_and_the_commands_take_it(
     inputs, folder, command, monkeypatch
 ):
     tokens = {"image_size": 8, "merged_tokens": [1, 8, 0]}
-    mixed = s4ext.Subnet(32, 3, num_heads=[1, 0, 0], mlp_channels=[8, 8, 0], **tokens)
+    mixed = s4ext.Subnet(32, 3, num_heads=[1, 0, 0], mlp_channels=[8, 8, 0], key_dim=6, **tokens)
     monkeypatch.setattr(JointGuess, "best", lambda *_: mixed)
     monkeypatch.setattr(JointGuess, "alone", lambda *_: {})
     listener, budget = tiny.Listener(), {"macs": "4%"}

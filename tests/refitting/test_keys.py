@@ -86,7 +86,9 @@ def test_a_pretrained_supernet_takes_key_dim_once_extended():
 
 
 def test_keys_that_cannot_be_cut_are_refused():
-    plain = s4ext.SearchSpace(s4ext.ViT(head_dim=8), [16], [1], [1], [1])
+    plain = s4ext.SearchSpace(
+        s4ext.ViT(head_dim=8), embed_dim=16, depth=1, num_heads=1, mlp_ratio=1
+    )
     with pytest.raises(s4ext.S4Error, match="refitted from pretrained"):
         s4ext.Supernet(plain.extended(key_dim=[4]))
     with pytest.raises(s4ext.S4Error, match="at most the 8"):
