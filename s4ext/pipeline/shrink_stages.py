@@ -41,8 +41,6 @@ _HEAD_MACS, _LEAST_HEAD_IMAGES, _MOST_HEAD_IMAGES = 5e13, 2000, 20_000
 # The evaluator's limit on a CPU: prepared and refitted weights, and then activations.
 _BYTES_A_PARAMETER, _WORKING_BYTES = 12, 2**30
 _OUTPUTS_FORMAT = 1
-# An original's weights decide these. Stored shrinks name it without them.
-_IMPLIED_OPTIONS = {"vit": ("resizes", "merges"), "swin": ("by_stage", "head_dim")}
 
 
 @dataclass(frozen=True)
@@ -104,10 +102,9 @@ class ShrinkStages:
             original.record_training(self._data.train.seen, self._data.train.levels)
             return self._with_own_head(original) if self._task.new_classes else original
 
-        implied = _IMPLIED_OPTIONS.get(original.family.name, ())
         inputs = {
             "weights": self._task.digest,
-            "family": {k: v for k, v in original.family.to_dict().items() if k not in implied},
+            "family": original.family.to_dict(),
             "preprocessing": asdict(original.preprocessing),
             "class_names": original.class_names,
             "head_images": len(self.images["train"]) if self._task.new_classes else None,

@@ -70,7 +70,7 @@ class Refittable(Branch):
         }
 
     def own_rows(self, stored: Tensor) -> Tensor:
-        """Those of a supernet's reader that a plain model holds."""
+        """Those of a supernet's `stored` reader that a plain model holds."""
         return stored[: self._rows]
 
     @property

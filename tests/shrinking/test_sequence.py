@@ -70,7 +70,7 @@ def test_fits_that_harm_the_held_out_outputs_are_undone_and_end_it(monkeypatch):
         if step.writer.startswith("blocks.2"):
             self.model.state_dict()[f"{step.writer}.bias"][0] += 100
 
-    supernet = refitted()[0]
+    supernet = refitted("dinov2")[0]
     inherited = state(supernet.extract(subnet := cut(supernet)))
     monkeypatch.setattr(_Fit, "_fit_writer", spoilt)
     monkeypatch.setattr(sequence, "_STEPS_A_CHECK", 2)
