@@ -181,7 +181,8 @@ class _Tracer(Kernels):
 
     def _input(self, form: Any) -> Any:
         if isinstance(form, StreamShape):
-            return Stream(*(part and self._input(part) for part in form))
+            parts: list[Any] = [part and self._input(part) for part in form]
+            return Stream(*parts)
         return _empty((self._images, *form), self._dtype)
 
     def _call(self, operation: str, *arguments: Any) -> None:

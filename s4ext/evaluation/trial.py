@@ -43,8 +43,8 @@ def _with_allowed_errors(
     """Siblings share one limit. Keys and sizes have other shapes, and limits of their own."""
     limits = {}
     for shape in {each.shape for each in exact}:
-        alike = (torch.stack([x for x in own if x.shape == shape]) for own in (rounded, exact))
-        limits[shape] = allowed_error(next(alike), next(alike), dtype)
+        near, true = (torch.stack([x for x in own if x.shape == shape]) for own in (rounded, exact))
+        limits[shape] = allowed_error(near, true, dtype)
     return [(each, limits[each.shape]) for each in exact]
 
 

@@ -17,7 +17,7 @@ class Stream:
     sizes: Tensor | None = None
     """[images, tokens]: how many patches each token stands for. None before the first merge."""
     keys: Tensor | None = None
-    """[images, tokens, head_dim]: an attention's mean keys, for the merge that follows it."""
+    """[images, tokens, channels]: an attention's mean keys, for the merge that follows it."""
 
     @classmethod
     def of(cls, x: Tensor | Stream) -> Stream:
