@@ -16,7 +16,8 @@ from s4ext.latency.coverage import distinct_steps, varied, widened
 from s4ext.latency.interpolation import Array, Interpolation, worth_timing
 from s4ext.latency.kinds import Described, described
 from s4ext.latency.pieces import Entrance, Piece, exported_family, last_as_piece, steps_up_to
-from s4ext.latency.stopwatch import in_turns, loaded, running, typical
+from s4ext.latency.rounds import in_turns
+from s4ext.latency.stopwatch import loaded, running
 from s4ext.latency.table import FORMAT, KIND, LatencyTable, backbone_of
 from s4ext.latency.target import Target, machine_of
 from s4ext.space import SearchSpace, Subnet
@@ -31,6 +32,7 @@ _UNITS_IN_THE_LARGEST = 2000
 # Heads are timed for these too, so that a table can be made without the data.
 _CLASSES = (1, 1000)
 _RIDGE = 0.1
+_MOST_DISTURBED = 0.25
 _EXPORTING = 0.75
 """About the share of the time that is not spent on timing."""
 
@@ -91,7 +93,7 @@ def profile(
         rounds = in_turns(calls, _SECONDS, lambda s: advance(_EXPORTING + (1 - _EXPORTING) * s))
 
     wholes, (idle,), entered, timed = np.split(
-        typical(rounds), np.cumsum([len(subnets), 1, len(entrances)])
+        rounds.microseconds, np.cumsum([len(subnets), 1, len(entrances)])
     )
     entering, times = dict(zip(entrances, entered, strict=True)), dict.fromkeys(paths, np.zeros(2))
     for (own, owner), time in zip(owners.items(), timed, strict=True):
@@ -109,7 +111,7 @@ def profile(
         "steps": _by_kind(_calibrated(times, family, subnets, measured)),
     }
     predicted = LatencyTable(contents).predict(family, subnets)
-    _warn_of_noise(predicted / measured, np.median(rounds[:, : len(subnets), 1], axis=0) / measured)
+    _warn_of_noise(predicted / measured, rounds.disturbed)
     pairs = zip(predicted.tolist(), measured, strict=True)
     contents["calibration"] = [{"predicted": own, "measured": round(real)} for own, real in pairs]
     return LatencyTable(contents)
@@ -170,12 +172,12 @@ def _calibrated(
     return dict(zip(times, np.maximum(scale * mixed + extra * is_run, 0), strict=True))
 
 
-def _warn_of_noise(predicted: Array, median: Array) -> None:
-    """Both are shares of the measured times."""
+def _warn_of_noise(predicted: Array, disturbed: float) -> None:
+    """`predicted` has shares of the measured times."""
     if (error := np.abs(predicted - 1).max()) > TOLERANCE:
         cause = f"the latency table is off by {error:.0%} for a model that it was calibrated on"
-    elif (spread := median.mean() - 1) > TOLERANCE:
-        cause = f"the machine was busy: half of the timed calls took over {spread:.0%} longer"
+    elif disturbed > _MOST_DISTURBED:
+        cause = f"the machine was busy while {disturbed:.0%} of the steps were timed"
     else:
         return
     warnings.warn(f"{cause}. Profile again while nothing else runs", S4Warning, stacklevel=3)

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from s4ext.latency import runtimes, stopwatch
+from s4ext.latency import rounds, runtimes
 from s4ext.latency.pieces import Entrance, StepPiece
 
 CALL, ENTRANCE = 30, 50
@@ -19,30 +19,32 @@ def law(step):
 class Machine:
     def __init__(self):
         self.now, self.noise, self.exported, self.slowdown = 0.0, 0.0, [], lambda subnet: 1
+        self.is_slow = lambda now: False
         self._rng = random.Random(0)
 
     def true(self, family, subnet):
         """A whole model is slower than its parts, and by no constant factor."""
         steps = family.of_model(subnet).steps(subnet)
-        return CALL + ENTRANCE + sum(1.3 * law(step) + 4 for step in steps)
+        return CALL + 1.3 * ENTRANCE + sum(1.3 * law(step) + 4 for step in steps)
 
     def model(self, model):
         assert not model.family.refit
         self.exported.append(model.subnet)
-        return self._taking(self.true(model.family, model.subnet) * self.slowdown(model.subnet))
+        return self.taking(self.true(model.family, model.subnet) * self.slowdown(model.subnet))
 
     def pieces(self, pieces):
         for piece in pieces:
             self.exported.append(piece)
             if isinstance(piece, StepPiece):
-                yield self._taking(CALL + law(piece.step))
+                yield self.taking(CALL + law(piece.step))
             else:
-                yield self._taking(CALL + ENTRANCE * isinstance(piece, Entrance))
+                yield self.taking(CALL + ENTRANCE * isinstance(piece, Entrance))
 
-    def _taking(self, microseconds):
+    def taking(self, microseconds):
         def call():
             is_disturbed = self._rng.random() < self.noise
-            self.now += 1e-6 * microseconds * (self._rng.uniform(1.5, 10) if is_disturbed else 1)
+            factor = self._rng.uniform(1.5, 10) if is_disturbed else 1 + self.is_slow(self.now)
+            self.now += 1e-6 * microseconds * factor
 
         return call
 
@@ -50,7 +52,9 @@ class Machine:
 @pytest.fixture
 def machine(monkeypatch):
     machine = Machine()
-    monkeypatch.setattr(stopwatch, "perf_counter", lambda: machine.now)
+    monkeypatch.setattr(rounds, "perf_counter", lambda: machine.now)
+    monkeypatch.setattr(rounds, "_fixed_task", machine.taking(1000))
+    monkeypatch.setattr(rounds, "_PACE", rounds._Pace())
     for name in runtimes.RUNTIMES:
         monkeypatch.setitem(runtimes.RUNTIMES, name, lambda target: machine)
     return machine

@@ -167,6 +167,17 @@ def test_a_table_that_misses_its_own_models_warns(machine):
         profile(space)
 
 
+def test_long_spells_at_half_speed_are_waited_out(machine):
+    space, machine.is_slow = vit(), lambda now: now % 5 < 4.2
+    assert errors(profile(space), machine, space).max() < 0.04
+    for subnet in space.sample(5):
+        machine.now += 1.1
+        assert s4ext.measure(space.family, [subnet]) == [round(machine.true(space.family, subnet))]
+    machine.is_slow = lambda now: True
+    with pytest.warns(s4ext.S4Warning, match="the machine was busy"):
+        profile(space)
+
+
 def test_threads_and_random_numbers_are_left_alone(machine):
     threads, state, during = torch.get_num_threads(), torch.get_rng_state(), []
     profile(
