@@ -31,6 +31,7 @@ _SECONDS = 15
 _UNITS_IN_THE_LARGEST = 2000
 # Heads are timed for these too, so that a table can be made without the data.
 _CLASSES = (1, 1000)
+_NEAREST = 16
 _RIDGE = 0.1
 _MOST_DISTURBED = 0.25
 _EXPORTING = 0.75
@@ -131,8 +132,15 @@ def _calibrating(space: SearchSpace, wide: SearchSpace) -> list[Subnet]:
     draws = varied(wide)
     macs, most = space.family.count_macs(draws), space.family.count_macs(space.largest)
     least = np.quantile(macs, 0.1)
-    others = (draws[np.abs(macs - wanted).argmin()] for wanted in ((least + most) / 2, least))
-    return list(dict.fromkeys([space.largest, *others]))
+
+    def near(wanted: float) -> list[Subnet]:
+        nearest = np.argsort(np.abs(macs - wanted), kind="stable")[:_NEAREST]
+        return sorted((draws[i] for i in nearest), key=lambda each: len(space.family.steps(each)))
+
+    # Each step slows an export down, so only the small one has the usual number.
+    return list(
+        dict.fromkeys([space.largest, near((least + most) / 2)[0], near(least)[_NEAREST // 2]])
+    )
 
 
 def _by_kind(times: Mapping[Described, float]) -> dict[str, Any]:

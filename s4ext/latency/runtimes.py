@@ -99,6 +99,7 @@ class OnnxRuntime:
 
     def _split(self, pieces: Sequence[Piece]) -> Iterator[Call]:
         """One export, cut into a graph for each piece."""
+        from onnx.helper import make_node
         from onnx.utils import Extractor
 
         given = ([piece.inputs for piece in pieces],)
@@ -106,6 +107,11 @@ class OnnxRuntime:
         converted = torch.onnx.export(program, opset_version=OPSET, verbose=False)
         assert converted is not None
         whole = converted.model_proto
+        # The extractor loses an output that is a constant, such as a learned query.
+        constants = {each.name for each in whole.graph.initializer}
+        for output in (each for each in whole.graph.output if each.name in constants):
+            whole.graph.node.append(make_node("Identity", [output.name], [f"{output.name}.copy"]))
+            output.name += ".copy"
         inputs, outputs = ((v.name for v in own) for own in (whole.graph.input, whole.graph.output))
         extractor, by_piece = Extractor(whole), program.call_spec.out_spec
         counts = [len(own) for own in by_piece.unflatten([None] * by_piece.num_leaves)]

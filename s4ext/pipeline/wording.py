@@ -69,6 +69,8 @@ def latency_text(latency: Mapping[str, Any]) -> str:
             f"Latency: {predicted} predicted, for a limit of {limit}, in {target}. It was not "
             "measured, since that target is not on this machine."
         )
+    if whole := latency["whole"]["measured"]:
+        limit += f" ({latency['limit'] / whole:.0%} of the whole model's {time_text(whole)})"
     verdict = "within" if latency["met"] else "over"
     missed = f" {counted(len(latency['missed']), 'other subnet')} missed it." * bool(
         latency["missed"]

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from s4ext import Model, Subnet, Target, ViT
+from s4ext.families.ladder import Query
 from s4ext.latency import runtimes
 from s4ext.latency.pieces import Entrance, StepPiece
 from s4ext.latency.stopwatch import running
@@ -27,6 +28,7 @@ def test_pieces_and_models_give_their_own_outputs(name, monkeypatch):
     steps = {
         Attention("a", 7, 8, 2, 1e-6, head_dim=4, keyed=True): x,
         Merge(7, 8, 2, prefix_tokens=1, head_dim=4, sized=True): Stream(x, sizes, x[..., :4]),
+        Query(8): x,
         Mlp("b", 7, 8, 5, 1e-6, sized=True): Stream(x, sizes),
     }
     family = ViT(image_size=4, patch_size=4, num_classes=3, by_channels=True)
