@@ -11,6 +11,7 @@ from __future__ import annotations
 import argparse
 import time
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +26,7 @@ _MOST_SUBNETS = 1000
 
 def _supernet(size: int) -> SearchSpace:
     """AutoFormer's choices around ViT-S."""
-    blocks = {"num_heads": [5, 6, 7], "mlp_ratio": [3, 3.5, 4]}
+    blocks: dict[str, Any] = {"num_heads": [5, 6, 7], "mlp_ratio": [3, 3.5, 4]}
     return SearchSpace(
         ViT(image_size=size), embed_dim=[320, 384, 448], depth=[12, 13, 14], **blocks
     )

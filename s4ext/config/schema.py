@@ -118,7 +118,7 @@ class BudgetConfig(Section):
     def with_table(self, table: LatencyTable, space: SearchSpace) -> Budget:
         """All the limits. A share is of the space's largest subnet."""
         limit = table.limit(str(self.timed), space.family, space.largest)
-        return Budget(**self.model_dump() | {LATENCY: limit}, latency_table=table)
+        return Budget(**self.model_dump(exclude={LATENCY}), latency=limit, latency_table=table)
 
 
 class TargetConfig(Section):

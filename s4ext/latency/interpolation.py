@@ -52,7 +52,8 @@ def worth_timing(steps: Sequence[Described], count: int) -> list[Described]:
     for step in steps:
         kinds.setdefault(step.kind, []).append(step)
     chosen: list[Described] = []
-    places, gaps = {}, {}
+    places: dict[str, Array] = {}
+    gaps: dict[str, Array] = {}
 
     def choose(kind: str, index: int) -> None:
         if gaps[kind][index] > 0:

@@ -33,7 +33,7 @@ def described(step: Step) -> Described:
     """A number that is 0 counts towards the kind, since it usually turns some work off."""
     options, sizes = [], {}
     for name, value in _leaves(step, ""):
-        if isinstance(value, Real) and not isinstance(value, bool) and value > 0:
+        if isinstance(value, Real) and not isinstance(value, bool) and float(value) > 0:
             sizes[name] = value if isinstance(value, int) else float(value)
         elif value is not None and value is not False:
             options.append(f"{name}={getattr(value, '__qualname__', value)}")

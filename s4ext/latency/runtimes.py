@@ -61,7 +61,13 @@ class PyTorch:
 
         module = move_to_device_pass(program, self._device).module()
         moved = [each.to(self._device) for each in inputs]
-        return lambda: (module(*moved), torch.cuda.synchronize(self._device))[0]
+
+        def call() -> object:
+            outputs = module(*moved)
+            torch.cuda.synchronize(self._device)
+            return outputs
+
+        return call
 
 
 class _SideBySide(nn.Module):
@@ -138,7 +144,7 @@ class OnnxRuntime:
         for declared in session.get_outputs():
             binding.bind_output(declared.name, *place)
 
-        def call(_alive: Any = values) -> Any:
+        def call(_kept_alive: object = values) -> object:
             session.run_with_iobinding(binding)
             return binding
 
