@@ -49,8 +49,7 @@ class Machine:
         return call
 
 
-@pytest.fixture
-def machine(monkeypatch):
+def installed(monkeypatch):
     machine = Machine()
     monkeypatch.setattr(rounds, "perf_counter", lambda: machine.now)
     monkeypatch.setattr(rounds, "_fixed_task", machine.taking(1000))
@@ -58,3 +57,8 @@ def machine(monkeypatch):
     for name in runtimes.RUNTIMES:
         monkeypatch.setitem(runtimes.RUNTIMES, name, lambda target: machine)
     return machine
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    return installed(monkeypatch)

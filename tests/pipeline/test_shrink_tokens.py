@@ -10,13 +10,13 @@ from numpy.testing import assert_allclose
 import s4ext
 from experiments.shrink import speed
 from experiments.shrink.parts import Case, Job
-from s4ext.latency import LatencyTable, profiling, runtimes, stopwatch
+from s4ext.latency import LatencyTable, profiling
 from s4ext.latency import table as tables
 from s4ext.pipeline.shrink_preparation import open_original, timed_space
 from s4ext.shrinking.joint import JointGuess
 from s4ext.shrinking.settings import ShrinkConfig
 from s4ext.times import time_text
-from tests.latency.pretend import Machine, machine  # noqa: F401
+from tests.latency.pretend import installed, machine  # noqa: F401
 from tests.pipeline import tiny
 from tests.pipeline.test_shrink import (  # noqa: F401
     BRIEF,
@@ -44,11 +44,10 @@ def finished(inputs):
 
 @pytest.fixture(scope="module")
 def by_time(inputs, finished):
-    folder, pretend = shutil.copytree(finished[0], inputs / "timed"), Machine()
+    folder = shutil.copytree(finished[0], inputs / "timed")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(profiling, "MOST_STEPS", 0)
-        patch.setattr(stopwatch, "perf_counter", lambda: pretend.now)
-        patch.setitem(runtimes.RUNTIMES, "pytorch", lambda target: pretend)
+        installed(patch)
         return folder, shrunk(inputs, folder, **TIMED)
 
 
