@@ -20,10 +20,12 @@ from s4ext.cli.output import complain, exit_status
 from s4ext.config.reading import overridden
 from s4ext.pipeline.files import write_whole
 
-PARTS = parts.PARTS | {"speed": (speed.for_speed, speed.arms)}
-_MODELS = {"table": list(CASES), "speed": ["vit"]}
+PARTS = parts.PARTS | speed.PARTS
+_MODELS = {"table": list(CASES)} | {name: ["vit"] for name in speed.PARTS}
 _DATA_HELP = "Holds cifar100/{train,test}.parquet and imagenet-sample/test.parquet."
-_MODEL_HELP = "dino or vit. Repeatable. By default both for the table, vit for speed, else dino."
+_MODEL_HELP = (
+    "dino or vit. Repeatable. By default both for the table, vit for macs and times, else dino."
+)
 _FORMATS = {
     "params": ("Parameters", ".1%"),
     "macs": ("Multiply-adds", ".1%"),

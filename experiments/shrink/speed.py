@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 import s4ext
-from experiments.shrink.parts import Case, Job, Row
+from experiments.shrink.parts import Arms, Job, Row
 from s4ext.latency import Target, measure
 from s4ext.shrinking.tokens import MERGES, SIZE, token_choices
 
@@ -15,10 +15,6 @@ _SINGLE_MEANS = ("smaller image", "merging", "fewer weights")
 _CURVE = [0.25, 0.75]
 
 
-def arms(_: Case) -> list[tuple[int, str]]:
-    return [(50, arm) for arm in (_MACS, "pytorch", "onnxruntime")]
-
-
 def for_speed(job: Job, arm: str) -> list[Row]:
     """An arm is the multiply-adds, or a runtime. The latter finds the former in the store."""
     own = s4ext.Pretrained(job.case.model).family(num_classes=1).image_size
@@ -26,11 +22,12 @@ def for_speed(job: Job, arm: str) -> list[Row]:
 
     def shrink(changes: Row) -> Row:
         options: Row = {"image_size": size, "out": job.folder, "seed": job.seed, "epochs": 0}
-        return s4ext.shrink(job.case.model, job.images, **options, settings=job.settings | changes)
+        settings = {"curve": _CURVE} | job.settings | changes
+        return s4ext.shrink(job.case.model, job.images, **options, settings=settings)
 
     by_macs = shrink({"budget.macs": limit, "curve": []})
     if arm != _MACS:
-        by_time = shrink({"budget.latency": limit, "target.runtime": arm, "curve": _CURVE})
+        by_time = shrink({"budget.latency": limit, "target.runtime": arm})
         return _timed(job, arm, by_time, _delivered(by_macs))
     named = {each["name"]: each for each in by_macs["comparison"]}
     models = {"original": named["original"]}
@@ -72,3 +69,13 @@ def _delivered(result: Row) -> Row:
 def _row(job: Job, name: str, result: Row, model: Row) -> Row:
     share = model["macs"] / result["comparison"][0]["macs"]
     return job.row(name, result, model) | {"macs": share, "subnet": model["subnet"]}
+
+
+def _only(arm: str) -> Arms:
+    return lambda _: [(50, arm)]
+
+
+PARTS = {
+    name: (for_speed, _only(arm))
+    for name, arm in {"macs": _MACS, "pytorch": "pytorch", "onnxruntime": "onnxruntime"}.items()
+}

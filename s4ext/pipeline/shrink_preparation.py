@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from s4ext.data import Data
 from s4ext.data.load import class_names_in, decode_data
 from s4ext.data.target import Target
 from s4ext.errors import BudgetError, S4Error
-from s4ext.families.family import Family, nearest_multiples
+from s4ext.families.family import nearest_multiples
 from s4ext.latency import LatencyTable
 from s4ext.pipeline.preparation import pretrained_digest
 from s4ext.pipeline.progress import Progress
@@ -44,7 +44,7 @@ class Task:
     tokens: dict[str, list[Any]]
     """The choices by which that is extended. Empty if the budget limits only parameters."""
 
-    @property
+    @cached_property
     def space(self) -> SearchSpace:
         return self.weights.extended(**self.tokens)
 
@@ -69,7 +69,7 @@ def open_original(config: ShrinkConfig, model: Any, source: Any) -> tuple[Model,
     digest, budget = pretrained_digest(pretrained), limits.on(original)
     task = Task(digest, budget, bool(names), new, known, weights, tokens)
     if not limits.latency:
-        _check_lowers(budget, original.family, original.subnet)
+        _check_lowers(task, original)
     _check_within_reach(task, original)
     return original, task
 
@@ -79,7 +79,7 @@ def with_latency(task: Task, original: Model, limit: str, table: LatencyTable) -
     space = task.space
     most = table.limit(limit, space.family, space.largest)
     task = replace(task, budget=Budget(**task.budget.to_dict(), latency=most, latency_table=table))
-    _check_lowers(task.budget, original.family, original.subnet)
+    _check_lowers(task, original)
     _check_within_reach(task, original)
     return task
 
@@ -108,12 +108,20 @@ def _amount(cost: str, size: int) -> str:
     return time_text(size) if cost == "latency" else f"{size:,} {cost}"
 
 
-def _check_lowers(budget: Budget, family: Family, whole: Subnet) -> None:
-    if budget.allows(family, whole):
-        sizes = (_amount(cost, int(budget.count(family, whole, cost))) for cost in budget.limits)
+def _of_original(task: Task, original: Model, cost: str) -> int:
+    if cost == "latency":
+        # The table has the supernet's steps, and a backbone's own last one is not among them.
+        return int(task.budget.count(task.space.family, task.space.largest, cost))
+    return int(task.budget.count(original.family, original.subnet, cost))
+
+
+def _check_lowers(task: Task, original: Model) -> None:
+    whole = {cost: _of_original(task, original, cost) for cost in task.budget.limits}
+    if all(whole[cost] <= most for cost, (_, most) in task.budget.limits.items()):
+        sizes = " and ".join(_amount(cost, size) for cost, size in whole.items())
         raise BudgetError(
-            f"the original has {' and '.join(sizes)} at {family.image_size} px, and so meets the "
-            f"budget already: lower it, as in --{next(iter(budget.limits))} 50%"
+            f"the original has {sizes} at {original.family.image_size} px, and so meets the budget "
+            f"already: lower it, as in --{next(iter(whole))} 50%"
         )
 
 
@@ -125,7 +133,7 @@ def _check_within_reach(task: Task, original: Model) -> None:
     least = Subnet(**values | ({SIZE: size} if SIZE in values else {}))
     for cost, (_, most) in budget.limits.items():
         if (own := int(budget.count(space.family, least, cost))) > most:
-            whole = int(budget.count(original.family, original.subnet, cost))
+            whole = _of_original(task, original, cost)
             raise BudgetError(
                 f"nothing fits in {_amount(cost, most)}: with every block skipped, the model has "
                 f"{_amount(cost, own)} at {size} px, or {own / whole:.1%}. Raise --{cost}, or "

@@ -186,7 +186,7 @@ class JointSearching(Searching):
 
     def _faster(self, budget: Budget) -> Subnet:
         with suppress(BudgetError):
-            return self._joint.fewer_tokens(self._guess, budget, self._few)
+            return self._joint.fewer_tokens(self._guess, budget, self._few, self._guess)
         return super()._faster(budget)
 
     def _start_in(self, space: SearchSpace) -> Subnet:

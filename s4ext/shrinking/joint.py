@@ -25,6 +25,8 @@ TOKEN_COSTS = ("macs", "latency")
 
 # How far over the budget the tokens may leave a subnet, for cuts in the weights to make up.
 _EXCESSES = (1, 1.06, 1.15, 1.3, 1.5, 2, 3, 5, 10, 100)
+# At 1 even the first merges cost something, so they come late. Models differ in this.
+_HARM_POWERS = (1, 1.5)
 _BISECTIONS = 12
 # A sweep ends after this many steps that found nothing better.
 _PATIENCE = 2
@@ -39,27 +41,38 @@ class JointGuess:
         self._schedules: list[Schedule] = []
         if harms:
             counts = space.choices[MERGES][0]
-            self._schedules = [measured_schedule(counts, harms), even_schedule(counts, len(harms))]
+            self._schedules = [measured_schedule(counts, harms, power) for power in _HARM_POWERS]
+            self._schedules.append(even_schedule(counts, len(harms)))
 
     def best(self, budget: Budget, few: Score, score: Score) -> Subnet:
         """`few` makes the small choices, and `score` judges. Raises `BudgetError` if none fits."""
         others = {k: most for k, (_, most) in budget.limits.items() if k not in TOKEN_COSTS}
         weights = self._cut(self._whole, Budget(**others), few) if others else self._whole
 
-        def candidates(excess: float) -> Iterator[Subnet]:
-            with suppress(BudgetError):
-                judge = score if excess == 1 else few
-                tokens = self.fewer_tokens(weights, scaled(budget, excess), judge)
-                yield self._cut(tokens, budget, few)
+        def steps() -> Iterator[list[Subnet]]:
+            tokens = None
+            for excess in _EXCESSES:
+                with suppress(BudgetError):
+                    judge = few if tokens else score
+                    tokens = self.fewer_tokens(weights, scaled(budget, excess), judge, tokens)
+                    yield [self._cut(tokens, budget, few)]
 
-        return _peak(map(candidates, _EXCESSES), score, budget)
+        return _peak(steps(), score, budget)
 
-    def fewer_tokens(self, weights: Subnet, budget: Budget, score: Score) -> Subnet:
-        """Those weights with the best tokens that fit. Raises `BudgetError` if none do."""
+    def fewer_tokens(
+        self, weights: Subnet, budget: Budget, score: Score, near: Subnet | None = None
+    ) -> Subnet:
+        """Those weights with the best tokens that fit. Raises `BudgetError` if none do.
+
+        With `near`, the best for a similar budget, only two sizes are tried.
+        """
         resized = [self._with(weights, size) for size in self._sizes]
         fitting = np.flatnonzero(budget.allows(self._space.family, resized))
         # Below the largest size that needs no merge, a size would only waste the budget.
         sizes = self._sizes[max(fitting, default=0) :]
+        if near:
+            side = getattr(near, SIZE, sizes[0])
+            sizes = tuple(sorted(sizes, key=lambda size: abs(size - side))[:2])
         return _peak((self._merged(weights, size, budget) for size in sizes), score, budget)
 
     def alone(self, budget: Budget, score: Score) -> dict[str, Subnet]:

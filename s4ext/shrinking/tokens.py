@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -16,32 +18,52 @@ SIZE, MERGES = "image_size", "merged_tokens"
 Schedule = Callable[[int, float], list[int]]
 """Each block's merges, from the image's patches and a strength between 0 and 1."""
 
-_MOST_SIZES, _MOST_MERGE_CHOICES = 12, 100
+# The most sizes, the most choices of a block's merges, and the stride among the sizes of key. A
+# space's choices are limited, so a larger model takes a later row.
+_GRIDS = ((14, 100, 1), (14, 50, 1), (14, 50, 2), (14, 25, 2), (8, 25, 2), (8, 25, 3), (4, 16, 6))
 # A block whose merge seems free may only have been lucky.
 _LEAST_HARM = 1e-3
-# The harm grows as this power of the patches that an average token has taken in.
-_HARM_POWER = 1.5
 # What a token is worth, at the least and the most strength, as powers of 10 of the largest harm.
 _PRICES = (-4, 4)
 
 
-def token_choices(space: SearchSpace, resizes: bool, merges: bool) -> dict[str, list]:
+def token_choices(space: SearchSpace, resizes: bool, merges: bool) -> dict[str, list[Any]]:
     """The arguments of `extended`: of the dimensions asked for, those that the family can have."""
-    family, choices = space.family, {}
-    patch = getattr(family, "patch_size", 1)
-    grid = family.image_size // patch
-    # Down to a quarter of the side, which leaves a sixteenth of the patches.
-    sides = range(grid, max(-(-grid // 4), 2) - 1, -1)
-    sides = sides[:: max(-(-len(sides) // _MOST_SIZES), 1)]
-    counts = range(0, grid**2 // 2 + 1, grid**2 // 2 // _MOST_MERGE_CHOICES + 1)
-    for name, is_wanted, values in (
-        (SIZE, resizes and len(sides) > 1, [patch * side for side in reversed(sides)]),
-        (MERGES, merges and len(counts) > 1, [list(counts)] * len(space.largest.num_heads)),
-    ):
+    resizes = resizes and _can_have(space, SIZE, space.family.image_size)
+    merges = merges and _can_have(space, MERGES, 0)
+    if not (resizes or merges):
+        return {}
+    *finer, coarsest = (_choices(space, resizes, merges, *grid) for grid in _GRIDS)
+    for choices in finer:
         with suppress(S4Error):
-            if is_wanted:
-                space.extended(**{name: values})
-                choices[name] = values
+            space.extended(**choices)
+            return choices
+    space.extended(**coarsest)
+    return coarsest
+
+
+def _can_have(space: SearchSpace, dimension: str, value: int) -> bool:
+    try:
+        space.extended(**{dimension: [value]})
+    except S4Error:
+        return False
+    return True
+
+
+def _choices(
+    space: SearchSpace, resizes: bool, merges: bool, sizes: int, counts: int, key_stride: int
+) -> dict[str, list[Any]]:
+    patch, choices = space.family.patch_size, dict[str, list[Any]]()
+    grid = space.family.image_size // patch
+    # Down to a quarter of the side, which leaves a sixteenth of the patches.
+    sides = range(grid, max(math.ceil(grid / 4), 2) - 1, -1)
+    if resizes and len(sides) > 1:
+        sides = sides[:: math.ceil(len(sides) / _GRIDS[0][0])][:sizes]
+        choices[SIZE] = [patch * side for side in reversed(sides)]
+    if merges and (half := grid**2 // 2):
+        choices[MERGES] = [list(range(0, half + 1, half // counts + 1))] * space.largest.depth
+    if choices and key_stride > 1 and "key_dim" in space.axes:
+        choices["key_dim"] = sorted(space.axes["key_dim"][::-key_stride])
     return choices
 
 
@@ -84,14 +106,17 @@ def even_schedule(counts: Sequence[int], blocks: int) -> Schedule:
     return merges
 
 
-def measured_schedule(counts: Sequence[int], harms: Sequence[float]) -> Schedule:
-    """The least harm plus a price for each token that leaves each block, by dynamic programming."""
+def measured_schedule(counts: Sequence[int], harms: Sequence[float], power: float) -> Schedule:
+    """The least harm plus a price for each token that leaves each block, by dynamic programming.
+
+    The harm grows as a `power` of the patches that an average token has taken in.
+    """
 
     def merges(patches: int, strength: float) -> list[int]:
         price = 10 ** np.interp(strength, (0, 1), _PRICES) / patches
         before, merged = np.arange(patches + 1)[:, None].clip(min=1), np.array(counts)
         after = before - np.minimum(merged, before // 2)
-        crowding = (patches / before[:, 0] - 1) ** _HARM_POWER
+        crowding = (patches / before[:, 0] - 1) ** power
         # The more that a block merges at once, the worse are the last pairs that it must take.
         lost = (crowding[after] - crowding[before]) * (3 - 2 * after / before)
         ahead, picks = np.zeros(patches + 1), []

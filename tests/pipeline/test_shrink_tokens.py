@@ -169,8 +169,15 @@ def test_a_table_from_another_machine_predicts_and_nothing_is_timed(
 def test_the_experiment_times_both_winners_and_the_curve(inputs, by_time, tmp_path, machine):
     folder = shutil.copytree(by_time[0], tmp_path / "out")
     case = Case(str(inputs / "model"), 16, {}, 1, ())
-    job = Job(case, inputs / "new", folder, 0, 70, BRIEF | GUESS | {"finish": {"sequence": False}})
-    (_, macs), (_, runtime), _ = speed.arms(case)
+    job = Job(
+        case,
+        inputs / "new",
+        folder,
+        0,
+        70,
+        BRIEF | GUESS | {"finish": {"sequence": False}, "curve": [0.75]},
+    )
+    [(_, macs)], [(_, runtime)] = (speed.PARTS[name][1](case) for name in ("macs", "pytorch"))
     _, *others = speed.for_speed(job, macs)
     assert len(others) >= 4 and all(row["macs"] <= 0.7 for row in others)
     whole, joint, by_macs, *curve = speed.for_speed(job, runtime)

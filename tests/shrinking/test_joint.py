@@ -58,6 +58,19 @@ def test_each_family_gets_the_dimensions_that_it_can_have():
     assert token_choices(whole_space(original("swin")), True, True) == {}
 
 
+@pytest.mark.parametrize(
+    ("patch", "width", "depth", "sizes"),
+    [(16, 768, 12, 11), (14, 384, 12, 13), (14, 768, 12, 13), (16, 1024, 24, 8), (14, 1536, 40, 4)],
+)
+def test_large_models_keep_every_dimension(patch, width, depth, sizes):
+    whole = s4ext.Subnet(width, depth, num_heads=width // 64, mlp_channels=4 * width)
+    with torch.device("meta"):
+        weights = whole_space(s4ext.Model(s4ext.ViT(patch_size=patch, by_channels=True), whole))
+    axes = weights.extended(**token_choices(weights, True, True)).axes
+    assert len(axes["image_size"]) == sizes and axes["image_size"][-1] == 224
+    assert len(axes["merged_tokens.0"]) >= 15 and axes["key_dim"][-1] == 64 > axes["key_dim"][0]
+
+
 def test_the_patches_left_are_those_of_the_steps():
     random = np.random.default_rng(0)
     for side in SPACE.axes["image_size"] * 3:
@@ -79,7 +92,7 @@ def test_the_measured_schedule_is_the_least_of_all(seed):
         lost = np.diff((13 / left - 1) ** 1.5) * (3 - 2 * left[1:] / left[:-1])
         return harms @ lost + 10 ** (8 * strength - 4) * left[1:].sum() / 13
 
-    found = measured_schedule(counts, harms.tolist())(13, strength)
+    found = measured_schedule(counts, harms.tolist(), 1.5)(13, strength)
     assert any(found) and total(found) == pytest.approx(min(map(total, product(counts, repeat=3))))
 
 
