@@ -95,7 +95,7 @@ def _shrunk(run: Run) -> list[Table | str]:
     verdict = [
         f"{wording.visible(run.model)} is shrunk to {tables.outcome(run)}.",
         tables.kept_text(run),
-        tables.verdict(run),
+        wording.delivered_text(run.delivered["name"], run.latency),
     ]
     compared = _rich(tables.comparison(run))
     return [_rich(tables.kept(run)), *steps, compared, "\n".join(filter(None, verdict))]

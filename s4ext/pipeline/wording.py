@@ -47,8 +47,10 @@ def number_text(number: float) -> str:
     return f"{number:,}" if isinstance(number, int) else f"{number:,g}"
 
 
-def cost_text(cost: str, size: float, timed: bool = False) -> str:
+def cost_text(cost: str, size: float | str, timed: bool = False) -> str:
     """If it is `timed`, a latency is in microseconds. A family's own has no known unit."""
+    if isinstance(size, str):
+        return f"{size} of {cost_name(cost)}"
     if timed and cost == "latency":
         return time_text(size)
     return f"{number_text(size)} {cost_name(cost)}"
@@ -183,11 +185,12 @@ def weights_text(best: Mapping[str, Any], metric: str) -> str:
     )
 
 
-def delivered_text(name: str, gave_way: bool = False) -> str:
+def delivered_text(name: str, latency: Mapping[str, Any] | None = None) -> str:
     """Which of a shrink's models the user gets."""
     called = _SHRUNK.get(name, name)
-    if gave_way:
-        return f"The delivered model is the {called}: the best on validation images took too long."
+    if latency and latency["missed"]:
+        why = "the best on validation images" if latency["met"] else "it came closest, but all"
+        return f"The delivered model is the {called}: {why} took too long."
     if name == "searched":
         return "The delivered model is the searched one: no baseline beat it on validation images."
     return f"The delivered model is a baseline, the {called}: it won on validation images."

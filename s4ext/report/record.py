@@ -12,7 +12,7 @@ from s4ext.config.digits import SCALES, Scale
 from s4ext.errors import S4Error
 from s4ext.pipeline import files
 from s4ext.pipeline.files import Record, read_header, read_records
-from s4ext.pipeline.wording import counted, network_name, number_text
+from s4ext.pipeline.wording import budget_text, counted, network_name, number_text
 from s4ext.times import time_text
 
 
@@ -93,6 +93,11 @@ class Run:
         """Whether the cost "latency" is a time in microseconds, and not a family's own."""
         return bool(self.latency) or isinstance(self.setting("budget", "latency"), str)
 
+    @property
+    def budget_text(self) -> str:
+        given = {"latency": self.setting("budget", "latency")} if self.timed else {}
+        return budget_text(given | self.budget, self.timed)
+
     def is_time(self, cost: str) -> bool:
         return self.timed and cost == "latency"
 
@@ -140,9 +145,11 @@ def _so_far(header: Record, records: dict[str, Record]) -> Record:
     logged = sorted(kinds["iteration"], key=lambda record: record["number"])
     start = config.get("space") or {}
     reached = {name: own for name, own in start.items() if isinstance(own, list)}
+    # A shrink works its limits out from the original, so its header has them.
+    budget = header.get("budget", config.get("budget")) or {}
     found: Record = {
-        # A shrink works its limits out from the original, so its header has them.
-        "budget": header.get("budget", config.get("budget")),
+        # A run's limit on time is still text.
+        "budget": {k: v for k, v in budget.items() if k != "latency" or not isinstance(v, str)},
         "metric": header.get("metric", (config.get("search") or {}).get("metric")),
         "method": (config.get("explore") or {}).get("method"),
         "iterations": [record["iteration"] for record in logged],

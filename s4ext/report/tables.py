@@ -15,7 +15,6 @@ from s4ext.pipeline.wording import (
     choices_text,
     cost_name,
     counted,
-    delivered_text,
     move_text,
     number_text,
     reason_lines,
@@ -175,13 +174,6 @@ def outcome(run: Run) -> str:
         return f"{size}, with a divergence of {own['test']['divergence']:z.3f} from it"
     after, before = (percent(each["test"]["accuracy"], images) for each in (own, whole))
     return f"{size}, with {after} test accuracy against {before}"
-
-
-def verdict(run: Run) -> str:
-    """Which of a shrink's models is delivered, and why."""
-    assert run.delivered
-    missed = run.latency["missed"] if run.latency and run.latency["met"] else []
-    return delivered_text(run.delivered["name"], gave_way=bool(missed))
 
 
 def comparison(run: Run) -> Table:

@@ -5,7 +5,9 @@ import pytest
 from s4ext import LatencyTable, S4Error, Subnet, load_model
 from s4ext.cli import main
 from s4ext.pipeline.latency import ranked_subnets
+from s4ext.times import time_text
 from tests.pipeline import tiny
+from tests.report.pages import part, report, text
 
 QUICK = ("explore.iterations=1", "explore.survey=0", "train.epochs=1", "retrain.epochs=1")
 TIMED = (*QUICK, "budget={latency: 80%}")
@@ -32,6 +34,7 @@ def job(tmp_path, monkeypatch):
 def test_a_run_keeps_its_table_and_delivers_the_subnet_that_met_the_limit(job, machine, command):
     with pytest.raises(KeyboardInterrupt):
         tiny.run(job, job / "out", *TIMED, progress=tiny.InterruptAt("Time the winner", 0))
+    assert "at most 80% of latency" in text(report(job / "out"))
     machine.exported.clear()
     # The whole model is exported first, and then the winner, which misses.
     machine.slowdown = lambda subnet: 9 if len(machine.exported) == 2 else 1
@@ -44,7 +47,7 @@ def test_a_run_keeps_its_table_and_delivers_the_subnet_that_met_the_limit(job, m
     assert latency["met"]
     assert len(latency["missed"]) == 1
 
-    sets = [part for each in TIMED for part in ("--set", each)]
+    sets = [word for each in TIMED for word in ("--set", each)]
     machine.exported.clear()
     (job / "out/result.json").unlink()
     shown = command(
@@ -58,6 +61,7 @@ def test_a_run_keeps_its_table_and_delivers_the_subnet_that_met_the_limit(job, m
         status=2 * bool(result["failure"]),
     )
     assert "ms measured and" in shown
+    assert time_text(latency["measured"]) in text(part(report(job / "out"), "measured_latency"))
     assert "1 other subnet missed it" in shown
     assert machine.exported == []
 
