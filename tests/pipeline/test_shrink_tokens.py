@@ -144,6 +144,11 @@ def test_a_winner_that_misses_its_time_gives_way(inputs, by_time, tmp_path, mach
     assert second["latency"]["met"] and s4ext.load_model(folder).subnet != winner.subnet
     assert s4ext.load_model(folder).subnet.to_dict() == second["best"]["subnet"]
     assert "took too long" in text(report(folder))
+    (folder / "result.json").unlink()
+    (folder / "model.safetensors").unlink()
+    unfinished = text(report(folder))
+    assert f"at most {time_text(first['budget']['latency'])}" in unfinished
+    assert "supernet.extract" not in unfinished
 
 
 def test_a_table_from_another_machine_predicts_and_nothing_is_timed(
