@@ -48,7 +48,8 @@ def _measured(
         return {"times": store.ranks.from_first(time)}
 
     # The run may have moved to another machine since its winner was timed.
-    if not (subnets and store.ranks.from_first(lambda: table.is_at_hand)):
+    is_at_hand: bool = store.ranks.from_first(lambda: table.is_at_hand)
+    if not (subnets and is_at_hand):
         return [None] * len(subnets)
     inputs = {"table": table.digest, "family": space.family.to_dict()}
     with store.clock.stage(STAGE):

@@ -2,8 +2,8 @@
 
 The harms of these do not add up, since each changes what the others act on. So a few dozen whole
 subnets are scored, each of which fills the budget. They differ in only three things: the size, the
-schedule of merges, and the share of the saving that is left to the weights. So few choices can fit
-little noise.
+schedule of merges, and the share of the saving that is left to the weights. With so few choices
+there is little room to fit noise.
 """
 
 from __future__ import annotations
@@ -46,7 +46,7 @@ class JointGuess:
 
     def best(self, budget: Budget, few: Score, score: Score) -> Subnet:
         """`few` makes the small choices, and `score` judges. Raises `BudgetError` if none fits."""
-        others = {k: most for k, (_, most) in budget.limits.items() if k not in TOKEN_COSTS}
+        others = {k: most for k, most in budget.to_dict().items() if k not in TOKEN_COSTS}
         weights = self._cut(self._whole, Budget(**others), few) if others else self._whole
 
         def steps() -> Iterator[list[Subnet]]:
