@@ -15,6 +15,7 @@ from tests.ops.cases import (
     MergeCase,
     MlpCase,
     SizedAttendCase,
+    ThinCase,
     WindowCase,
     normalised,
 )
@@ -80,6 +81,8 @@ WORKLOADS = {
     "attend": _attend(2, 20, 200, 2, 16, layout="plain"),
     "attend, misaligned": _attend(2, 35, 9, 3, 12, layout="misaligned"),
     **{f"sizes, head {dim}": _call(SizedAttendCase, 2, 3, 70, 1, dim) for dim in (12, 64, 72)},
+    "thin keys": _call(ThinCase, [1, 2], 32, 8),
+    "thin keys, misaligned": _call(ThinCase, [1, 3], 20, 7, layout="misaligned"),
     "merge": _call(MergeCase, 2, 39, 20, 36, 1, 5, layout="misaligned"),
     "depthwise": _depthwise(2, 9, 72),
     "depthwise, misaligned": _depthwise(3, 2, 13, fused=False, layout="misaligned"),
@@ -89,7 +92,7 @@ WORKLOADS = {
 def result(case):
     """All of a case's outputs as one tensor."""
     outputs = case.run()
-    return torch.stack(outputs) if isinstance(outputs, list) else outputs
+    return torch.cat([each.flatten() for each in outputs]) if isinstance(outputs, list) else outputs
 
 
 def record_all(target):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 
 import torch
 import torch.nn.functional as F
@@ -225,6 +226,42 @@ class AttentionCase(BranchCase):
             reference.assert_within_tolerance(
                 out, lambda dtype, heads=heads: self.expected(heads, dtype), self.target.dtype
             )
+
+
+class ThinCase(AttentionCase):
+    """Queries and keys of `key_dim` channels, on tokens with sizes. The mean keys come last."""
+
+    def __init__(self, target, heads, head_dim, key_dim, **case):
+        super().__init__(target, 3, 21, 24, heads, head_dim, **case)
+        self.key_dim, self.sizes = key_dim, self.random_sizes(3, 21)
+
+    def sliced(self, heads):
+        w_qkv, b_qkv, *proj = super().sliced(heads)
+        rows = heads * (2 * self.key_dim + self.head_dim)
+        return w_qkv[:rows], b_qkv[:rows], *proj
+
+    def run(self, heads=None, images=slice(None), mean_keys=True, **options):
+        options |= {"token_sizes": self.input(self.sizes[images]), "mean_keys": mean_keys}
+        return super().run(heads, images, key_dim=self.key_dim, **options)
+
+    def parts(self, x, heads, w_qkv, b_qkv, w_out, b_out):
+        """The branch and the mean keys."""
+        by_head = F.linear(x, w_qkv, b_qkv).unflatten(-1, (heads, -1)).transpose(1, 2)
+        q, k, v = by_head.split([self.key_dim, self.key_dim, self.head_dim], -1)
+        q = q * (self.key_dim / self.head_dim) ** 0.5
+        return F.linear(tome.attend(q, k, v, self.sizes.to(x.dtype)), w_out, b_out), k.mean(1)
+
+    def expected(self, heads, dtype, part=0):
+        x, *weights = cast(dtype, self.x, *self.sliced(heads))
+        branch, keys = self.parts(normalised(x, self.pre_norm), heads, *weights)
+        return keys if part else x + branch
+
+    def check(self):
+        outs = self.run()
+        for out, (part, heads) in zip(outs, product((0, 1), self.heads), strict=True):
+            expected = partial(self.expected, heads, part=part)
+            reference.assert_within_tolerance(out, expected, self.target.dtype)
+        return outs
 
 
 class WindowCase(AttentionCase):
