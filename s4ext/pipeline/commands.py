@@ -72,7 +72,9 @@ def train_anew(
     with ranks.together():
         setup = replace(set_up(config.model_copy(update=unused), ("train",), ranks), config=config)
         subnet = read_one_subnet(subnet_file, setup.space.family.steps) if subnet_file else None
-        if subnet and config.retrain.finetune and not setup.pretrained:
+        if not subnet:
+            setup.check_supernet()
+        elif config.retrain.finetune and not setup.pretrained:
             raise S4Error(
                 "retrain.finetune needs weights to start from: pass a supernet as --start"
             )

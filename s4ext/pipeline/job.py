@@ -34,6 +34,7 @@ def run_job(
     with ranks.together():
         config = validated(Config, with_former_defaults(settings, header, format_1))
         setup = set_up(config, ranks=ranks, format_1=format_1, data=source)
+        setup.check_supernet()
     with claimed(out, "run", setup.resolved(), progress, ranks) as folder:
         with folder.clock.stage("load_data"):
             begun = ranks.from_first(partial(files.read_header, out / files.JOURNAL))

@@ -70,6 +70,14 @@ class Setup:
         backbone = self.space.family.front_end(self.space.largest)
         return None if backbone is None else backbone.digest.hex()
 
+    def check_supernet(self) -> None:
+        """Raise `S4Error` if single subnets of the space can be trained, but no supernet."""
+        if getattr(self.space.family, "cuts_keys", False) and not self.pretrained:
+            raise S4Error(
+                "a supernet with space.key_dim starts from pretrained weights: set pretrained, "
+                "or leave key_dim out"
+            )
+
     def resolved(self) -> Record:
         return resolved(self.config, self.space)
 

@@ -90,6 +90,12 @@ def test_pretrained_weights_refuse_a_family_by_stage(job, tmp_path, backbone):
         tiny.run(job, tmp_path, *pretrained(backbone), "family.by_stage=true")
 
 
+def test_thin_keys_without_pretrained_weights_are_refused_before_any_work(job, tmp_path):
+    with pytest.raises(s4ext.S4Error, match="set pretrained, or leave key_dim out"):
+        tiny.run(job, tmp_path / "run", "space.key_dim=[2, 4]")
+    assert not (tmp_path / "run").exists()
+
+
 def test_a_pretrained_run_by_channels_resumes(job, tmp_path, backbone):
     space = "space={depth: 2, num_heads: [[0, 1], [1, 2]], mlp_channels: [8, 20]}"
     settings = [*pretrained(backbone), space, "train.epochs=2", "explore.iterations=0"]
