@@ -93,6 +93,18 @@ def refuse_unused(overrides: list[str] | None, unused: Sequence[str], why: str) 
             raise S4Error(f"--set {key} would have no effect: {why}")
 
 
+def refuse_idle_target(
+    settings: Mapping[str, Any], overrides: list[str] | None, *flags: object
+) -> None:
+    """`flags` are those that describe the target. Without a limit nothing is timed."""
+    budget = settings.get("budget")
+    if isinstance(budget, Mapping) and budget.get("latency") is not None:
+        return
+    refuse_unused(overrides, ["target"], "the budget has no latency")
+    if any(flags):
+        raise S4Error("a target needs a limit, such as --latency 20ms or 50%")
+
+
 def load_config(source: str, overrides: list[str] | None, **flags: object) -> "Config":
     from s4ext.config.schema import Config
     from s4ext.validation import validated

@@ -71,7 +71,11 @@ def profile(
     with Bars() as progress:
         made = new_table(target, searched, progress, moves)
     made.save(out)
-    (print_json if json else lambda contents: _print(contents, out))(made.to_dict())
+    if json:
+        print_json(made.to_dict())
+    else:
+        option = "--set target.table=" if kind == "config" else "--latency-table "
+        _print(made.to_dict(), option + shlex.quote(str(out)))
 
 
 def _kind_of(source: str, space: Path | None) -> str:
@@ -117,10 +121,13 @@ def _check_writable(out: Path) -> None:
         try:
             LatencyTable.load(out)
         except S4Error:
-            raise S4Error(f"{out} exists, and is no latency table: pass another --out") from None
+            raise S4Error(
+                f"{out} exists, and is no latency table that can be read: move it away, or pass "
+                "another --out"
+            ) from None
 
 
-def _print(contents: dict[str, Any], out: Path) -> None:
+def _print(contents: dict[str, Any], argument: str) -> None:
     figures = ("Predicted", "Measured")
     models = table("Calibration", "Model", *figures, numeric=figures)
     for number, own in enumerate(contents["calibration"]):
@@ -130,6 +137,5 @@ def _print(contents: dict[str, Any], out: Path) -> None:
     target = target_text(contents["target"] | {"machine": contents["machine"]})
     print_sections(
         models,
-        f"Timed {steps} steps in {target}.\n"
-        f"To search with them, pass --latency-table {shlex.quote(str(out))}",
+        f"Timed {steps} steps in {target}.\nTo search with them, pass {argument}",
     )

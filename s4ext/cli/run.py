@@ -40,6 +40,7 @@ def run(
     ):
         with ranks.together():
             settings = options.load_settings(config, overrides, flags, {})
+            options.refuse_idle_target(settings, overrides)
         result = run_job(settings, folder, progress, ranks)
     if not ranks.is_first:
         return

@@ -6,7 +6,6 @@ import typer
 
 from s4ext.cli import options
 from s4ext.cli.output import by_class_sections, candidates_table, print_json, print_sections
-from s4ext.errors import S4Error
 
 _PARAMS_HELP = "The most parameters, as in 150k or 30M. The default is the supernet's own budget."
 
@@ -48,10 +47,7 @@ def search(
             with ranks.together():
                 settings = options.load_settings(None, overrides, flags, saved.settings)
                 config = validated(ScoringConfig, settings)
-                if not config.budget.timed:
-                    options.refuse_unused(overrides, ["target"], "there is no --latency")
-                    if runtime or latency_table:
-                        raise S4Error("a target needs a limit, such as --latency 20ms or 50%")
+                options.refuse_idle_target(settings, overrides, runtime, latency_table)
             result = search_supernet(saved, config, split, progress, ranks)
     if not ranks.is_first:
         return

@@ -56,6 +56,7 @@ def shrink(
     with launched(rank_timeout, folder) as (ranks, progress):
         with ranks.together():
             settings = options.load_settings(None, overrides, flags, {})
+            options.refuse_idle_target(settings, overrides, runtime, latency_table)
         result = shrink_job(settings, folder, progress, ranks)
     if not ranks.is_first:
         return

@@ -27,14 +27,8 @@ def print_summary(result: dict[str, Any], folder: Path) -> None:
     if run.best:
         where[0] += f" In Python: model = s4ext.load_model({str(folder)!r})"
         where.append(f"To export the model: s4ext export {shlex.quote(str(folder))}")
-    outcome = (
-        _shrunk(run)
-        if run.comparison
-        else _found(run, "latency" in result)
-        if run.best
-        else [wording.NO_MODEL]
-    )
-    timed = [wording.latency_text(result["latency"])] if result.get("latency") else []
+    outcome = _shrunk(run) if run.comparison else _found(run) if run.best else [wording.NO_MODEL]
+    timed = [wording.latency_text(run.latency)] if run.latency else []
     path: list[Table | str] = [_path(run)] if run.spaces else []
     path += ["\n".join(tables.path_lines(run))] if run.iterations else []
     print_sections(*path, _timings(run), *outcome, *timed, "\n".join(where))
@@ -71,15 +65,15 @@ def _timings(run: Run) -> Table:
     return made
 
 
-def _found(run: Run, timed: bool) -> list[Table | str]:
+def _found(run: Run) -> list[Table | str]:
     assert run.best
     best, made = run.best, table("Best subnet")
     for name, values in best["subnet"].items():
         made.add_row(name, wording.values_text(values))
     costs = filter(best.__contains__, run.costs)
-    sizes = (wording.cost_text(cost, best[cost], timed) for cost in costs)
+    sizes = (wording.cost_text(cost, best[cost], run.timed) for cost in costs)
     made.add_row("Size", ", ".join(sizes))
-    made.add_row("Budget", wording.budget_text(run.budget, timed))
+    made.add_row("Budget", run.budget_text)
     made.add_row("Back end", f"{run.backend}, {run.dtype}")
     for _, label, shown, remark in tables.accuracies(run):
         made.add_row(label, f"{shown} ({remark})")

@@ -6,6 +6,7 @@ import hashlib
 import json
 import math
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import fields
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from s4ext.errors import NotTimedError, S4Error, check_format
 from s4ext.families import Family
@@ -63,6 +64,16 @@ class _Contents(_Part):
     """Each step's microseconds are rounded to a multiple, so that subnets have few totals."""
     calibration: list[dict[Literal["predicted", "measured"], _Amount]]
     steps: dict[str, _Kind]
+
+    @field_validator("target", mode="before")
+    @classmethod
+    def _is_complete(cls, target: Any) -> Any:
+        """A default would pass for what was timed."""
+        if not isinstance(target, dict) or not all(
+            target.get(each.name) for each in fields(Target)
+        ):
+            raise ValueError("a target needs all its settings")
+        return target
 
 
 class LatencyTable(StepTimes):

@@ -81,6 +81,7 @@ class Folder(Store):
         """Carry on with the folder's run or, if anything has changed, move it to `earlier`.
 
         `weights` is the digest of any that the run starts from. `more` goes into the header.
+        An unfinished run is also moved if its "revision" is another.
         """
         header = {
             "kind": "s4ext-run",
@@ -146,12 +147,17 @@ class Folder(Store):
             files.write_journal(self._journal, header)
         elif changes := _changes(before, header, "{} was {} and is now {}", "{} have changed"):
             header = self._set_aside(before, header, changes)
+        elif before.get("revision") != header.get("revision") and not self._has_finished():
+            header = self._set_aside(before, header, "this release does the work in another way")
         else:
             header, self._records = before, files.read_records(self._journal)
             os.truncate(self._journal, self._journal.read_bytes().rindex(b"\n") + 1)
         if not (self.path / files.CONFIG).exists():
             files.write_whole(self.path / files.CONFIG, as_yaml(self._config))
         return header
+
+    def _has_finished(self) -> bool:
+        return all((self.path / name).exists() for name in (files.RESULT, files.MODEL))
 
     def _set_aside(self, before: Record, header: Record, changes: str) -> Record:
         """The header changes last, so after a kill all this is simply done again."""

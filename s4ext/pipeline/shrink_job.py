@@ -40,6 +40,8 @@ _ORDER = (
     *("searched", "faster guess"),
 )
 _SIZES = ("subnet", "params", "macs")
+# Raised when the same settings give another supernet, which cannot join an earlier one's files.
+_REVISION = 2
 
 
 def default_folder(model: str | None) -> Path:
@@ -87,8 +89,8 @@ def shrink_job(
             "dimensions": {name: each.scope for name, each in task.space.family.declared.items()},
         }
         with folder.clock.stage("load_data"):
-            digest = table.digest if table else None
-            folder.begin(data, task.digest, device, dtype, **about, latency_table=digest)
+            more = {"latency_table": table.digest if table else None, "revision": _REVISION}
+            folder.begin(data, task.digest, device, dtype, **about, **more)
         if result := folder.result():
             return result
         noted = [_warn(folder, each) for each in _about_classes(task, data)]

@@ -23,6 +23,7 @@ class Space:
     choices: Record
     arrived_by: dict[str, int]
     share_within: float | None
+    is_estimate: bool
     searched: bool
 
 
@@ -120,7 +121,11 @@ class Run:
         if self.reached and moves[-1] is not None:
             visits.append((self.reached, 0.0 if self.backtracks or self.fits is False else None))
         searched = len(visits) - 1 - self.backtracks if self.fits else None
-        return [Space(own, moves[i], share, i == searched) for i, (own, share) in enumerate(visits)]
+        estimates = {i for i, each in enumerate(self.iterations) if each.get("share_is_estimate")}
+        return [
+            Space(own, moves[i], share, i in estimates, i == searched)
+            for i, (own, share) in enumerate(visits)
+        ]
 
 
 def read_run(folder: Path) -> Run:

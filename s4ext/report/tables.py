@@ -91,7 +91,8 @@ def spaces(run: Run) -> Table:
             for name, own in space.choices.items()
         ]
         label = f"{number}, searched" if space.searched else str(number)
-        rows.append([label, *cells, *([_share(space.share_within)] if run.iterations else [])])
+        fit = "about " * space.is_estimate + _share(space.share_within)
+        rows.append([label, *cells, *([fit] if run.iterations else [])])
     columns = ["Space", *run.spaces[0].choices, *(["Fit"] if run.iterations else [])]
     searched = next((i for i, space in enumerate(run.spaces) if space.searched), None)
     return Table("Each space's choices", columns, rows, ["Fit"], searched)

@@ -30,6 +30,7 @@ from s4ext.search.s3 import THRESHOLD, s3_gradient, s3_move
 from s4ext.search.scoring import Meter, Score
 from s4ext.space import Budget, Direction, SearchSpace, Subnet, Subnets
 from s4ext.space.budget import checked_budget
+from s4ext.space.chain.table import Estimate
 from s4ext.space.moves import shifted
 from s4ext.space.values import checked_integer, checked_seed, shown
 
@@ -114,6 +115,7 @@ class Iteration:
         return {
             "space": listed_choices(self.space),
             "share_within": self.share_within,
+            **({"share_is_estimate": True} if isinstance(self.share_within, Estimate) else {}),
             "gradient": dict(self.gradient),
             "standard_error": dict(self.standard_error),
             "direction": named(self.space, self.direction),

@@ -78,6 +78,8 @@ def test_a_run_keeps_its_table_and_delivers_the_subnet_that_met_the_limit(job, m
 def test_a_table_from_another_machine_is_used_and_checked(job, machine, command):
     shown = command("profile", "tiny.yaml", "--batch-size", 4, "--out", "new/phone.json")
     assert "PyTorch at batch 4" in shown
+    assert "pass --set target.table=new/phone.json" in shown
+    assert "no effect" in command("run", "tiny.yaml", "--set", "target.threads=2", status=2)
     contents = LatencyTable.load("new/phone.json").to_dict() | {"machine": "a phone"}
     LatencyTable(contents).save("phone.json")
     machine.exported.clear()

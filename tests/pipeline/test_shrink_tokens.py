@@ -10,8 +10,9 @@ from numpy.testing import assert_allclose
 import s4ext
 from experiments.shrink import speed
 from experiments.shrink.parts import Case, Job
-from s4ext.latency import LatencyTable, profiling
+from s4ext.latency import LatencyTable, coverage, profiling
 from s4ext.latency import table as tables
+from s4ext.pipeline import shrink_search
 from s4ext.pipeline.shrink_preparation import open_original, timed_space
 from s4ext.shrinking.joint import JointGuess
 from s4ext.shrinking.settings import ShrinkConfig
@@ -32,22 +33,39 @@ from tests.report.pages import Scatter, part, report, rows, text
 # ruff: noqa: F811
 GUESS = {"explore": {"method": "fixed", "images": 8}, "search": {"work": 0, "images": 16}}
 GUESS |= {"epochs": 0, "curve": []}
+BY_MACS = {"budget": {"macs": "70%"}, "epochs": 0, "curve": []}
+BY_MACS |= {"explore": {"images": 8, "iterations": 1}, "search": {"images": 16}}
 TIMED = GUESS | {"budget": {"latency": "70%"}, "finish": {"sequence": False}, "curve": [0.75]}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def brief():
+    """Fewer steps in a table, and fewer subnets that stand by."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(profiling, "MOST_STEPS", 0)
+        patch.setattr(coverage, "_DRAWS", 32)
+        patch.setattr(shrink_search, "_SAFER", (0.75,))
+        yield
 
 
 @pytest.fixture(scope="module")
 def finished(inputs):
-    changes = {"budget": {"macs": "70%"}, "epochs": 0, "curve": []}
-    changes |= {"explore": {"images": 8, "iterations": 1}, "search": {"images": 16}}
-    return inputs / "out", shrunk(inputs, inputs / "out", **changes)
+    return inputs / "out", shrunk(inputs, inputs / "out", **BY_MACS)
 
 
 @pytest.fixture(scope="module")
 def by_time(inputs, finished):
+    """Its first winner misses the limit."""
     folder = shutil.copytree(finished[0], inputs / "timed")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(profiling, "MOST_STEPS", 0)
-        installed(patch)
+        own = installed(patch)
+
+        def slowdown(_):
+            """The table's pieces are exported first, then the original, and then the winner."""
+            are_models = [isinstance(each, s4ext.Subnet) for each in own.exported[-3:]]
+            return 2 if are_models == [False, True, True] else 1
+
+        own.slowdown = slowdown
         return folder, shrunk(inputs, folder, **TIMED)
 
 
@@ -104,6 +122,18 @@ def test_a_model_with_fewer_of_everything_is_finished_and_the_commands_take_it(
     assert_allclose(bars, list(enumerate(best["patches"][1:])), atol=0.02)
 
 
+def test_another_revision_keeps_a_finished_shrink_and_redoes_an_unfinished_one(
+    inputs, finished, folder, monkeypatch
+):
+    monkeypatch.setattr("s4ext.pipeline.shrink_job._REVISION", 0)
+    assert shrunk(inputs, folder, **BY_MACS) == finished[1]
+    for name in ("result.json", "supernets/1/supernet.safetensors"):
+        (folder / name).unlink()
+    (folder / name).write_text("as that revision made it")
+    assert shrunk(inputs, folder, **BY_MACS)["best"] == finished[1]["best"]
+    assert (folder / "earlier/1" / name).read_text() == "as that revision made it"
+
+
 @pytest.mark.parametrize(
     ("settings", "dimensions"),
     [
@@ -129,6 +159,7 @@ def test_a_winner_that_misses_its_time_gives_way(inputs, by_time, tmp_path, mach
     page, whole = report(folder), by_name(first)["original"]
     assert f"{timed['measured'] / whole['measured_latency']:.0%} of its time" in text(page)
     assert time_text(timed["measured"]) in text(part(page, "measured_latency"))
+    assert "took too long" in text(page)
     assert rows(part(page, "comparison"))[0][1:3] == ["Predicted", "Measured"]
     (point,) = first["curve"]
     assert f"original {100 * whole['validation']['accuracy']:.3g} at " in text(
@@ -138,12 +169,12 @@ def test_a_winner_that_misses_its_time_gives_way(inputs, by_time, tmp_path, mach
 
     shutil.rmtree(folder / "store/timing")
     (folder / "model.safetensors").unlink()
-    machine.slowdown = lambda subnet: 1.2 if subnet == winner.subnet else 1
+    missed = s4ext.Subnet.from_dict(timed["missed"][0]["subnet"])
+    machine.slowdown = lambda subnet: 0.5 if subnet == missed else 1
     second = shrunk(inputs, folder, **TIMED)
-    assert winner.subnet.to_dict() in [each["subnet"] for each in second["latency"]["missed"]]
-    assert second["latency"]["met"] and s4ext.load_model(folder).subnet != winner.subnet
-    assert s4ext.load_model(folder).subnet.to_dict() == second["best"]["subnet"]
-    assert "took too long" in text(report(folder))
+    assert second["latency"]["met"] and not second["latency"]["missed"]
+    assert s4ext.load_model(folder).subnet == missed != winner.subnet
+    assert winner.subnet.to_dict() == first["best"]["subnet"]
     (folder / "result.json").unlink()
     (folder / "model.safetensors").unlink()
     unfinished = text(report(folder))
@@ -162,7 +193,8 @@ def test_a_table_from_another_machine_predicts_and_nothing_is_timed(
     monkeypatch.setattr(tables, "machine_of", lambda target: "another")
     own = ["shrink", inputs / "model", "--data", inputs / "new", "--out", folder, "--epochs", 0]
     own += [*FLAGS, *(f"--set={key}={json.dumps(value)}" for key, value in GUESS.items())]
-    own += ["--latency-table", "times.json", "--latency"]
+    own += ["--set=finish.sequence=false", "--latency-table", "times.json", "--latency"]
+    assert "a target needs a limit" in command(*own[:-1], "--macs", "70%")[2]
     assert "nothing fits in 0.001 ms" in command(*own, "1us")[2]
     assert "meets the budget already" in command(*own, "5s")[2]
     assert "a time such as 20ms" in command(*own, "20")[2]
