@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import s4ext
+from s4ext.report import tables
+from s4ext.report.record import read_run
 from s4ext.steps.mlp import Mlp
 from tests import tome
 from tests.evaluation.test_program import both_walks
@@ -74,7 +76,9 @@ def test_relative_positions_cannot_merge():
         small_supernet(relative_position=True).extended(merged_tokens=[0, 1])
 
 
-def test_a_run_searches_both_dimensions(tmp_path, command):
+def test_a_run_searches_both_dimensions(tmp_path, command, monkeypatch):
+    # As in a space whose totals are too many to list.
+    monkeypatch.setattr("s4ext.space.chain.shares._MAX_PATHS", 0)
     job = tiny.write_job(tmp_path)
     config = tiny.CONFIG.replace("image_size: 8, patch_size: 4", "patch_size: 2")
     config = config.replace("space: {", "space: {image_size: [6, 8], merged_tokens: [0, 2], ")
@@ -84,6 +88,7 @@ def test_a_run_searches_both_dimensions(tmp_path, command):
     assert status == 0 and json.loads(out)["family"]["image_size"] == 8
     quick = "explore.iterations=1", "train.epochs=1", "retrain.epochs=1"
     tiny.run(job, job / "out", *quick)
+    assert tables.spaces(read_run(job / "out")).rows[0][-1].startswith("about ")
     model = s4ext.Model.load(job / "out")
     assert model.family.image_size == model.subnet.image_size < 8
     assert model.family.count_macs(model.subnet) <= 30_000
