@@ -26,6 +26,7 @@ _DATA_HELP = "Holds cifar100/{train,test}.parquet and imagenet-sample/test.parqu
 _MODEL_HELP = (
     "dino or vit. Repeatable. By default both for the table, vit for macs and times, else dino."
 )
+_SEED_HELP = "Repeatable. The default is 0, 1 and 2 for dino, and else 0."
 _FORMATS = {
     "params": ("Parameters", ".1%"),
     "macs": ("Multiply-adds", ".1%"),
@@ -47,7 +48,7 @@ def main(
     part: Annotated[list[str] | None, typer.Option(help=f"{', '.join(PARTS)}. Repeatable.")] = None,
     model: Annotated[list[str] | None, typer.Option(help=_MODEL_HELP)] = None,
     percent: Annotated[list[int] | None, typer.Option(help="Only this budget. Repeatable.")] = None,
-    seeds: Annotated[int | None, typer.Option(min=1, help="By default 3 for dino, else 1.")] = None,
+    seeds: Annotated[list[int] | None, typer.Option("--seed", min=0, help=_SEED_HELP)] = None,
     overrides: options.Overrides = None,
 ) -> None:
     """Measure s4ext shrink, and print Markdown tables. Rows are kept, so the command resumes."""
@@ -60,7 +61,7 @@ def main(
             case, path = CASES[which], out / f"{name}-{which}.json"
             images = case.write_images(data.expanduser(), out / which / "data")
             done = json.loads(path.read_bytes()) if path.exists() else {}
-            for seed in range(seeds or case.seeds):
+            for seed in seeds or range(case.seeds):
                 for budget, arm in arms(case):
                     key = json.dumps([seed, budget, arm, settings])
                     if key in done or (percent and budget not in percent):

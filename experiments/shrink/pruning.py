@@ -24,7 +24,7 @@ from s4ext.refitting import Views
 from s4ext.shrinking import heads
 
 _BATCH, _AT_ONCE, _TAYLOR_IMAGES, _BISECTIONS = 64, 32, 512, 7
-_TRIAL_SHARE, _WARM_UP = 0.1, 0.05
+_TRIAL_SHARE, _WARM_UP = 0.05, 0.05
 
 
 @dataclass(frozen=True)
