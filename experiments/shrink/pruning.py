@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import itertools
+import sys
 import time
 from dataclasses import asdict, dataclass
 from typing import Any, cast
@@ -18,13 +19,15 @@ import torch_pruning as tp  # type: ignore[import-untyped]
 from timm.layers import Attention
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import s4ext
 from s4ext.refitting import Views
 from s4ext.shrinking import heads
+from s4ext.training.rates import rate_shares
 
-_BATCH, _AT_ONCE, _TAYLOR_IMAGES, _BISECTIONS = 64, 32, 512, 7
-_TRIAL_SHARE, _WARM_UP = 0.05, 0.05
+_BATCH, _TAYLOR_IMAGES, _BISECTIONS = 32, 512, 7
+_TRIAL_SHARE, _WARM_UP = 0.05, 0.1
 
 
 @dataclass(frozen=True)
@@ -36,12 +39,10 @@ class Setting:
     """Whole heads are always pruned."""
 
 
-SETTINGS = [
-    Setting(isomorphic, *others)
-    for isomorphic in (True, False)
-    for others in ((False, False), (True, False), (True, True))
-]
-RECIPES = [("adamw", 3e-4), ("adamw", 1e-4), ("adamw", 1e-3), ("muon", 3e-4), ("muon", 1e-3)]
+# The other mixes of these lost on validation, at half of DINOv2-small.
+SETTINGS = [Setting(True, False, False), Setting(True, True, True), Setting(False, True, True)]
+# Each layer's rate follows its scale. One rate for all wrecks those with layer scale folded in.
+RECIPES = [("adamw", 5e-4), ("adamw", 1.5e-3), ("muon", 1.5e-3)]
 
 
 class _Prunable(Attention):
@@ -98,7 +99,7 @@ class Contest:
         self._aims = {"train": teacher.head(features).detach()}
         self._aims |= {k: self._logits(teacher, getattr(data, k)) for k in ("val", "test")}
         order = torch.randperm(len(data.train), generator=torch.Generator().manual_seed(seed))
-        for part in order[:_TAYLOR_IMAGES].split(_AT_ONCE):
+        for part in order[:_TAYLOR_IMAGES].split(_BATCH):
             images, labels = data.train.read(part)
             with self._fast:
                 loss = F.cross_entropy(teacher(original.preprocessing(images)), labels)
@@ -115,12 +116,14 @@ class Contest:
         ) -> tuple[Setting, tuple[str, float]]:
             for setting, recipe in trials:
                 model = self._tuned(fitting[setting], *recipe, _TRIAL_SHARE * seconds)
-                harms[setting, recipe] = self._harm(model)
+                harms[setting, recipe] = harm = self._harm(model)
+                print(f"{setting}, {recipe}: {harm:.3f}", file=sys.stderr)
             return min(harms, key=harms.__getitem__)
 
         setting, _ = best_of(*((each, RECIPES[0]) for each in fitting))
         setting, recipe = best_of(*((setting, each) for each in RECIPES[1:]))
-        model = self._tuned(fitting[setting], *recipe, seconds)
+        start = fitting[setting]
+        model = min(start, self._tuned(start, *recipe, seconds), key=self._harm)
         logits, test = self._logits(model, self._data.test), self._data.test
         accuracy = float((logits.argmax(1) == test.labels).double().mean())
         return {
@@ -181,7 +184,7 @@ class Contest:
         return model
 
     def _tuned(self, start: VisionTransformer, name: str, rate: float, seconds: float) -> Any:
-        """Distils the original's outputs and last tokens, and keeps the best of all its states."""
+        """Distils the original's last tokens, and fits the head again."""
         model, train = copy.deepcopy(start), self._data.train
         batches = (
             views.read(places)
@@ -189,44 +192,41 @@ class Contest:
             for views in [Views(train, self._original, 3 * len(train), self._seed + epoch)]
             for places in torch.arange(2 * len(train), 3 * len(train)).split(_BATCH)
         )
-        bridge = self._bridge(model, next(batches))
-        matrices = [
+        # Pruning keeps some of the stream's channels, which are known by the last norm's values.
+        ours, theirs = (
+            torch.stack([*each.norm.parameters()], 1) for each in (model, self._teacher)
+        )
+        kept = (ours[:, None] - theirs).abs().sum(-1).argmin(1)
+        matrices = {
             p for p in model.blocks.parameters() if name == "muon" and p.dim() == 2 and p.numel()
-        ]
-        rest = {*model.parameters(), *bridge.parameters()} - {*matrices}
-        optimisers: list[Any] = [torch.optim.AdamW(list(rest), weight_decay=0, fused=True)]
+        }
+        groups: dict[bool, list[dict[str, Any]]] = {True: [], False: []}
+        for parameter, share in rate_shares(model).items():
+            groups[parameter in matrices].append({"params": [parameter], "share": share})
+        optimisers: list[Any] = [torch.optim.AdamW(groups[False], weight_decay=0, fused=True)]
         if matrices:
             rule = {"momentum": 0.9, "adjust_lr_fn": "match_rms_adamw", "weight_decay": 0}
-            optimisers.append(torch.optim.Muon(matrices, **rule))  # type: ignore[arg-type]
+            optimisers.append(torch.optim.Muon(groups[True], **rule))  # type: ignore[arg-type]
         began = time.perf_counter()
         while (done := (time.perf_counter() - began) / seconds) < 1:
-            for x in (batch := next(batches)).split(_AT_ONCE):
-                (self._loss(model, bridge, x) * len(x) / len(batch)).backward()
+            self._loss(model, kept, next(batches)).backward()
             nn.utils.clip_grad_norm_(model.parameters(), 1)
             for optimiser in optimisers:
-                optimiser.param_groups[0]["lr"] = rate * min(done / _WARM_UP, 1 - done)
+                for group in optimiser.param_groups:
+                    group["lr"] = rate * group["share"] * min(done / _WARM_UP, 1 - done)
                 optimiser.step()
                 optimiser.zero_grad()
-        return min(start, self._with_head(model), key=self._harm)
+        return self._with_head(model)
 
-    def _loss(self, model: VisionTransformer, bridge: nn.Linear, x: Tensor) -> Tensor:
+    def _loss(self, model: VisionTransformer, kept: Tensor, x: Tensor) -> Tensor:
         with self._fast:
             with torch.no_grad():
-                theirs = self._tutor.forward_features(x)
-                aim = self._tutor.forward_head(theirs)
-            ours = model.forward_features(x)
-            logits, ours = model.forward_head(ours), bridge(ours)
+                theirs = self._tutor.forward_features(x)[..., kept]
+            # On a CPU, the fused attention's backward pass is several times slower in 16 bits.
+            with sdpa_kernel(SDPBackend.MATH):
+                ours = model.forward_features(x)
         errors = (ours.float() - theirs.float()).square().mean((0, 2)) / theirs.float().var()
-        return _kl(logits.float(), aim.float()) + errors[0] + errors.mean()
-
-    @torch.no_grad()
-    def _bridge(self, model: VisionTransformer, x: Tensor) -> nn.Linear:
-        """Maps the model's last tokens, which may be narrower, to the original's."""
-        ours, theirs = (each.forward_features(x).flatten(0, 1) for each in (model, self._teacher))
-        bridge = nn.Linear(ours.shape[1], theirs.shape[1])
-        nn.init.zeros_(bridge.weight), nn.init.zeros_(bridge.bias)
-        heads.fit_to_outputs(bridge, ours, theirs)
-        return bridge
+        return errors[0] + errors.mean()
 
     def _with_head(self, model: VisionTransformer) -> VisionTransformer:
         other, features = copy.deepcopy(model), self._features(model, self._data.train)
@@ -244,7 +244,7 @@ class Contest:
 
     @torch.no_grad()
     def _features(self, model: VisionTransformer, images: Any) -> Tensor:
-        parts = (images.read(part)[0] for part in torch.arange(len(images)).split(_AT_ONCE))
+        parts = (images.read(part)[0] for part in torch.arange(len(images)).split(_BATCH))
         inputs = (self._original.preprocessing(part) for part in parts)
         with self._fast:
             return torch.cat([model.forward_features(x)[:, 0].float().clone() for x in inputs])
