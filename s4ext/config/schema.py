@@ -288,6 +288,9 @@ class Config(ScoringConfig, TrainingConfig):
             raise S4Error(f"family.name is missing: it is one of {', '.join(FAMILIES)}")
         name = name.lower() if isinstance(name, str) and name not in FAMILIES else name
         check_option("family.name", name, list(FAMILIES))
+        if defaults.get("name", name) != name:
+            # Another family's options may share a name with this one's, but not a meaning.
+            defaults = {}
         taken = {field.name for field in fields(FAMILIES[name]) if field.init}
         if (sizes := getattr(self.space, "image_size", None)) is not None:
             defaults["image_size"] = largest_image_size(sizes)

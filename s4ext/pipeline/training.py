@@ -205,7 +205,9 @@ class Builder:
             with seeded(derive_seed(setup.config.seed)):
                 model = setup.pretrained.model(size, data.class_names).to(setup.device)
             model.preprocessing = self._as_begun(model.preprocessing)
-            return whole_supernet(model, data.train, partial(self._store.progress.advance, task))
+            is_trained = None not in setup.pretrained.known_classes(data.class_names)
+            on_step = partial(self._store.progress.advance, task)
+            return whole_supernet(model, data.train, on_step, head_is_trained=is_trained)
 
         inputs = {name: self._store.header[name] for name in ("data", "weights")}
         inputs |= {"size": size, "seed": setup.config.seed}

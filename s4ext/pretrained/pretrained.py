@@ -231,7 +231,9 @@ class Pretrained:
         if order:
             self.check_refittable(space)
             with torch.inference_mode(False):
-                refitted = whole_supernet(self._original.model(whole, head, class_names), images)
+                model = self._original.model(whole, head, class_names)
+                is_trained = None not in self._rows(class_names or family.num_classes)
+                refitted = whole_supernet(model, images, head_is_trained=is_trained)
             return within(refitted, space, Supernet)
         preprocessing = replace(self.preprocessing, image_size=family.image_size)
         tensors = self._original.tensors_at(family.image_size) | head

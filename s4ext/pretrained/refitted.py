@@ -25,7 +25,9 @@ _SYNTHETIC_RIDGE = 0.15
 _SYNTHETIC_PICTURES = 128
 
 
-def whole_supernet(original: Model, images: Any, on_step: OnStep = ignore_steps) -> Supernet:
+def whole_supernet(
+    original: Model, images: Any, on_step: OnStep = ignore_steps, *, head_is_trained: bool
+) -> Supernet:
     """On the model's device. Synthetic pictures make up for too few images, or for None."""
     preprocessing, least = original.preprocessing, least_images(original)
     lacking, views, given = max(least, _SYNTHETIC_PICTURES), None, list[Tensor]()
@@ -46,7 +48,7 @@ def whole_supernet(original: Model, images: Any, on_step: OnStep = ignore_steps)
     is_fast = fastest_dtype(next(original.parameters()).device) == torch.bfloat16
     dtype = torch.bfloat16 if is_fast else torch.float32
     options: dict[str, Any] = {"views": views, "dtype": dtype, "on_step": on_step, "ridge": ridge}
-    whole, _ = refit_supernet(original, images, **options)
+    whole, _ = refit_supernet(original, images, head_is_trained=head_is_trained, **options)
     # Its keys are in order, but only `extended` makes every subnet name a key_dim.
     choices = {name: own for name, own in whole.space.to_dict().items() if name != "key_dim"}
     choices.pop("steps", None)

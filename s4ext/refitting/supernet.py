@@ -56,6 +56,7 @@ def refit_supernet(
     dtype: torch.dtype = torch.float32,
     on_step: OnStep = ignore_steps,
     ridge: float = RIDGE,
+    head_is_trained: bool = True,
 ) -> tuple[Supernet, dict[str, list[float]]]:
     """The supernet of all that fits within a model whose family goes `by_channels`.
 
@@ -79,7 +80,7 @@ def refit_supernet(
     if stream is None:
         statistics = {}
     else:
-        rotation = principal_rotation(statistics.values(), tensors["head.weight"])
+        rotation = principal_rotation(statistics.values(), head_is_trained * tensors["head.weight"])
         stream |= {f"{reader}.weight": -1 for reader in readers}
         stream |= {f"{step.writer}.{part}": 0 for step in lost for part in ("weight", "bias")}
         rotate(tensors, stream, rotation)

@@ -77,7 +77,7 @@ def test_thin_keys_are_whole_ones_with_zeros_on_every_path(kind, width, tmp_path
 
 def test_a_pretrained_supernet_takes_key_dim_once_extended():
     model = original()
-    supernet = whole_supernet(model, source(model, 16))
+    supernet = whole_supernet(model, source(model, 16), head_is_trained=True)
     assert "key_dim" not in supernet.space.dimensions
     extended, images = supernet.extended(key_dim=[4, 8]), pictures(model, 2)
     torch.testing.assert_close(
