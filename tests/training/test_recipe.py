@@ -81,9 +81,9 @@ def test_a_configs_trainings_follow_the_number_of_images(overrides, epochs):
 
 @pytest.mark.parametrize("name", [name for name in presets() if name.count("-") < 2])
 def test_only_the_presets_for_photographs_mirror_or_fix_their_epochs(name):
-    config, is_papers = load_config(name, []), name.startswith("paper-")
+    config, is_for_photographs = load_config(name, []), name.startswith(("paper-", "staged-"))
     for recipe in (config.train, config.retrain):
-        assert recipe.flip == is_papers == (recipe.epochs is not None)
+        assert recipe.flip == is_for_photographs == (recipe.epochs is not None)
 
 
 def test_the_commands_train_for_the_steps_asked_for(command, tmp_path):
