@@ -1,4 +1,4 @@
-"""Torch-Pruning with Taylor importance, given the heads, crops and distillation that s4ext has.
+"""Torch-Pruning with Taylor importance, given s4ext's heads and crops, and then distilled.
 
 Its settings, and then its optimiser and rate, are chosen on the validation images after short
 trials. Their time is not counted against it.
