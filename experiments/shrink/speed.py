@@ -25,9 +25,9 @@ def for_speed(job: Job, arm: str) -> list[Row]:
         settings = {"curve": _CURVE} | job.settings | changes
         return s4ext.shrink(job.case.model, job.images, **options, settings=settings)
 
-    by_macs = shrink({"budget.macs": limit, "curve": []})
+    by_macs = shrink({"budget.macs": limit, "curve": [], "baselines": _SINGLE_MEANS})
     if arm != _MACS:
-        by_time = shrink({"budget.latency": limit, "target.runtime": arm})
+        by_time = shrink({"budget.latency": limit, "target.runtime": arm, "baselines": []})
         return _timed(job, arm, by_time, _delivered(by_macs))
     named = {each["name"]: each for each in by_macs["comparison"]}
     models = {"original": named["original"]}

@@ -27,7 +27,7 @@ from s4ext.pipeline.shrink_timing import with_times
 from s4ext.pipeline.store import Artefact
 from s4ext.pipeline.wording import counted, visible
 from s4ext.ranks import ALONE, Ranks
-from s4ext.shrinking.settings import ShrinkConfig
+from s4ext.shrinking.settings import BASELINES, ShrinkConfig
 from s4ext.shrinking.tokens import MERGES, SIZE, patches_left, without_tokens
 from s4ext.validation import validated
 
@@ -35,10 +35,7 @@ STAGES = (
     *("load_data", "original", "statistics", "guess", "explore", "search"),
     *("baselines", "refit_in_sequence", "distillation", "test"),
 )
-_ORDER = (
-    *("original", "first blocks", "even cut", "fewer weights", "smaller image", "merging"),
-    *("searched", "faster guess"),
-)
+_ORDER = ("original", *BASELINES, "searched", "faster guess")
 _SIZES = ("subnet", "params", "macs")
 # Raised when the same settings give another supernet, which cannot join an earlier one's files.
 _REVISION = 2

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 
-import numpy as np
 from torch import Tensor
 
 from s4ext.data.split import Split
@@ -21,14 +20,13 @@ from s4ext.shrinking import baselines
 from s4ext.shrinking.guess import Curves, guess, loss_curves
 from s4ext.shrinking.joint import JointGuess, scaled
 from s4ext.shrinking.search import LocalSearch
+from s4ext.shrinking.sweeps import Judge, best_of
 from s4ext.shrinking.tokens import MERGES, merge_harms
 from s4ext.space import Budget, SearchSpace, Subnet
 
 SUPERNET = files.NTH_SUPERNET.format(1)
 # Of the limit on time, for subnets that stand by. The table is seldom off by more than a tenth.
 _SAFER = (0.97, 0.93, 0.87, 0.75)
-# The best of some dozen subnets that are all equally good leads by about this many errors.
-_ERRORS_TO_WIN = 2
 
 
 class Searching:
@@ -39,6 +37,7 @@ class Searching:
     ) -> None:
         self._store, self._plan = store, plan
         self._few, self._all = scorer(plan.few), scorer(plan.images)
+        self._judge = Judge(self._all, plan.few)
         self._inputs = self._all.inputs | {"few": plan.few, "budget": plan.budget.identity()}
 
         def compute(_: object) -> Record:
@@ -50,7 +49,7 @@ class Searching:
                 "curves", self._few.inputs, compute, "Measure each cut"
             ).record
             store.progress.advance("Guess")
-            self._guess = self._guessed(plan.budget, self._all)
+            self._guess = self._guessed(plan.budget, self._judge)
 
     def searched(self) -> tuple[Subnet, Record]:
         """The winner, and the fields of result.json on how it was found."""
@@ -77,12 +76,14 @@ class Searching:
         search |= {"weights": SUPERNET, "images": plan.images, "guess": self._guess.to_dict()}
         return best, exploration | {"search": search}
 
-    def baselines(self) -> dict[str, Subnet]:
+    def baselines(self, wanted: Collection[str]) -> dict[str, Subnet]:
         """The better even cut of those at the full width and at the guess's, if one fits."""
+        if "even cut" not in wanted:
+            return {}
         whole, widths = self._plan.whole, (self._plan.whole.largest, self._guess)
         self._store.progress.advance("Cut evenly")
         cuts = baselines.even_cuts(whole, self._plan.budget, [each.embed_dim for each in widths])
-        return {"even cut": cuts[int(self._few(cuts).argmax())]} if cuts else {}
+        return {"even cut": best_of(self._judge.quick, *cuts)} if cuts else {}
 
     def standing_by(self, subnets: Iterable[Subnet]) -> list[Subnet]:
         """For a winner that misses its time: these, and some faster guesses, the best first."""
@@ -91,7 +92,7 @@ class Searching:
             self._store.progress.advance("Guess faster models", number, len(_SAFER))
             with suppress(BudgetError):
                 found.append(self._faster(scaled(self._plan.budget, share, ["latency"])))
-        return sorted(dict.fromkeys(found), key=lambda each: -self._all([each])[0])
+        return sorted(dict.fromkeys(found), key=lambda each: -self._judge.quick([each])[0])
 
     def curve(self, shares: Sequence[float], val: Split, reference: Tensor) -> list[Record]:
         """The guesses for these shares of the limited cost, where any subnet is that small."""
@@ -100,7 +101,7 @@ class Searching:
         images = val.take(slice(self._plan.images))
 
         def point(budget: Budget, _: object) -> Record:
-            subnet = self._guessed(budget, self._few)
+            subnet = self._guessed(budget, self._judge.quick)
             outputs = outputs_of(store.ranks, self._all.evaluator, subnet, images)
             found = measured(whole.family, images, outputs, reference.__getitem__)
             return sizes_of(whole.family, subnet) | {
@@ -117,14 +118,14 @@ class Searching:
                 points.append(store.stage("point", inputs, partial(point, budget)).record)
         return points
 
-    def _guessed(self, budget: Budget, score: StoredScorer) -> Subnet:
+    def _guessed(self, budget: Budget, score: Judge) -> Subnet:
         return guess(self._plan.whole, self._curves, budget, score)
 
     def _faster(self, budget: Budget) -> Subnet:
-        return self._guessed(budget, self._few)
+        return self._guessed(budget, self._judge.quick)
 
     def _start_in(self, space: SearchSpace) -> Subnet:
-        return self._plan.guess_in(space, self._curves, self._few)
+        return self._plan.guess_in(space, self._curves, self._judge.quick)
 
     def _explore(self, _: object) -> Record:
         store, plan, done = self._store, self._plan, list[Iteration]()
@@ -158,22 +159,20 @@ class JointSearching(Searching):
         super().__init__(store, plan, scorer, errors)
         self._inputs |= {"space": plan.whole.to_dict()}
         with store.clock.stage("guess"):
-            self._alone = self._joint.alone(plan.budget, self._all)
-            guesses = [self._guess, *self._alone.values()]
-            self._guess = max(guesses, key=lambda each: self._all([each])[0])
+            self._alone = self._joint.alone(plan.budget, self._judge)
+            self._guess = best_of(self._judge, self._guess, *self._alone.values())
 
     def searched(self) -> tuple[Subnet, Record]:
         """Any change of a merge changes which tokens meet, so a small lead is mostly luck."""
         best, record = super().searched()
         with self._store.clock.stage("search"):
-            own, guessed = self._all.image_scores([best, self._guess], np.arange(self._plan.images))
-        gains = (own - guessed).astype(float)
-        is_clear = gains.mean() > _ERRORS_TO_WIN * gains.std() / np.sqrt(max(len(gains) - 1, 1))
+            is_clear = self._judge.leads(best, self._guess)
         record["search"]["guess_stands"] = not is_clear
         return best if is_clear else self._guess, record
 
-    def baselines(self) -> dict[str, Subnet]:
-        return self._alone | super().baselines()
+    def baselines(self, wanted: Collection[str]) -> dict[str, Subnet]:
+        alone = {name: subnet for name, subnet in self._alone.items() if name in wanted}
+        return alone | super().baselines(wanted)
 
     @cached_property
     def _joint(self) -> JointGuess:
@@ -181,12 +180,12 @@ class JointSearching(Searching):
         harms = merge_harms(whole, self._few) if MERGES in whole.dimensions else []
         return JointGuess(whole, self._curves, harms)
 
-    def _guessed(self, budget: Budget, score: StoredScorer) -> Subnet:
-        return self._joint.best(budget, self._few, score)
+    def _guessed(self, budget: Budget, score: Judge) -> Subnet:
+        return self._joint.best(budget, self._judge.quick, score)
 
     def _faster(self, budget: Budget) -> Subnet:
         with suppress(BudgetError):
-            return self._joint.fewer_tokens(self._guess, budget, self._few, self._guess)
+            return self._joint.fewer_tokens(self._guess, budget, self._judge.quick, self._guess)
         return super()._faster(budget)
 
     def _start_in(self, space: SearchSpace) -> Subnet:

@@ -30,7 +30,7 @@ from s4ext.shrinking import baselines, heads
 from s4ext.shrinking.distillation import Distillation, default_epochs
 from s4ext.shrinking.search import LocalSearch
 from s4ext.shrinking.sequence import refitted_in_sequence
-from s4ext.shrinking.settings import ShrinkConfig
+from s4ext.shrinking.settings import BASELINES, ShrinkConfig
 from s4ext.shrinking.tokens import without_tokens
 from s4ext.space import Subnet
 from s4ext.supernet import Model, Supernet
@@ -153,12 +153,13 @@ class ShrinkStages:
             more = {"images": count, "temperature": temperature}
             return StoredScorer(store, evaluator, own, inputs | more, SUPERNET)
 
+        wanted = BASELINES if self._config.baselines is None else self._config.baselines
         with evaluator.frozen():
             kind = JointSearching if self._task.tokens else Searching
             searching = kind(store, plan, scorer, made.record)
             best, record = searching.searched()
             with store.clock.stage("baselines"):
-                subnets = {"searched": best} | searching.baselines()
+                subnets = {"searched": best} | searching.baselines(wanted)
                 standing_by = (
                     searching.standing_by(subnets.values()) if budget.latency_table else []
                 )
@@ -168,7 +169,8 @@ class ShrinkStages:
                 name: self._model("extracted", _within(made, own), partial(supernet.extract, own))
                 for name, own in subnets.items()
             }
-            if first := baselines.first_blocks(supernet.space, budget):
+            first = "first blocks" in wanted and baselines.first_blocks(supernet.space, budget)
+            if first:
                 build = partial(baselines.truncated, supernet, first)
                 models["first blocks"] = self._model("truncated", _within(made, first), build)
         record |= {"backend": evaluator.backend_name, "dtype": store.header["dtype"]}

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from s4ext.errors import BudgetError
 from s4ext.search.scoring import Score
+from s4ext.shrinking.sweeps import best_of, peak
 from s4ext.space import Budget, SearchSpace, Subnet
 
 Curves = dict[str, list[float]]
@@ -46,30 +46,20 @@ def loss_curves(space: SearchSpace, errors: Curves, score: Score) -> Curves:
 
 def guess(space: SearchSpace, curves: Curves, budget: Budget, score: Score) -> Subnet:
     """The best of the knapsack's subnets: at each width, and then with each size of key."""
-    scores: dict[Subnet, float] = {}
 
     def loss(dimension: str, block: int | None, value: Any) -> float:
         axis = f"{dimension}.{block}"
         return 0 if block is None else curves[axis][space.axes[axis].index(value)]
 
-    def sweep(axis: str, values: Iterable[int], fixed: dict[str, list[int]]) -> None:
-        """It ends once two in a row have scored lower."""
-        own: list[float] = []
-        for value in values:
-            narrow = space.replaced(fixed | {axis: [value]})
-            if not budget.allows(space.family, [narrow.smallest]).all():
-                continue
-            if (subnet := narrow.cheapest(loss, budget)[0]) not in scores:
-                (scores[subnet],) = np.asarray(score([subnet]), float)
-            own.append(scores[subnet])
-            if len(own) > 2 and max(own[-2:]) < max(own):
-                return
+    def sweep(axis: str, values: Iterable[int], fixed: dict[str, list[int]]) -> Subnet:
+        spaces = (space.replaced(fixed | {axis: [value]}) for value in values)
+        fitting = (each for each in spaces if budget.allows(space.family, [each.smallest]).all())
+        return peak(([each.cheapest(loss, budget)[0]] for each in fitting), score, budget)
 
     # Keys of about half a head cost little, so the widths are tried with those.
     keys = space.axes.get("key_dim", ())
     thin = {"key_dim": [keys[(len(keys) - 1) // 3]]} if keys else {}
-    sweep("embed_dim", reversed(space.axes["embed_dim"]), thin)
-    if not scores:
-        raise BudgetError(f"nothing within this model fits {budget}")
-    sweep("key_dim", keys, {"embed_dim": [max(scores, key=scores.__getitem__).embed_dim]})
-    return max(scores, key=scores.__getitem__)
+    first = sweep("embed_dim", reversed(space.axes["embed_dim"]), thin)
+    if not keys:
+        return first
+    return best_of(score, first, sweep("key_dim", keys, {"embed_dim": [first.embed_dim]}))

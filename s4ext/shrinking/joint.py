@@ -8,7 +8,7 @@ there is little room to fit noise.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +17,7 @@ import numpy as np
 from s4ext.errors import BudgetError
 from s4ext.search.scoring import Score
 from s4ext.shrinking.guess import Curves, guess
+from s4ext.shrinking.sweeps import peak
 from s4ext.shrinking.tokens import MERGES, SIZE, Schedule, even_schedule, measured_schedule
 from s4ext.space import Budget, SearchSpace, Subnet
 
@@ -28,8 +29,6 @@ _EXCESSES = (1, 1.06, 1.15, 1.3, 1.5, 2, 3, 5, 10, 100)
 # At 1 even the first merges cost something, so they come late. Models differ in this.
 _HARM_POWERS = (1, 1.5)
 _BISECTIONS = 12
-# A sweep ends after this many steps that found nothing better.
-_PATIENCE = 2
 
 
 class JointGuess:
@@ -57,7 +56,7 @@ class JointGuess:
                     tokens = self.fewer_tokens(weights, scaled(budget, excess), judge, tokens)
                     yield [self._cut(tokens, budget, few)]
 
-        return _peak(steps(), score, budget)
+        return peak(steps(), score, budget)
 
     def fewer_tokens(
         self, weights: Subnet, budget: Budget, score: Score, near: Subnet | None = None
@@ -73,7 +72,7 @@ class JointGuess:
         if near:
             side = getattr(near, SIZE, sizes[0])
             sizes = tuple(sorted(sizes, key=lambda size: abs(size - side))[:2])
-        return _peak((self._merged(weights, size, budget) for size in sizes), score, budget)
+        return peak((self._merged(weights, size, budget) for size in sizes), score, budget)
 
     def alone(self, budget: Budget, score: Score) -> dict[str, Subnet]:
         """The best by each single means that can meet the budget."""
@@ -82,7 +81,7 @@ class JointGuess:
         if smaller := next((each for each in resized if budget.allows(family, each)), None):
             found["smaller image"] = smaller
         with suppress(BudgetError):
-            found["merging"] = _peak([self._merged(whole, self._sizes[-1], budget)], score, budget)
+            found["merging"] = peak([self._merged(whole, self._sizes[-1], budget)], score, budget)
         with suppress(BudgetError):
             found["fewer weights"] = self._cut(whole, budget, score)
         return found
@@ -131,21 +130,3 @@ def scaled(budget: Budget, factor: float, costs: Collection[str] = TOKEN_COSTS) 
         for name, (_, most) in budget.limits.items()
     }
     return Budget(**limits, latency_table=budget.latency_table)
-
-
-def _peak(steps: Iterable[Iterable[Subnet]], score: Score, budget: Budget) -> Subnet:
-    """The best subnet of a sweep whose scores rise and then fall. A step may have none."""
-    scores: dict[Subnet, float] = {}
-    misses = 0
-    for step in steps:
-        if not (subnets := list(step)):
-            continue
-        before = max(scores.values(), default=-np.inf)
-        # One to a call, so that a stored score serves any later sweep that meets the subnet.
-        scores |= {each: float(np.asarray(score([each]))[0]) for each in subnets}
-        misses = 0 if max(scores.values()) > before else misses + 1
-        if misses == _PATIENCE:
-            break
-    if not scores:
-        raise BudgetError(f"nothing within this model fits {budget}")
-    return max(scores, key=scores.__getitem__)

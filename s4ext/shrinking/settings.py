@@ -6,7 +6,7 @@ import math
 import re
 from contextlib import suppress
 from fractions import Fraction
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -36,6 +36,8 @@ def _limit(given: Any) -> int | str:
 
 Limit = Annotated[int | str, BeforeValidator(_limit)]
 Count = Annotated[int, Field(ge=1, le=10**7)]
+Baseline = Literal["first blocks", "even cut", "fewer weights", "smaller image", "merging"]
+BASELINES = get_args(Baseline)
 
 
 class Limits(Section):
@@ -101,6 +103,7 @@ class ShrinkConfig(Section):
     fit: Fitting = Fitting()
     explore: Moves = Moves()
     search: Search = Search()
+    baselines: tuple[Baseline, ...] | None = None
     finish: Finish = Finish()
     curve: tuple[Annotated[float, Field(gt=0, lt=1)], ...] = (0.25, 0.5, 0.75)
     evaluate: EvaluateConfig = EvaluateConfig()

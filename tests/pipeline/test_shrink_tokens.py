@@ -216,7 +216,10 @@ def test_the_experiment_times_both_winners_and_the_curve(inputs, by_time, tmp_pa
     )
     [(_, macs)], [(_, runtime)] = (speed.PARTS[name][1](case) for name in ("macs", "pytorch"))
     _, *others = speed.for_speed(job, macs)
-    assert len(others) >= 4 and all(row["macs"] <= 0.7 for row in others)
+    names = {row["name"].partition(": ")[2] for row in others}
+    assert {"smaller image alone", "merging alone", "fewer weights alone", "joint search"} <= names
+    assert list(by_name(json.loads((folder / "result.json").read_text())))[1] == "fewer weights"
+    assert all(row["macs"] <= 0.7 for row in others)
     whole, joint, by_macs, *curve = speed.for_speed(job, runtime)
     assert whole["time"] == whole["share"] == 1 and joint["time"] <= 0.7
     assert by_macs["subnet"] == others[-1]["subnet"] and curve[-1]["time"] < 0.85
