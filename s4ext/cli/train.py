@@ -35,7 +35,9 @@ def train(
     from s4ext.cli.launch import launched
     from s4ext.cli.origins import naming_origins
     from s4ext.config.schema import Config, TrainingConfig
+    from s4ext.pipeline import files
     from s4ext.pipeline.commands import train_anew, train_further
+    from s4ext.pipeline.migration import with_former_defaults
     from s4ext.pipeline.saved import open_supernet
     from s4ext.pipeline.wording import counted
     from s4ext.validation import validated
@@ -49,9 +51,11 @@ def train(
     with launched(rank_timeout, out) as (ranks, progress):
         saved = ranks.from_first(lambda: start and open_supernet(start, space))
         defaults = saved.settings if saved else {}
+        header = ranks.from_first(lambda: files.read_header(out / files.JOURNAL))
         with naming_origins(config, overrides, flags, defaults):
             with ranks.together():
                 settings = options.load_settings(config, overrides, flags, defaults)
+                settings = with_former_defaults(settings, header, None)
                 unused = Config.model_fields.keys() - TrainingConfig.model_fields.keys()
                 used = {name: value for name, value in settings.items() if name not in unused}
                 loaded = validated(TrainingConfig, used) if saved else validated(Config, settings)

@@ -41,7 +41,8 @@ _FINE_TUNING_LR = 1e-4
 
 def _fine_tuning(recipe: dict[str, Any]) -> dict[str, Any]:
     """A rate that is given is every layer's, as it is from scratch."""
-    return {"lr": _FINE_TUNING_LR, "relative_lr": "lr" not in recipe} | recipe
+    is_relative = "lr" not in recipe and recipe.get("optimizer") != "muon"
+    return {"optimizer": "adamw", "lr": _FINE_TUNING_LR, "relative_lr": is_relative} | recipe
 
 
 def _choices(given: Any) -> Any:

@@ -29,6 +29,8 @@ LOCK = ".s4ext.lock"
 JOURNAL_FORMAT = 3
 RESULT_FORMAT = 1
 TRAINING_FORMAT = 2
+DEFAULTS = 2
+"""Which defaults a folder began with. A header that does not say is from before Muon."""
 
 STAGES = ("load_data", "train_supernets", "explore", "search", "retrain", "test")
 """Those that a run's timings name."""

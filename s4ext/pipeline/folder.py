@@ -27,6 +27,7 @@ from s4ext.pipeline.progress import Progress
 from s4ext.pipeline.store import Artefact, Store
 from s4ext.ranks import Ranks
 from s4ext.supernet import Model
+from s4ext.training.recipe import UNSTATED
 from s4ext.writing import UNFINISHED, remove_unfinished
 from s4ext.yaml_text import as_yaml
 
@@ -144,6 +145,8 @@ class Folder(Store):
 
     def _begin(self, header: Record) -> Record:
         if not (before := files.read_header(self._journal)):
+            # Only here: a folder keeps its first defaults through every change of a setting.
+            header |= {"defaults": files.DEFAULTS}
             files.write_journal(self._journal, header)
         elif changes := _changes(before, header, "{} was {} and is now {}", "{} have changed"):
             header = self._set_aside(before, header, changes)
@@ -322,7 +325,7 @@ def _flat(header: Record) -> Record:
             if key == "family" and value.get("name") in FAMILIES:
                 value = json.loads(json.dumps(_family_defaults(value["name"]))) | value
             elif key in ("train", "retrain"):
-                value = {"relative_lr": False} | value
+                value = UNSTATED | value
             elif key == "search":
                 value = {"merging": True} | value
             flat |= {f"{key}.{name}": setting for name, setting in value.items()}

@@ -49,7 +49,7 @@ def migrate(run: Path) -> None:
     if not header or header["format"] == files.JOURNAL_FORMAT:
         return
     records, stored = files.read_records(run / files.JOURNAL), header["config"]
-    config = validated(Config, stored)
+    config = validated(Config, with_former_defaults(stored, header, None))
     space = SearchSpace.from_dict(Family.from_dict(stored["family"]), stored["space"])
     inputs = Inputs(config, space, config.budget.build(), header)
     _Adoption(run, records, inputs).adopt()
@@ -161,9 +161,11 @@ def with_former_defaults(
     settings: Record, header: Record | None, format_1: Record | None
 ) -> Record:
     """So that the command which began a run resumes it, though some defaults have changed."""
-    if not header or not (format_1 or header.get("was_format", header["format"]) == 2):
+    if not header or "defaults" in header:
         return settings
-    former = {name: {"relative_lr": False} for name in ("train", "retrain")}
+    former: dict[str, Record] = {name: {"optimizer": "adamw"} for name in ("train", "retrain")}
+    if format_1 or header.get("was_format", header["format"]) == 2:
+        former = {name: own | {"relative_lr": False} for name, own in former.items()}
     if format_1 and "min_steps" not in format_1["config"]["train"]:
         for name, keys in _OTHER_DEFAULTS.items():
             former.setdefault(name, {}).update({key: format_1["config"][name][key] for key in keys})

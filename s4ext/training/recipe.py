@@ -17,6 +17,7 @@ MAX_EPOCHS = 1_000_000
 RECIPES: dict[str, dict[str, Any]] = {
     "default": {},
     "deit": {
+        "optimizer": "adamw",
         "min_epochs": 300,
         "batch_size": 512,
         "clip_grad": 0.0,
@@ -29,6 +30,11 @@ RECIPES: dict[str, dict[str, Any]] = {
         "erasing": 0.25,
     },
 }
+
+_WITH_ADAMW: dict[str, Any] = {"optimizer": "adamw", "lr": 2e-3}
+"""The defaults that follow that optimizer."""
+UNSTATED: dict[str, Any] = {"optimizer": "adamw", "relative_lr": False}
+"""What trainings had before there were these settings."""
 
 _Share = Annotated[float, Field(ge=0, le=0.9)]
 _LENGTHS = ("epochs", "min_epochs", "min_steps")
@@ -53,7 +59,8 @@ class Recipe:
     min_epochs: Annotated[int | None, Field(ge=1, le=MAX_EPOCHS)] = None
     min_steps: Annotated[int | None, Field(ge=1, le=10**9)] = None
     batch_size: Annotated[int, Field(ge=1, le=10**6)] = 128
-    lr: Annotated[float, Field(ge=1e-12, le=1e6)] = 2e-3
+    optimizer: Literal["muon", "adamw"] = "muon"
+    lr: Annotated[float, Field(ge=1e-12, le=1e6)] = 5e-3
     relative_lr: bool = False
     weight_decay: Annotated[float, Field(ge=0, le=1000)] = 0.05
     warmup: _Share = 0.1
@@ -80,6 +87,10 @@ class Recipe:
         if (name := given.pop("recipe", "default")) not in list(RECIPES):
             raise S4Error(f"recipe is {' or '.join(RECIPES)}, not {name!r}")
         recipe = validate(RECIPES[name] | given)
+        if recipe.relative_lr and given.get("optimizer") == "muon":
+            raise S4Error("relative_lr is for the optimizer adamw: leave one of the two out")
+        if recipe.relative_lr or recipe.optimizer == "adamw":
+            recipe = validate(_WITH_ADAMW | RECIPES[name] | given)
         if name != "deit":
             return recipe
         epochs = recipe.epochs or recipe.min_epochs or 1
@@ -94,8 +105,8 @@ class Recipe:
             object.__setattr__(self, name, None if self.epochs else getattr(self, name) or default)
 
     def to_dict(self) -> dict[str, Any]:
-        """`relative_lr` is left out unless it is on, as in what was stored before there was one."""
-        return {k: value for k, value in asdict(self).items() if value or k != "relative_lr"}
+        """Without what is `UNSTATED`, so that older trainings are found in a store."""
+        return {k: value for k, value in asdict(self).items() if (k, value) not in UNSTATED.items()}
 
     def epochs_on(self, images: int) -> int:
         """How many epochs a training on so many images takes."""

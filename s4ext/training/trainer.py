@@ -25,17 +25,17 @@ from s4ext.space.values import checked_seed
 from s4ext.steps.front_end import Features
 from s4ext.steps.step import Branch, Step, is_norm
 from s4ext.supernet import Model, Supernet
+from s4ext.training.adamw import WholeAdamW
 from s4ext.training.augment import Augmentation
 from s4ext.training.batches import Batches
 from s4ext.training.crops import Floats, stored_side
 from s4ext.training.determinism import deterministic
+from s4ext.training.muon import SlicedMuon
 from s4ext.training.precision import trains_in_bf16
-from s4ext.training.rates import rate_shares
 from s4ext.training.recipe import Recipe, make_recipe
 
 # Looking at the loss waits for the device, so it happens only this often.
 _STEPS_BETWEEN_CHECKS = 50
-_FINAL_LR_SHARE = 0.01
 _ORDER, _SUBNETS, _AUGMENTATION = range(3)  # Each further rank augments by the next number.
 
 
@@ -87,6 +87,9 @@ def train(
     """
     if not isinstance(network, Supernet | Model):
         raise S4Error(f"train needs a Supernet or a Model, not {type(network).__name__}")
+    if network.family.refit:
+        # Its weights are pretrained.
+        settings = {"optimizer": "adamw"} | settings
     chosen = make_recipe(recipe, settings)
     seed, source = checked_seed(seed), _source_for(network, data, chosen)
     if source.batch_size and "batch_size" not in settings:
@@ -149,10 +152,6 @@ class Trainer:
         seed: int,
         ranks: Ranks,
     ) -> None:
-        # timm takes seconds to import, which only those who train should pay.
-        from timm.optim import create_optimizer_v2
-        from timm.scheduler import CosineLRScheduler
-
         self._network, self._recipe, self._seed, self._ranks = network, recipe, seed, ranks
         self.epochs = recipe.epochs_on(source.epoch_size)
         self._parameters = list(network.parameters())
@@ -176,27 +175,11 @@ class Trainer:
                 process_group=ranks.group_for(device),
                 find_unused_parameters=True,
             )
-        self._optimizer = create_optimizer_v2(
-            network, "adamw", lr=recipe.lr, weight_decay=recipe.weight_decay, fused=True
-        )
-        if recipe.relative_lr:
-            # A resumed training gets the same shares, since it restores its weights only later.
-            shares = rate_shares(network)
-            self._optimizer.param_groups = [
-                group | {"params": [parameter], "lr_scale": shares[parameter]}
-                for group in self._optimizer.param_groups
-                for parameter in group["params"]
-            ]
         self._total_steps = self.epochs * len(self._batches)
-        warmup_steps = int(recipe.warmup * self._total_steps)
-        self._schedule = CosineLRScheduler(
-            self._optimizer,
-            t_initial=max(self._total_steps - warmup_steps, 2),
-            lr_min=recipe.lr * _FINAL_LR_SHARE,
-            warmup_t=warmup_steps,
-            warmup_lr_init=recipe.lr * _FINAL_LR_SHARE,
-            warmup_prefix=True,
-            t_in_epochs=False,
+        self._optimizer = (
+            SlicedMuon(network, recipe, self._total_steps, self._bf16)
+            if recipe.optimizer == "muon"
+            else WholeAdamW(network, recipe, self._total_steps)
         )
         self._images_finite = torch.ones((), dtype=torch.bool, device=device)
 
@@ -232,18 +215,17 @@ class Trainer:
             for step, (batch, paths) in enumerate(
                 zip(batches, subnets, strict=True), epoch * steps
             ):
-                self._schedule.step_update(step)
                 inputs, targets = self._inputs(*batch)
                 with deterministic(self._device):
                     total_loss += self._step(inputs, targets, paths)
+                    rate = self._optimizer.step(step, paths)
                 if (step + 1) % _STEPS_BETWEEN_CHECKS == 0:
                     self._checked_sum("loss", total_loss, epoch)
                 if on_step:
                     on_step(step + 1, self._total_steps)
         loss = self._checked_sum("loss", total_loss, epoch) / steps
         self._checked_sum("weights", torch.nn.utils.get_total_norm(self._parameters), epoch)
-        group = self._optimizer.param_groups[0]
-        return Epoch(loss, group["lr"] / group.get("lr_scale", 1), time.perf_counter() - started)
+        return Epoch(loss, rate, time.perf_counter() - started)
 
     def _subnets(self, seed: int, steps: int) -> Iterator[Sequence[Subnet]]:
         """The subnets that each step trains."""
@@ -270,7 +252,7 @@ class Trainer:
         return self._augment(images, labels, aspects)
 
     def _step(self, given: Tensor | Features, targets: Tensor, subnets: Sequence[Subnet]) -> Tensor:
-        """One update from the subnets' summed gradients. Returns this rank's part of the loss."""
+        """Sums the subnets' gradients. Returns this rank's part of the loss."""
         network, recipe, share = self._network, self._recipe, self._batches.own_share
         if network.front_end is not None and isinstance(given, Tensor):
             given = Features(network.front_end(given.to(self._feature_dtype)))
@@ -282,12 +264,8 @@ class Trainer:
                     logits = self._forward(*inputs, drop_path=recipe.drop_path)
                 loss = F.cross_entropy(logits, targets, label_smoothing=recipe.label_smoothing)
                 # Gradients are averaged over the ranks, whose parts of a batch may differ in size.
-                loss.backward(torch.full_like(loss, share * self._ranks.count))
+                (loss * (share * self._ranks.count)).backward()
             losses.append(loss.detach())
-        if recipe.clip_grad:
-            torch.nn.utils.clip_grad_norm_(self._parameters, recipe.clip_grad, foreach=True)
-        self._optimizer.step()
-        self._optimizer.zero_grad()
         return torch.stack(losses).mean() * share
 
     def _exchanging(self, gradients: bool) -> AbstractContextManager[None]:

@@ -137,12 +137,14 @@ def test_a_pretrained_start_fine_tunes_gently_unless_told_otherwise(job, backbon
     def settings(*overrides):
         config = load_config(str(job / "tiny.yaml"), [*pretrained(backbone), *overrides])
         rates = [(each.lr, each.relative_lr) for each in (config.train, config.retrain)]
+        assert (config.train.optimizer == "adamw") == bool(config.pretrained)
+        assert (config.retrain.optimizer == "adamw") == config.retrain.finetune
         return *rates, config.retrain.finetune
 
     assert settings() == ((1e-4, True), (1e-4, True), True)
-    assert settings("retrain.finetune=no", "train.lr=0.5") == ((0.5, False), (2e-3, False), False)
+    assert settings("retrain.finetune=no", "train.lr=0.5") == ((0.5, False), (5e-3, False), False)
     assert settings("train.lr=0.5", "train.relative_lr=true")[0] == (0.5, True)
-    assert settings("pretrained=") == ((2e-3, False), (2e-3, False), False)
+    assert settings("pretrained=") == ((5e-3, False), (5e-3, False), False)
 
 
 def test_relative_rates_are_the_same_after_an_interruption(job, tmp_path, backbone):

@@ -53,3 +53,16 @@ def test_a_demo_that_was_begun_on_the_native_back_end_resumes_on_it(resume, tmp_
     assert "backend" not in (tmp_path / "config.yaml").read_text()
     assert resume()[0] == 0
     assert load_config("demo", []).evaluate.backend is None
+
+
+@pytest.mark.parametrize(("verb", "folder"), [("run", "finished"), ("train", "trained")])
+def test_a_folder_from_before_muon_keeps_adamw_until_told(command, tmp_path, verb, folder):
+    shutil.copytree(STORED.with_name("format-3"), tmp_path, dirs_exist_ok=True)
+    arguments = [verb, "config.yaml", "--out", folder]
+    status, _, err = command(*arguments)
+    assert status == 0 and "already done" in err and "Changed" not in err, err
+    for is_changed in (True, False):
+        err = command(*arguments, "--set=train.epochs=1")[2]
+        assert ("Changed" in err) == is_changed and "optimizer" not in err
+    err = command(*arguments, "--set=train.epochs=1", "--set=train.optimizer=muon")[2]
+    assert 'train.optimizer was "adamw" and is now "muon"' in " ".join(err.split())

@@ -60,9 +60,10 @@ def test_a_run_that_began_at_the_default_rate_keeps_it_for_every_layer(command, 
 
 def test_so_does_a_run_of_format_2_also_once_it_is_migrated(tmp_path):
     run = shutil.copytree(Path(__file__).with_name("format-2") / "finished", tmp_path / "run")
+    former = {"optimizer": "adamw", "relative_lr": False}
     for _ in range(2):
         settings = with_former_defaults({}, read_header(run / "journal.jsonl"), None)
-        assert settings == {"train": {"relative_lr": False}, "retrain": {"relative_lr": False}}
+        assert settings == {"train": former, "retrain": former}
         migrate(run)
     newer = read_header(Path(__file__).with_name("format-3") / "finished/journal.jsonl")
-    assert with_former_defaults({}, newer, None) == {}
+    assert with_former_defaults({}, newer, None)["train"] == {"optimizer": "adamw"}

@@ -63,6 +63,7 @@ def test_updates_equal_a_plain_adamw_loop(sampling):
     curve = s4ext.train(
         network,
         (images, labels),
+        optimizer="adamw",
         epochs=steps,
         lr=lr,
         warmup=warmup / steps,
