@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from s4ext.errors import S4Error
@@ -31,11 +30,12 @@ from s4ext.families.stages import (
     for_each_stage,
     stages,
 )
-from s4ext.ops.operands import Layer, Stencil
+from s4ext.ops.operands import Stencil
 from s4ext.ops.operators import Operators
 from s4ext.space import Decision, Dimension, StageDecision, Value
+from s4ext.steps.convolutions import Normed, convolved_and_normed
 from s4ext.steps.head import Head
-from s4ext.steps.slices import Convolution, Parameters, Shape, Slice, shapes_of
+from s4ext.steps.slices import Convolution, Shape, Slice, shapes_of
 from s4ext.steps.step import Step, Weights, layer_shapes, norm_of, normalised
 
 _HEADS, _REDUCTIONS = (2, 4, 8, 16), (8, 4, 2, 1)
@@ -137,20 +137,6 @@ class Shunted(Family):
         return ConvolvedMlp(stage, f"{stage.name}.blocks.{block}", hidden)
 
 
-def _batch_norm(convolution: str, parameter: Parameters) -> dict[str, Any]:
-    parts = ("running_mean", "running_var", "weight", "bias")
-    return {part: parameter(f"{convolution}_norm.{part}") for part in parts}
-
-
-class _Folded(Convolution):
-    """With the batch norm that follows it, as that is outside training."""
-
-    def __call__(self, parameter: Parameters) -> Layer:
-        mean, variance, weight, bias = _batch_norm(self.name, parameter).values()
-        scale = weight * (variance + EPS).rsqrt()
-        return Layer(super().__call__(parameter).weight * scale[:, None], bias - mean * scale)
-
-
 @dataclass(frozen=True)
 class ConvolutionalStem(Step):
     """All widths share it, so its batch norms' statistics hold for every subnet."""
@@ -158,24 +144,21 @@ class ConvolutionalStem(Step):
     side: int
     channels: int
 
-    def slices(self) -> Sequence[Slice]:
+    def slices(self) -> Sequence[Normed]:
         return [
-            _Folded(f"stem.{name}", (_STEM_CHANNELS,), (channels, size, size), bias=False)
+            Normed(f"stem.{name}", (_STEM_CHANNELS,), (channels, size, size), bias=False)
             for name, channels, size in [
                 ("first", self.channels, _FIRST.size),
                 ("second", _STEM_CHANNELS, _SECOND.size),
             ]
         ]
 
-    def _norm_shapes(self, *parts: str) -> dict[str, Shape]:
-        names = (f"{layer.name}_norm.{part}" for layer in self.slices() for part in parts)
-        return dict.fromkeys(names, (_STEM_CHANNELS,))
-
     def shapes(self) -> dict[str, Shape]:
-        return shapes_of(self.slices()) | self._norm_shapes("weight", "bias")
+        return shapes_of(self.slices())
 
     def statistics(self) -> dict[str, Shape]:
-        return self._norm_shapes("running_mean", "running_var")
+        first, second = self.slices()
+        return first.statistics() | second.statistics()
 
     @property
     def macs(self) -> int:
@@ -194,14 +177,7 @@ class ConvolutionalStem(Step):
     def run(self, ops: Operators, weights: Weights, x: Tensor) -> Tensor:
         x = x.permute(0, 2, 3, 1)
         for layer, stencil in zip(self.slices(), (_FIRST, _SECOND), strict=True):
-            if weights.training:
-                unfolded = weights.sliced(Convolution(**vars(layer)))
-                x = ops.convolve(x, unfolded, _STEM_CHANNELS, stencil).permute(0, 3, 1, 2)
-                norm = _batch_norm(layer.name, weights.tensor)
-                x = F.batch_norm(x, **norm, training=True, eps=EPS).permute(0, 2, 3, 1)
-            else:
-                x = ops.convolve(x, weights.sliced(layer), _STEM_CHANNELS, stencil)
-            x = x.relu_()
+            x = convolved_and_normed(ops, weights, x, layer, stencil)
         return x
 
 

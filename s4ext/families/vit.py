@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
@@ -28,13 +29,14 @@ from s4ext.ops.operators import Operators
 from s4ext.ops.pytorch import leading
 from s4ext.space import Decision, Dimension, Link, Subnet, Value
 from s4ext.space.steps import resolved
-from s4ext.space.values import checked_integer
+from s4ext.space.values import checked_integer, is_collection
 from s4ext.steps.attention import Attention
+from s4ext.steps.convolutions import HALVING, Convolved, gathered_elements
 from s4ext.steps.head import POOLS, AttentionPool, Head
 from s4ext.steps.merge import Merge, most_merged
 from s4ext.steps.mlp import Mlp
 from s4ext.steps.resize import Resize, resampled_positions
-from s4ext.steps.slices import Parameters, Shape
+from s4ext.steps.slices import Convolution, Parameters, Shape, Slice
 from s4ext.steps.step import Step, Weights, layer_shapes, norm_of, normalised
 
 _TIMM_EPS, _AUTOFORMER_EPS = 1e-6, 1e-5
@@ -96,6 +98,10 @@ class ViT(Family):
             attention, as in ToMe. If that is more than half of its patches, it merges half.
         cuts_keys: subnets also choose `key_dim`, the channels of each head's queries and keys, up
             to `head_dim`. A supernet needs `refit` for it.
+        stem_channels: make the tokens by 3x3 convolutions, which learn much faster from scratch.
+            Each entry is one with a batch norm and a ReLU, and a last one has `embed_dim` channels.
+            The first ones and the last halve the map, until a place stands for a patch. So
+            `patch_size` is a power of two, and 8 needs two entries or more.
 
     Raises:
         S4Error: if an option is wrong, or two do not go together.
@@ -129,6 +135,7 @@ class ViT(Family):
     resizes: bool = False
     merges: bool = False
     cuts_keys: bool = False
+    stem_channels: tuple[int, ...] = ()
 
     __repr__ = short_repr
 
@@ -141,6 +148,7 @@ class ViT(Family):
             raise S4Error(
                 f"patch_size {self.patch_size} does not divide image_size {self.image_size}"
             )
+        self._check_stem()
         if self.head_dim > MAX_HEAD_DIM:
             raise S4Error(f"head_dim is at most {MAX_HEAD_DIM}, not {self.head_dim}")
         for option, known in (("pool", (*POOLS, "attention")), ("activation", ACTIVATIONS)):
@@ -162,9 +170,30 @@ class ViT(Family):
             (self.moving_qkv_bias and self.refit, "moving_qkv_bias", "refit=False"),
             (self.merges and self.relative_position, "merging tokens", "relative_position=False"),
             (self.cuts_keys and not self.has_plain_keys, "key_dim", "plain attention"),
+            (self.stem_channels and self.refit, "stem_channels", "refit=False"),
         ):
             if is_wrong:
                 raise S4Error(f"{option} needs {need}")
+
+    def _check_stem(self) -> None:
+        given, patch = self.stem_channels, self.patch_size
+        if not is_collection(given):
+            raise S4Error(f"stem_channels is a list, such as [16, 32], not {given!r}")
+        channels = tuple(checked_integer("stem_channels", each, 1) for each in given)
+        object.__setattr__(self, "stem_channels", channels)
+        if channels and (patch == 1 or patch.bit_count() > 1):
+            raise S4Error(
+                f"stem_channels needs a patch_size of 2, 4, 8, 16 or so on, not patch_size {patch}"
+            )
+        if 0 < len(channels) < (needed := stem_halvings(patch)):
+            raise S4Error(
+                f"stem_channels needs {needed} entries or more to halve the map down to "
+                f"patch_size {patch}, not {list(channels)}"
+            )
+
+    def to_dict(self) -> dict[str, Any]:
+        """No `stem_channels` unless it has some: stored stages are found by a digest of this."""
+        return {k: value for k, value in super().to_dict().items() if value or k != "stem_channels"}
 
     @property
     def dimensions(self) -> tuple[str | Dimension, ...]:
@@ -240,13 +269,20 @@ class ViT(Family):
         """
         own = replace(self, image_size=image_size or self.image_size)
         resize = [Resize(self.in_chans, self.image_size, own.image_size)] * (own != self)
-        stem = Stem(own, embed_dim, self._grid)
         return [
             *resize,
-            Patches(own),
-            stem,
+            *own._stem(embed_dim, self._grid),
             *own._after_stem(embed_dim, depth, key_dim or self.head_dim),
         ]
+
+    def _stem(self, width: int, stored_grid: int) -> list[Step]:
+        if not self.stem_channels:
+            return [Patches(self), Stem(self, width, stored_grid)]
+        steps, side = [], self.image_size
+        for i, sizes in enumerate(pairwise((self.in_chans, *self.stem_channels))):
+            steps.append(Convolved(i, side, *sizes, halves=i < stem_halvings(self.patch_size)))
+            side = steps[-1].output_side
+        return [*steps, ConvolvedStem(self, width, stored_grid)]
 
     def _after_stem(self, width: int, depth: int, keys: int) -> _Items:
         layout: _Items = []
@@ -268,7 +304,7 @@ class ViT(Family):
     def stream_tensors(self, subnet: Subnet) -> dict[str, int] | None:
         if self.pre_norm or not self.final_norm or self.pool == "attention":
             return None
-        names = Stem(self, subnet.embed_dim, self._grid).shapes()
+        names = self._stem(subnet.embed_dim, self._grid)[-1].shapes()
         return {name: 0 if name.startswith("patch_embed") else 2 for name in names}
 
     def _plan_merge(self, tokens: _Tokens | None, wanted: int) -> tuple[list[Step], _Tokens]:
@@ -316,6 +352,11 @@ class ViT(Family):
         shared |= {"head_dim": self.head_dim, "activation": self.activation}
         pool = AttentionPool(left, width, norm=norm, hidden=self.pool_channels, **shared)
         return [pool, head(1, eps=self._eps, pool="cls", norm=None)]
+
+
+def stem_halvings(patch_size: int) -> int:
+    """How many of a stem's convolutions halve the map, beside the last."""
+    return patch_size.bit_length() - 2
 
 
 def largest_image_size(choices: Any) -> int:
@@ -376,12 +417,17 @@ class Stem(Step):
     def _offsets(self) -> _TokenOffsets:
         return _TokenOffsets(self.vit.prefix_tokens, self.stored_grid, self.vit._grid)
 
+    @property
+    def _inputs(self) -> Shape:
+        """What one token is made from."""
+        return self.vit.in_chans, self.vit.patch_size, self.vit.patch_size
+
     def shapes(self) -> dict[str, Shape]:
-        vit, patch = self.vit, (self.vit.patch_size,) * 2
+        vit = self.vit
         return {
             **({"cls_token": (1, vit.prefix_tokens, self.width)} if vit.prefix_tokens else {}),
             "pos_embed": (1, vit.prefix_tokens + self.stored_grid**2, self.width),
-            **layer_shapes("patch_embed.proj", self.width, vit.in_chans, *patch),
+            **layer_shapes("patch_embed.proj", self.width, *self._inputs),
             **(layer_shapes("norm_pre", self.width) if vit.pre_norm else {}),
         }
 
@@ -394,19 +440,55 @@ class Stem(Step):
 
     @property
     def macs(self) -> int:
-        return self.vit.in_chans * self.vit.image_size**2 * self.width
+        return self.vit._grid**2 * math.prod(self._inputs) * self.width
 
     @property
     def output_elements(self) -> int:
         return self.vit._tokens * self.width
 
-    def run(self, ops: Operators, weights: Weights, x: Tensor) -> Tensor:
+    def _embedded(self, ops: Operators, weights: Weights, x: Tensor) -> Tensor:
         projection = weights.layer("patch_embed.proj", bias=False)
-        offsets = weights.derived(self._offsets)
-        x = ops.linear(x, projection, self.width, residual=offsets)
+        return ops.linear(x, projection, self.width, residual=weights.derived(self._offsets))
+
+    def run(self, ops: Operators, weights: Weights, x: Tensor) -> Tensor:
+        x = self._embedded(ops, weights, x)
         if self.vit.pre_norm:
             return normalised(ops, x, norm_of(weights, "norm_pre", self.vit._eps))
         return x
+
+
+@dataclass(frozen=True)
+class _FlatOffsets:
+    """Those of one width, end to end, as the bias of a whole image's tokens."""
+
+    offsets: _TokenOffsets
+    width: int
+
+    def __call__(self, parameter: Parameters) -> Tensor:
+        return self.offsets(parameter)[:, : self.width].flatten()
+
+
+@dataclass(frozen=True)
+class ConvolvedStem(Stem):
+    """The last convolution of a stem with `stem_channels`, and the only one that is sliced."""
+
+    @property
+    def _inputs(self) -> Shape:
+        return self.vit.stem_channels[-1], HALVING.size, HALVING.size
+
+    def slices(self) -> Sequence[Slice]:
+        return [Convolution("patch_embed.proj", (self.width,), self._inputs, bias=False)]
+
+    @property
+    def scratch_elements(self) -> int:
+        gathered = gathered_elements(2 * self.vit._grid, self.vit.stem_channels[-1], HALVING)
+        return gathered + 3 * self.output_elements
+
+    def _embedded(self, ops: Operators, weights: Weights, x: Tensor) -> Tensor:
+        maps = ops.convolve(x, weights.sliced(self.slices()[0]), self.width, HALVING)
+        tokens = F.pad(maps.flatten(1, 2), (0, 0, self.vit.prefix_tokens, 0))
+        offsets = weights.derived(_FlatOffsets(self._offsets, self.width))
+        return ops.add_bias(tokens.flatten(1)[:, None], offsets).view(tokens.shape)
 
 
 @dataclass(frozen=True)

@@ -227,6 +227,11 @@ def _pretrained_family(config: Config, pretrained: Pretrained, classes: int) -> 
             f"the weights of {config.pretrained} cannot fill a family by_stage: leave that out, "
             "and give num_heads and mlp_channels a list for each block"
         )
+    if config.family.get("stem_channels"):
+        raise S4Error(
+            f"{config.pretrained} has no weights for the convolutions of family.stem_channels: "
+            "leave that out, or train from scratch"
+        )
     wanted = config.build_family(**pretrained.family(num_classes=classes).to_dict()).choosing(())
     family = pretrained.family(num_classes=wanted.num_classes, image_size=wanted.image_size)
     family = replace(family, by_channels=wanted.to_dict().get("by_channels", False))

@@ -25,6 +25,7 @@ CASES = {
         _vit(relative_position=True, pool="mean"),
         s4ext.Subnet(20, 1, 2, 1),
     ),
+    "vit-stem": lambda _: (_vit(stem_channels=[4, 5]), s4ext.Subnet(20, 1, 2, 1)),
     # Maps of 5, 3, 2 and 1, so that windows shift and are padded.
     "swin": lambda _: (
         s4ext.Swin(image_size=20, num_classes=3, window_size=2, num_heads=(1, 2, 2, 4)),

@@ -25,6 +25,10 @@ def vit(choices=None, **options):
     return SearchSpace(ViT(**SMALL | options), **CHOICES | (choices or {}))
 
 
+def convolved():
+    return vit(stem_channels=[4, 6]).extended(image_size=[16, 32])
+
+
 def shrinking():
     """Tens of thousands of distinct steps."""
     family = ViT(**SMALL, by_channels=True, refit=True)
@@ -56,7 +60,7 @@ def errors(table, machine, space, count=100):
 
 
 @pytest.mark.parametrize(
-    "build", [lambda: vit(relative_position=True), swin, shunted, ladder], ids="asdl"
+    "build", [lambda: vit(relative_position=True), convolved, swin, shunted, ladder], ids="acsdl"
 )
 def test_every_family_is_predicted_from_steps_that_run_alone(build, machine, tmp_path):
     space = build(tmp_path) if build is ladder else build()

@@ -90,6 +90,11 @@ def test_pretrained_weights_refuse_a_family_by_stage(job, tmp_path, backbone):
         tiny.run(job, tmp_path, *pretrained(backbone), "family.by_stage=true")
 
 
+def test_pretrained_weights_refuse_a_stem_of_convolutions(job, tmp_path, backbone):
+    with pytest.raises(s4ext.S4Error, match="no weights for the convolutions"):
+        tiny.run(job, tmp_path, *pretrained(backbone), "family.stem_channels=[4, 8]")
+
+
 def test_thin_keys_without_pretrained_weights_are_refused_before_any_work(job, tmp_path):
     with pytest.raises(s4ext.S4Error, match="set pretrained, or leave key_dim out"):
         tiny.run(job, tmp_path / "run", "space.key_dim=[2, 4]")
