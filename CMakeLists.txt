@@ -12,7 +12,8 @@ file(GLOB space_sources CONFIGURE_DEPENDS csrc/space/*.cpp csrc/bindings/space_*
 pybind11_add_module(_space NO_EXTRAS ${space_sources})
 
 s4ext_add_operators(_kernels s4ext)
-target_sources(_kernels PRIVATE csrc/bindings/devices.cpp csrc/bindings/cpu_operators.cpp)
+target_sources(_kernels PRIVATE csrc/bindings/devices.cpp csrc/bindings/cpu_operators.cpp
+                                csrc/bindings/training_operators.cpp)
 s4ext_add_cpu_kernels(_kernels)
 
 if(CMAKE_CUDA_COMPILER)

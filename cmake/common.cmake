@@ -31,10 +31,14 @@ endfunction()
 # One source file for each instruction set; cpu/dispatch.cpp chooses among them at run time.
 function(s4ext_add_cpu_kernels target)
   set(cpu "${S4EXT_CSRC}/cpu")
-  set(sources "${cpu}/dispatch.cpp" "${cpu}/isa_portable.cpp")
+  set(sets portable)
   if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-    list(APPEND sources "${cpu}/isa_avx2.cpp" "${cpu}/isa_avx512.cpp" "${cpu}/isa_avx512_bf16.cpp")
+    list(APPEND sets avx2 avx512 avx512_bf16)
   endif()
+  set(sources "${cpu}/dispatch.cpp")
+  foreach(name IN LISTS sets)
+    list(APPEND sources "${cpu}/isa_${name}.cpp" "${cpu}/training/isa_${name}.cpp")
+  endforeach()
   # Fused multiply-adds are explicit, so that no two copies of a loop round differently.
   set_source_files_properties(${sources} PROPERTIES COMPILE_OPTIONS
                                                     "-ffp-contract=off;-fno-math-errno")

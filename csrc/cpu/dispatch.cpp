@@ -2,6 +2,8 @@
 
 #include <atomic>
 
+#include "cpu/training/contract.h"
+
 namespace s4ext::cpu {
 namespace {
 
@@ -33,6 +35,15 @@ const std::vector<const InstructionSet*>& supported_instruction_sets() {
 }
 
 const InstructionSet& active_instruction_set() { return *active().load(); }
+
+const TrainingKernels* active_training_kernels(bool bf16) {
+#ifdef __x86_64__
+  const InstructionSet* set = &active_instruction_set();
+  if (bf16 && set == &kAvx512Bf16) return &kAvx512Bf16Training;
+  if (!bf16 && set != &kPortable) return set == &kAvx2 ? &kAvx2Training : &kAvx512Training;
+#endif
+  return bf16 ? nullptr : &kPortableTraining;
+}
 
 bool select_instruction_set(std::string_view name) {
   for (const InstructionSet* set : supported_instruction_sets()) {

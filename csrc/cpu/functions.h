@@ -36,19 +36,27 @@ S4EXT_INLINE Floats exp2(Floats x) {
 
 S4EXT_INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
 
-// gelu(x) = max(x, 0) - |x| Q(|x|), where Q is the normal distribution's upper tail.
+// exp(-a^2 / 2)
+S4EXT_INLINE Floats bell_curve(Floats a) {
+  return exp2<float>(a * a * (-std::numbers::log2e_v<float> / 2));
+}
+
+// Q(a), the normal distribution's upper tail, to within 1e-7 for a >= 0: formula 7.1.26 of
+// Abramowitz and Stegun, halved.
+S4EXT_INLINE Floats normal_tail(Floats a, Floats bell) {
+  static constexpr float kTail[] = {0.5307027145f, -0.7265760135f, 0.7107068705f,
+                                    -0.142248368f, 0.127414796f,   0};
+  const Floats t = 1 / fma(a, splat(0.3275911f / std::numbers::sqrt2_v<float>), splat(1));
+  return polynomial(t, kTail) * bell;
+}
+
+// gelu(x) = max(x, 0) - |x| Q(|x|)
 #ifndef S4EXT_AVX512
 template <class Op>
 class Gelu {
  public:
   S4EXT_INLINE Floats operator()(Floats x) const {
-    // Formula 7.1.26 of Abramowitz and Stegun, halved: Q to within 1e-7.
-    static constexpr float kTail[] = {0.5307027145f, -0.7265760135f, 0.7107068705f,
-                                      -0.142248368f, 0.127414796f,   0};
-    constexpr float kLog2E = std::numbers::log2e_v<float>;
-    const Floats a = min(splat(9), magnitude(x));
-    const Floats t = 1 / fma(a, splat(0.3275911f / std::numbers::sqrt2_v<float>), splat(1));
-    const Floats tail = polynomial(t, kTail) * exp2<float>(a * a * (-kLog2E / 2));
+    const Floats a = min(splat(9), magnitude(x)), tail = normal_tail(a, bell_curve(a));
     return fma(-a, tail, max(Floats{}, x));
   }
 };

@@ -8,9 +8,10 @@ namespace {
 constexpr int64_t kQueryBlock = 3 * kTileRows;
 
 // Writes exp2(scale * (score - largest)) for a tile of queries, and the reciprocal of each sum.
+// The largest scores go to `peaks`, unless that is null.
 template <int kRows, class Op>
 S4EXT_INLINE void softmax_tile(Matrix<float> scores, int64_t keys, float scale, Matrix<Op> weights,
-                               float* reciprocals) {
+                               float* reciprocals, float* peaks) {
   constexpr float kLowest = -std::numeric_limits<float>::infinity();
   Floats shift[kRows], sum[kRows] = {};
   S4EXT_UNROLL
@@ -24,6 +25,10 @@ S4EXT_INLINE void softmax_tile(Matrix<float> scores, int64_t keys, float scale, 
       });
   S4EXT_UNROLL
   for (Floats& largest : shift) largest = max_lanes(largest);
+  if (peaks) {
+    S4EXT_UNROLL
+    for (int r = 0; r < kRows; ++r) peaks[r] = shift[r][0];
+  }
   for_each_vector(
       keys, S4EXT_VISITOR(int64_t key, int lanes) {
         S4EXT_UNROLL
@@ -100,13 +105,14 @@ struct Head {
     multiply(q, count, keys, {0, key_count}, terms, OneCut{key_dim}, IntoScratch<float>{scores});
   }
 
-  void softmax(int64_t count) const {
+  void softmax(int64_t count, float* peaks = nullptr) const {
     const float scale = std::numbers::log2e_v<float> / std::sqrt(static_cast<float>(head_dim));
     for (int64_t row = 0; row < count; row += kTileRows) {
       const Matrix<float> from = scores.from(row);
       const Matrix<Op> to = weights.from(row);
-      if (row + 1 == count) return softmax_tile<1>(from, key_count, scale, to, reciprocals + row);
-      softmax_tile<kTileRows>(from, key_count, scale, to, reciprocals + row);
+      float *own = reciprocals + row, *own_peaks = peaks ? peaks + row : nullptr;
+      if (row + 1 == count) return softmax_tile<1>(from, key_count, scale, to, own, own_peaks);
+      softmax_tile<kTileRows>(from, key_count, scale, to, own, own_peaks);
     }
   }
 

@@ -30,14 +30,15 @@ void store_mean(T* to, const float* sums, int64_t width, float total) {
       });
 }
 
-// Calls emit(r, column, values) for a tile's rows, normalised. Working on all of them at once
-// hides the latency of the sums. A mean can dwarf the spread, so it is summed as an offset from the
-// row's first value, and the variance takes a second pass. T is the type of the norm's weights.
-template <class T, class Element, class Emit>
-S4EXT_INLINE void normalise_tile(const Element* const (&rows)[kTileRows], int64_t width,
-                                 const Norm& norm, const Emit& emit) {
+// The mean of each of a tile's rows, and the reciprocal of its deviation. Working on all of them at
+// once hides the latency of the sums. A mean can dwarf the spread, so it is summed as an offset
+// from the row's first value, and the variance takes a second pass. `scale` starts as zeros.
+template <class Element>
+S4EXT_INLINE void measure_tile(const Element* const (&rows)[kTileRows], int64_t width,
+                               const Norm& norm, Floats (&mean)[kTileRows],
+                               Floats (&scale)[kTileRows]) {
   const float share = 1.0f / static_cast<float>(width);
-  Floats mean[kTileRows], offset[kTileRows] = {}, scale[kTileRows] = {};
+  Floats offset[kTileRows] = {};
   S4EXT_UNROLL
   for (int r = 0; r < kTileRows; ++r) mean[r] = splat(load(rows[r], 1)[0]);
   for_each_vector(
@@ -61,6 +62,14 @@ S4EXT_INLINE void normalise_tile(const Element* const (&rows)[kTileRows], int64_
   for (int r = 0; r < kTileRows; ++r) {
     scale[r] = splat(1 / std::sqrt(sum_lanes(scale[r])[0] * share + norm.eps));
   }
+}
+
+// Calls emit(r, column, values) for a tile's rows, normalised. T is the type of the norm's weights.
+template <class T, class Element, class Emit>
+S4EXT_INLINE void normalise_tile(const Element* const (&rows)[kTileRows], int64_t width,
+                                 const Norm& norm, const Emit& emit) {
+  Floats mean[kTileRows], scale[kTileRows] = {};
+  measure_tile(rows, width, norm, mean, scale);
   const auto *weights = static_cast<const T*>(norm.weight),
              *biases = static_cast<const T*>(norm.bias);
   for_each_vector(

@@ -246,6 +246,13 @@ S4EXT_INLINE void with_strip_width(int64_t vectors, const Arguments&... argument
   multiply_strip<kVectors>(arguments...);
 }
 
+// The width of the next strip, with so many columns left. A last strip of one vector would wait on
+// its own sums: it takes one from the strip before.
+S4EXT_INLINE int64_t strip_vectors(int64_t columns) {
+  const int64_t left = ceil_div(columns, kLanes);
+  return std::min<int64_t>(left, kTileVectors - (kTileVectors > 2 && left == kTileVectors + 1));
+}
+
 // Calls emit(cut, row, column, tile_row) for all of bias + a b^T, at each cut. The last tile moves
 // back rather than past the end, so a row may come twice. With fewer rows than a tile, `a` must be
 // padded, and an emitter that sets kTakesPadding may get the padding too. One that reaches main
@@ -255,10 +262,7 @@ template <class Op, class Bias, class CutList, class Emit>
 S4EXT_INLINE void multiply(Matrix<Op> a, int64_t rows, Panels<Op> b, Columns columns,
                            const Bias* bias, CutList cuts, const Emit& emit) {
   for (int64_t column = columns.begin; column < columns.end;) {
-    const int64_t left = ceil_div(columns.end - column, kLanes);
-    // A last strip of one vector would wait on its own sums: it takes one from the strip before.
-    const bool leaves_one = kTileVectors > 2 && left == kTileVectors + 1;
-    const int64_t vectors = std::min<int64_t>(left, kTileVectors - leaves_one);
+    const int64_t vectors = strip_vectors(columns.end - column);
     const Columns strip = {column, std::min(columns.end, column + vectors * kLanes)};
     with_strip_width<kTileVectors>(vectors, a, rows, b, strip, bias, cuts, emit);
     column = strip.end;

@@ -17,6 +17,13 @@ S4EXT_INLINE Words load_pairs(const Bf16* from, int64_t remaining) {
   return (Words)_mm512_maskz_loadu_epi16(pair_mask(std::min<int64_t>(remaining, 2 * kLanes)), from);
 }
 
+// The same from fp32, rounded.
+S4EXT_INLINE Words load_pairs(const float* from, int64_t remaining) {
+  const Floats high =
+      remaining > kLanes ? load(from + kLanes, lanes_within(remaining - kLanes)) : Floats{};
+  return (Words)_mm512_cvtne2ps_pbh(high, load(from, lanes_within(remaining)));
+}
+
 // Pairs the bf16 values of `a` with those of `b`, from value `kFrom` on.
 template <int kFrom>
 S4EXT_INLINE Words zip_halves(Words a, Words b) {

@@ -1,4 +1,4 @@
-"""The operators in differentiable PyTorch: for training and exports, and as the reference."""
+"""The operators in differentiable PyTorch: for models and exports, and as the reference."""
 
 from __future__ import annotations
 
@@ -52,21 +52,20 @@ def patches(maps: Tensor, stencil: Stencil) -> Tensor:
     return gathered.contiguous().flatten(3)
 
 
-def _project(x: Tensor, layer: Layer, out_features: int) -> Tensor:
-    bias = None if layer.bias is None else leading(layer.bias, out_features)
-    weight = leading(layer.weight, out_features, x.shape[-1])
-    # Torch 2.11 cannot trace `vjp` through a biased linear of three symbolic sizes. Four work.
-    if x.dim() == 3 and isinstance(x.numel(), torch.SymInt) and not torch.compiler.is_exporting():
-        return F.linear(x[None], weight, bias)[0]
-    return F.linear(x, weight, bias)
-
-
 def normalise(x: Tensor, norm: Norm | None) -> Tensor:
     if norm is None:
         return x
     width = x.shape[-1]
     weight, bias = leading(norm.weight, width), leading(norm.bias, width)
     return F.layer_norm(x, (width,), weight, bias, norm.eps)
+
+
+def with_residual(y: Tensor, residual: Tensor | None) -> Tensor:
+    """Row r of `y` gains the leading columns of row `r % len(residual)`."""
+    if residual is None or not residual.shape[0]:
+        return y
+    repeats = y.reshape(-1, residual.shape[0], y.shape[-1])
+    return (repeats + residual[:, : y.shape[-1]]).reshape(y.shape)
 
 
 def _offset_entries(tokens: int, grid_rows: int, device: torch.device) -> Tensor:
@@ -154,12 +153,8 @@ class PyTorchOperators:
         residual: Tensor | None = None,
         out_fp32: bool = False,
     ) -> Tensor:
-        y = _project(normalise(x, norm), layer, out_features)
-        if gelu:
-            y = F.gelu(y)
-        if residual is not None and residual.shape[0]:
-            repeats = y.reshape(-1, residual.shape[0], out_features)
-            y = (repeats + residual[:, :out_features]).reshape(y.shape)
+        y = self._project(normalise(x, norm), layer, out_features)
+        y = with_residual(F.gelu(y) if gelu else y, residual)
         return y.to(torch.promote_types(y.dtype, torch.float32)) if out_fp32 else y
 
     def norm(self, x: Tensor, norm: Norm | None, *, token_sizes: Tensor | None = None) -> Tensor:
@@ -295,7 +290,7 @@ class PyTorchOperators:
         size, stride, before, after = stencil
         # PyTorch's bf16 convolution on a CPU gives wrong values and gradients for a lone output.
         if stencil.output_side(maps.shape[1]) == 1:
-            return _project(patches(maps, stencil), layer, out_features)
+            return self._project(patches(maps, stencil), layer, out_features)
         if after > before:
             maps = F.pad(maps, (0, 0, 0, after - before, 0, after - before))
         weight = layer.weight.unflatten(1, (size, size, -1)).permute(0, 3, 1, 2)
@@ -308,13 +303,22 @@ class PyTorchOperators:
     def gelu(self, x: Tensor) -> Tensor:
         return F.gelu(x)
 
+    def _project(self, x: Tensor, layer: Layer, out_features: int) -> Tensor:
+        bias = None if layer.bias is None else leading(layer.bias, out_features)
+        weight = leading(layer.weight, out_features, x.shape[-1])
+        # Torch 2.11 cannot trace `vjp` through a biased linear of three symbolic sizes. Four work.
+        is_symbolic = x.dim() == 3 and isinstance(x.numel(), torch.SymInt)
+        if is_symbolic and not torch.compiler.is_exporting():
+            return F.linear(x[None], weight, bias)[0]
+        return F.linear(x, weight, bias)
+
     def _outputs(
         self, x: Tensor, inner: Tensor, sizes: Sequence[int], layers: Layers, add_input: bool
     ) -> list[Tensor]:
         rows = inner.flatten(0, -2)
         own = [layers] * len(sizes) if isinstance(layers, Layer) else layers
         outs = [
-            _project(leading(rows, rows.shape[0], size), layer, x.shape[-1]).view(x.shape)
+            self._project(leading(rows, rows.shape[0], size), layer, x.shape[-1]).view(x.shape)
             for size, layer in zip(sizes, own, strict=True)
         ]
         return [out + x for out in outs] if add_input else outs

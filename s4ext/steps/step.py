@@ -184,6 +184,15 @@ class Branch(Step):
         return self.run_siblings(ops, weights, x, [self.size])[0]
 
 
+def first_token_steps(steps: Sequence[Step]) -> list[bool]:
+    """For each of a subnet's steps, whether it is a branch of which only token 0 is read."""
+    flags, is_enough = [], False
+    for step in reversed(steps):
+        flags.append(is_enough and isinstance(step, Branch))
+        is_enough = step.reads_first_token_only(flags[-1])
+    return flags[::-1]
+
+
 class Side(Step):
     """Runs on the first step's input, so its output is the same after any prefix.
 

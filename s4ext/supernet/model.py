@@ -52,13 +52,15 @@ class Model(Network):
         self.subnet = subnet
         self._steps = family.steps(subnet)
 
-    def forward(self, images: Tensor, drop_path: float = 0.0) -> Tensor:
+    def forward(self, images: Tensor, drop_path: float = 0.0, *, fused: bool = False) -> Tensor:
         """Run the model.
 
         Args:
             images: [images, channels, height, width]. Floats count as normalised, and uint8 images
                 of any size get `preprocessing`.
             drop_path: in training mode, the last branch's chance to be dropped for an image.
+            fused: run as `train` does, which is faster: on the training kernels, and only the
+                tokens that the head reads. It gives first derivatives only, by `backward`.
 
         Returns:
             [images, num_classes]: logits, or a backbone's features.
@@ -66,7 +68,7 @@ class Model(Network):
         Raises:
             S4Error: if the images have the wrong shape or type.
         """
-        return self._run(self._steps, images, drop_path)
+        return self._run(self._steps, images, drop_path, fused)
 
     def steps(self, subnet: Subnet) -> tuple[Step, ...]:
         if subnet != self.subnet:

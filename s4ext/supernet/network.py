@@ -16,13 +16,14 @@ from s4ext.errors import S4Error
 from s4ext.families import Family
 from s4ext.ops.operands import Layer
 from s4ext.ops.pytorch import PYTORCH, leading
+from s4ext.ops.training import TRAINING
 from s4ext.preprocessing import Levels, Preprocessing
 from s4ext.seen import Seen
 from s4ext.space import Subnet
 from s4ext.steps.front_end import Features
 from s4ext.steps.refit import Refit
 from s4ext.steps.slices import Parameters, Slice
-from s4ext.steps.step import Branch, SideOutputs, Step, is_norm, widest_sides
+from s4ext.steps.step import Branch, SideOutputs, Step, first_token_steps, is_norm, widest_sides
 from s4ext.steps.stream import Stream
 
 
@@ -48,6 +49,16 @@ class LiveWeights:
     @property
     def training(self) -> bool:
         return self._module.training
+
+
+def _with_dropped(x: Tensor | Stream, branch: Tensor | Stream, rate: float) -> Any:
+    """The stream plus a branch that some images drop. The branch may hold only the first token."""
+    from timm.layers import drop_path  # Late, since timm takes seconds.
+
+    tokens, stream = Stream.of(x).tokens, Stream.of(branch)
+    added = drop_path(stream.tokens, rate, training=True)
+    kept = tokens if tokens.shape[1] == added.shape[1] else tokens[:, :1]
+    return stream.passed_on(kept + added, stream.keys)
 
 
 class WeightSizes(NamedTuple):
@@ -179,29 +190,31 @@ class Network(nn.Module, ABC):
             module = getattr(module, part)
         return module, leaf
 
-    def _run(self, steps: Sequence[Step], images: Tensor | Features, drop_path: float) -> Tensor:
+    def _run(
+        self, steps: Sequence[Step], images: Tensor | Features, drop_path: float, fused: bool
+    ) -> Tensor:
         if not 0 <= drop_path < 1:
             raise S4Error(f"drop_path must be at least 0 and below 1, not {drop_path}")
-        weights = LiveWeights(self)
+        ops, weights = TRAINING if fused else PYTORCH, LiveWeights(self)
         if isinstance(images, Features):
             first = images.tensor
         else:
             first = self.to_input(images, next(self.parameters()).dtype)
             first = first if self.front_end is None else self.front_end(first)
-        sides = SideOutputs(widest_sides(steps), lambda side: side.run(PYTORCH, weights, first))
+        sides = SideOutputs(widest_sides(steps), lambda side: side.run(ops, weights, first))
         x = first
         rates = self._drop_rates(steps, drop_path) if self.training and drop_path else {}
-        for step in steps:
+        narrow = first_token_steps(steps) if fused else [False] * len(steps)
+        for step, is_narrow in zip(steps, narrow, strict=True):
             given = sides.with_input(step, x)
-            if isinstance(step, Branch) and rates.get(step):
-                from timm.layers import drop_path as dropped  # Late, since timm takes seconds.
-
-                (branch,) = step.run_siblings(PYTORCH, weights, given, [step.size], add_input=False)
-                stream = Stream.of(branch)
-                added = dropped(stream.tokens, rates[step], training=True)
-                x = stream.passed_on(Stream.of(x).tokens + added, stream.keys)
-            else:
-                x = step.run(PYTORCH, weights, given)
+            rate = rates.get(step) if rates else None
+            if not (isinstance(step, Branch) and (rate or is_narrow)):
+                x = step.run(ops, weights, given)
+                continue
+            (out,) = step.run_siblings(
+                ops, weights, given, [step.size], first_token_only=is_narrow, add_input=not rate
+            )
+            x = _with_dropped(x, out, rate) if rate else out
         return x
 
     @staticmethod

@@ -65,7 +65,9 @@ class Supernet(Network):
         self.space = space
         self.seen: Seen | None = None
 
-    def forward(self, images: Tensor, subnet: Subnet, drop_path: float = 0.0) -> Tensor:
+    def forward(
+        self, images: Tensor, subnet: Subnet, drop_path: float = 0.0, *, fused: bool = False
+    ) -> Tensor:
         """Run one subnet, differentiably.
 
         Args:
@@ -73,6 +75,8 @@ class Supernet(Network):
                 of any size get `preprocessing`.
             subnet: one of this supernet's.
             drop_path: in training mode, the last branch's chance to be dropped for an image.
+            fused: run as `train` does, which is faster: on the training kernels, and only the
+                tokens that the head reads. It gives first derivatives only, by `backward`.
 
         Returns:
             [images, num_classes]: logits, or a backbone's features.
@@ -80,7 +84,7 @@ class Supernet(Network):
         Raises:
             S4Error: if the images have the wrong shape or type, or the subnet is outside it.
         """
-        return self._run(self.steps(subnet), images, drop_path)
+        return self._run(self.steps(subnet), images, drop_path, fused)
 
     def steps(self, subnet: Subnet) -> tuple[Step, ...]:
         outline, values = resolved(self.family, subnet)

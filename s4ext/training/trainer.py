@@ -261,7 +261,7 @@ class Trainer:
             inputs = (given, subnet) if isinstance(network, Supernet) else (given,)
             with self._exchanging(number == len(subnets)):
                 with torch.autocast(self._device.type, torch.bfloat16, enabled=self._bf16):
-                    logits = self._forward(*inputs, drop_path=recipe.drop_path)
+                    logits = self._forward(*inputs, drop_path=recipe.drop_path, fused=True)
                 loss = F.cross_entropy(logits, targets, label_smoothing=recipe.label_smoothing)
                 # Gradients are averaged over the ranks, whose parts of a batch may differ in size.
                 (loss * (share * self._ranks.count)).backward()
