@@ -46,8 +46,8 @@ def test_the_example_means_what_it_says(load):
         ("\n", "\r\n"),
         (" ", "\N{NO-BREAK SPACE}"),
         ("epochs: 12", "epochs: 012"),
-        ("epochs: 6", "epochs: !!int 6, lr: !!float 2e-3"),
-        ("epochs: 6", 'epochs: "6", lr: 2e-3, flip: no'),
+        ("epochs: 6", "epochs: !!int 6, label_smoothing: !!float 1e-1"),
+        ("epochs: 6", 'epochs: "6", label_smoothing: 1e-1, flip: no'),
         ("retrain: {epochs: 12}", "retrain:\n  <<: {epochs: 6}\n  epochs: 12\nevaluate:"),
     ],
 )
