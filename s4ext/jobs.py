@@ -10,6 +10,7 @@ from typing import Any
 
 from s4ext.config.reading import overridden, read_settings
 from s4ext.errors import S4Error, S4Warning
+from s4ext.pipeline import without_config
 from s4ext.pipeline.job import run_job
 from s4ext.pipeline.progress import Progress, Silent
 from s4ext.pipeline.shrink_job import default_folder, shrink_job
@@ -18,12 +19,15 @@ from s4ext.report import write_report
 
 
 def run(
-    config: str | os.PathLike[str] | Mapping[str, Any] = "demo",
+    config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     *,
     data: Any = None,
+    params: float | str | None = None,
+    macs: float | str | None = None,
     out: str | os.PathLike[str] | None = None,
     seed: int | None = None,
     device: str | None = None,
+    settings: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Move a space within its budget, search it and retrain the winner, as `s4ext run` does.
 
@@ -31,11 +35,16 @@ def run(
     logger "s4ext". Under torchrun it makes its own process group, and every rank gets the result.
 
     Args:
-        config: a YAML file, a preset's name, or a dict of the same settings.
+        config: a YAML file, a preset's name, or a dict of the same settings. Without it, one is
+            chosen for the data and the budget, and logged. With no budget either, the demo runs.
         data: anything that `load_data` takes. The default is the config's.
-        out: the run's folder. The default is `runs/` and the config's name. A dict has none.
+        params: the most parameters, such as "200k", in place of any config's.
+        macs: the most multiply-adds for an image, likewise.
+        out: the run's folder. The default is `runs/` and the config's name, or else the data's name
+            and the budget. A dict has no name, and nor has data that is no path.
         seed: in place of the config's.
         device: in place of the config's: "auto", "cpu", "cuda" or "cuda:N".
+        settings: what `--set` would change, as in `{"train.epochs": 3}`.
 
     Returns:
         The contents of `result.json`. If the final model is no better than chance, its "failure"
@@ -45,25 +54,40 @@ def run(
         S4Error: for a mistake in the config, the data or the folder.
 
     Example:
-        >>> result = s4ext.run("small-vit", data="photos", out="runs/photos")
+        >>> result = s4ext.run(data="photos", params="200k", out="runs/photos")
         >>> model = s4ext.load_model("runs/photos")
     """
-    if not isinstance(config, str | os.PathLike | Mapping):
+    if not isinstance(config, str | os.PathLike | Mapping | None):
         raise S4Error(f"config is a file, a preset's name or a dict, not {type(config).__name__}")
-    if out is None:
-        if isinstance(config, Mapping):
-            raise S4Error("a dict has no name to call the run's folder by: pass out")
-        out = Path("runs", Path(config).stem)
-    folder, flags = Path(out).expanduser(), {"seed": seed, "device": device and str(device)}
+    _check_settings(settings)
+    if config is None and params is None and macs is None:
+        config = "demo"
+    flags: dict[str, object] = {"budget.params": params, "budget.macs": macs, "seed": seed}
+    flags["device"] = device and str(device)
     with joined() as ranks:
+        progress = Progress() if ranks.is_first else Silent()
         with ranks.together():
-            settings = config if isinstance(config, Mapping) else read_settings(os.fspath(config))
-        settings = overridden(dict(settings), (), flags)
-        if isinstance(data := settings.get("data") if data is None else data, str | os.PathLike):
-            settings["data"], data = os.fspath(data), None
-        else:
-            settings["data"] = None
-        result = run_job(settings, folder, Progress() if ranks.is_first else Silent(), ranks, data)
+            if isinstance(config, str | os.PathLike):
+                given = read_settings(os.fspath(config))
+            else:
+                given = dict(config or {})
+            given = overridden(overridden(given, (), settings or {}), (), flags)
+            if isinstance(data := given.get("data") if data is None else data, str | os.PathLike):
+                given["data"], data = os.fspath(data), None
+            else:
+                given["data"] = None
+            if out is not None:
+                folder = Path(out).expanduser()
+            elif isinstance(config, str | os.PathLike):
+                folder = Path("runs", Path(config).stem)
+            elif config is None and data is None:
+                folder = without_config.default_folder(given, params, macs)
+            else:
+                nameless = "data that is no path" if config is None else "a dict"
+                raise S4Error(f"{nameless} has no name to call the run's folder by: pass out")
+            if config is None:
+                given = without_config.chosen_config(given, progress, data)
+        result = run_job(given, folder, progress, ranks, data)
     if ranks.is_first:
         write_report(folder)
     if result.get("failure"):
@@ -119,8 +143,7 @@ def shrink(
         >>> s4ext.shrink("facebook/dinov2-small", "photos", params="50%", out="small")
         >>> model = s4ext.load_model("small")
     """
-    if not isinstance(settings, Mapping | None):
-        raise S4Error(f"settings is a dict, not {type(settings).__name__}")
+    _check_settings(settings)
     given = {"model": model, "data": data, "architecture": architecture}
     named = {k: os.fspath(own) for k, own in given.items() if isinstance(own, str | os.PathLike)}
     flags = {"architecture": architecture, "budget.params": params, "budget.macs": macs} | named
@@ -135,3 +158,8 @@ def shrink(
     if ranks.is_first:
         write_report(folder)
     return result
+
+
+def _check_settings(settings: object) -> None:
+    if not isinstance(settings, Mapping | None):
+        raise S4Error(f"settings is a dict, not {type(settings).__name__}")

@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from os import PathLike
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from s4ext.data.demo import CLASS_NAMES, DEMO, demo_splits
+from s4ext.data.demo import CLASS_NAMES, DEMO, SIDE, demo_splits
 from s4ext.data.division import HELD_ONE_IN, SPLITS, Division, Labels, by_content, by_position
 from s4ext.data.identity import identity_of
-from s4ext.data.origin import Origin
+from s4ext.data.origin import Origin, Shards
 from s4ext.data.pool import ORIGINAL, Findings, Pool
 from s4ext.data.shard import Shard, classes_and_labels, no_labels
 from s4ext.data.split import Split
@@ -163,13 +163,17 @@ def decode_data(
     return Undivided(origin, target, origin.decoded(shards, target), names, labels)
 
 
+def _quietly_found(origin: Origin) -> Shards:
+    """`load_data` gives the warnings."""
+    with warnings.catch_warnings(action="ignore", category=S4Warning):
+        return origin.shards(Target())
+
+
 def class_names_in(path: Any) -> Sequence[str]:
     """Those that `load_data` would find, without decoding. Unlabelled images have none."""
     if isinstance(path, str) and path == DEMO:
         return CLASS_NAMES
-    # `load_data` gives them.
-    with warnings.catch_warnings(action="ignore", category=S4Warning):
-        shards = (origin := Origin(path, labelled=None)).shards(Target())
+    shards = _quietly_found(origin := Origin(path, labelled=None))
     return classes_and_labels(shards, None)[0] if origin.labelled else ()
 
 
@@ -183,15 +187,32 @@ def classes_and_channels(path: str | PathLike[str], needed: Iterable[str] = ()) 
 
     from s4ext.data.survey import channels_of
 
-    # `load_data` gives them.
-    with warnings.catch_warnings(action="ignore", category=S4Warning):
-        shards = Origin(path).shards(Target())
+    shards = _quietly_found(Origin(path))
     names, labels = classes_and_labels(shards, None)
     present = SPLITS if len(labels.get("train", ())) >= HELD_ONE_IN else labels.keys()
     needed = list(needed)
     for name in needed + ["val"] * ("train" in needed):
         check_split(str(path), name, present)
     return len(names), channels_of(next(iter(shards.values())))
+
+
+class DataShape(NamedTuple):
+    classes: int
+    channels: int
+    side: int
+    """The typical image's shorter one."""
+
+
+def shape_of_data(path: Any) -> DataShape:
+    """Without decoding."""
+    if isinstance(path, str) and path == DEMO:
+        return DataShape(len(CLASS_NAMES), 1, SIDE)
+
+    from s4ext.data.survey import channels_of, typical_side
+
+    shards = _quietly_found(Origin(path))
+    names, leading = classes_and_labels(shards, None)[0], next(iter(shards.values()))
+    return DataShape(len(names), channels_of(leading), typical_side(leading))
 
 
 def _target(

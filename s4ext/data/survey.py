@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, islice
 
 import numpy as np
 
@@ -17,10 +17,18 @@ from s4ext.data.target import Target
 from s4ext.errors import S4Error
 from s4ext.geometry import WHOLE
 
+_SAMPLE = 1000
+
 
 def channels_of(shards: Sequence[Shard]) -> int:
     """1 if every image is greyscale, else 3."""
     return 1 if all(grey for grey, _ in _headers(shards)) else 3
+
+
+def typical_side(shards: Sequence[Shard]) -> int:
+    """The median of the shorter sides, over a sample that is spread evenly."""
+    every = max(sum(len(shard.labels) for shard in shards) // _SAMPLE, 1)
+    return statistics.median_low([min(size) for _, size in _headers(shards, every)] or [1])
 
 
 def settled(splits: Mapping[str, Sequence[Shard]], target: Target) -> Target:
@@ -45,10 +53,10 @@ def settled(splits: Mapping[str, Sequence[Shard]], target: Target) -> Target:
     return replace(target, image_size=longest)
 
 
-def _headers(shards: Sequence[Shard]) -> Iterator[tuple[bool, tuple[int, int]]]:
+def _headers(shards: Sequence[Shard], every: int = 1) -> Iterator[tuple[bool, tuple[int, int]]]:
     """Whether each image is grey, and its size. `decode` reports the broken ones."""
     for shard in shards:
-        for image in shard.images():
+        for image in islice(shard.images(), 0, None, every):
             if isinstance(image[1], np.ndarray):
                 yield len(image[1]) < 3, size_of(image[1])
                 continue

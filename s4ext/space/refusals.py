@@ -20,7 +20,7 @@ _WORDS = {"params": "parameters", "macs": "multiply-adds"}
 
 
 def nothing_fits(space: Choices, budget: Budget) -> str:
-    smallest, largest = (_sizes(space, rule, budget) for rule in ("smallest", "largest"))
+    smallest, largest = (sizes_text(space, rule, budget) for rule in ("smallest", "largest"))
     return (
         f"no subnet of this space meets {budget}: the smallest has {smallest}, "
         f"and the largest has {largest}"
@@ -30,7 +30,7 @@ def nothing_fits(space: Choices, budget: Budget) -> str:
 def not_legal(space: Choices, budget: Budget) -> str:
     too_large = space._misses(budget, budget.rule)[0]
     cause = f"its {budget.rule} subnet is too large" if too_large else "no subnet meets the limits"
-    sizes = "; ".join(f"{rule} {_sizes(space, rule, budget)}" for rule in RULES)
+    sizes = "; ".join(f"{rule} {sizes_text(space, rule, budget)}" for rule in RULES)
     nearest = nearest_legal(space, budget)
     if nearest is None:
         fix = "No shift nearby is legal: change the budget or the choices"
@@ -40,7 +40,7 @@ def not_legal(space: Choices, budget: Budget) -> str:
     return f"this space is not legal under {budget}: {cause}. Its sizes: {sizes}. {fix}"
 
 
-def _sizes(space: Choices, rule: str, budget: Budget) -> str:
+def sizes_text(space: Choices, rule: str, budget: Budget) -> str:
     names = dict.fromkeys([space.family.costs[0], *budget.limits])
     sizes = {name: budget.count(space.family, getattr(space, rule), name) for name in names}
     return " and ".join(

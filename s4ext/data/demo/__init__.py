@@ -10,6 +10,7 @@ import torch
 from s4ext.data.source import TensorSource
 
 DEMO = "builtin:demo"
+SIDE = 28
 CLASS_NAMES = (
     "T-shirt/top",
     "Trouser",
