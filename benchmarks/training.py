@@ -36,6 +36,7 @@ def workloads() -> dict[str, tuple[s4ext.SearchSpace, int]]:
     return {
         "12px": (_space([24, 32, 40], shallow, [1, 1.5, 2], **small), 128),
         "cifar": (_space([48, 64, 80], shallow, [1, 2, 3], **cifar), 128),
+        "stem": (_space([48, 64, 80], shallow, [1, 2, 3], **cifar, stem_channels=(24, 48)), 128),
         "vit-ti": (_space([128, 192, 256], [12], [3.5, 4, 4.5]), 16),
         "vit-s": (_space([320, 384, 448], [12], [3.5, 4, 4.5]), 8),
     }

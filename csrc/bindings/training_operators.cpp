@@ -1,8 +1,8 @@
 // The training kernels as torch operators. s4ext/ops/training.py makes them differentiable.
 //
 // A forward operator returns its output and what it keeps. Its backward operator takes the same
-// arguments and those, and returns the gradient of each tensor: of x if it is wanted, and then of
-// the parameters.
+// arguments and those, and returns the gradient of each tensor: of x, unless it is neither wanted
+// nor needed, and then of the parameters.
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
 
@@ -41,22 +41,23 @@ class Pass {
                 view.span() <= view.stored &&
                 reinterpret_cast<uintptr_t>(view.data) % kKeptAlignment == 0,
             "`kept` is not what the forward pass of this call keeps");
-    require(wants_x || !args_.norm.weight, "a norm's gradients come only with that of x");
     args_.kept.data = kept.mutable_data_ptr();
     Tensors results;
+    const auto result = [&](const Numbers& shape) {
+      return static_cast<float*>(results.emplace_back(empty(shape)).mutable_data_ptr());
+    };
     const auto gradient = [&](const std::optional<Tensor>& of) -> cpu::Gradient {
       if (!of) return {};
       const Numbers shape = shape_of(*of);
-      void* data = results.emplace_back(empty(shape)).mutable_data_ptr();
-      return {static_cast<float*>(data), shape.size() == 2 ? shape[0] : 1, shape.back()};
+      return {result(shape), shape.size() == 2 ? shape[0] : 1, shape.back()};
     };
     const auto layer = [&](size_t first) -> cpu::LayerGradients {
       if (first == parameters_.size()) return {};
       return {gradient(parameters_[first]), gradient(parameters_[first + 1])};
     };
-    const cpu::Gradients gradients = {input("of_out", of_out, out_shape_),
-                                      wants_x ? gradient(x_).data : nullptr, layer(0), layer(2),
-                                      layer(4)};
+    const cpu::Gradients gradients = {input("of_out", view_of(of_out), out_shape_),
+                                      wants_x || needs_x_ ? result(x_shape_) : nullptr, layer(0),
+                                      layer(2), layer(4)};
     passes_->backward(args_, gradients, call_);
     return results;
   }
@@ -68,10 +69,16 @@ class Pass {
     require(parameters.size() == 2 * layers && options.size() >= 2, "this call takes ", 2 * layers,
             " parameters, and options");
     require(x.dim() >= 2 && x.numel() > 0, "x must have rows, but has shape ", Shape{{x_shape_}});
-    args_.x = input("x", x, x_shape_);
     args_.kept.threads = checked_size("the threads", options[0]);
     kernels_ = cpu::active_training_kernels(options[1]);
     require(kernels_ != nullptr, "the active instruction set cannot multiply in bf16");
+  }
+
+  const float* input(std::string_view name, const View& view, const Numbers& shape) {
+    const void* data = call_.input(name, view, std::ssize(shape));
+    require(std::ranges::equal(view.sizes, shape) && view.is_contiguous(), name,
+            " must be contiguous with shape ", Shape{{shape}}, ", but has shape ", view.sizes);
+    return static_cast<const float*>(data);
   }
 
   Norm norm(double eps, int64_t width) { return call_.norm(view(0), view(1), eps, width); }
@@ -82,6 +89,10 @@ class Pass {
             call_.vector(std::string("the bias of ").append(name), view(first + 1), outputs)};
   }
 
+  Tensor empty(const Numbers& shape, ScalarType type = ScalarType::Float) const {
+    return torch::stable::new_empty(x_, shape, type);
+  }
+
   const Tensor& x_;
   const Parameters& parameters_;
   Call call_;
@@ -89,44 +100,69 @@ class Pass {
   Args args_{};
   const cpu::TrainingKernels* kernels_;
   const cpu::Passes<Args>* passes_ = nullptr;
+  bool needs_x_ = true;  // a layer norm's gradients come only with that of x
 
  private:
   int64_t kept_bytes() const { return static_cast<int64_t>(passes_->kept_bytes(args_)); }
 
-  Tensor empty(const Numbers& shape, ScalarType type = ScalarType::Float) const {
-    return torch::stable::new_empty(x_, shape, type);
-  }
-
   OptionalView view(size_t index) const {
     return parameters_[index] ? OptionalView(view_of(*parameters_[index])) : std::nullopt;
   }
-
-  const float* input(std::string_view name, const Tensor& tensor, const Numbers& shape) {
-    const View view = view_of(tensor);
-    const void* data = call_.input(name, view, std::ssize(shape));
-    require(std::ranges::equal(view.sizes, shape) && view.is_contiguous(), name,
-            " must be contiguous with shape ", Shape{{shape}}, ", but has shape ", view.sizes);
-    return static_cast<const float*>(data);
-  }
 };
 
-// Its own options are [outputs, gelu] and, if x is maps, [size, stride, before, after].
+// Its own options are [outputs, gelu].
 struct Dense : Pass<cpu::DenseArgs> {
   Dense(const Tensor& x, const Parameters& parameters, double eps, const Numbers& options)
       : Pass(x, parameters, 2, options) {
-    require(options.size() == 4 || (options.size() == 8 && x.dim() == 4 && !parameters[0]),
-            "a dense layer takes four options, or eight for maps with no norm");
-    passes_ = &kernels_->dense;
+    require(options.size() == 4, "a dense layer takes four options");
+    args_.x = input("x", view_of(x), x_shape_);
+    passes_ = &kernels_->dense, needs_x_ = parameters[0].has_value();
     args_.inputs = checked_size("the width of x", x_shape_.back());
     args_.rows = x.numel() / args_.inputs;
     args_.outputs = checked_size("out_features", options[2]), args_.gelu = options[3];
     out_shape_ = x_shape_, out_shape_.back() = args_.outputs;
-    if (options.size() == 8) read_stencil(options[4], options[5], options[6], options[7]);
     args_.norm = norm(eps, args_.inputs);
     args_.reader = layer("weight", 2, args_.outputs, args_.inputs);
   }
+};
 
-  void read_stencil(int64_t size, int64_t stride, int64_t before, int64_t after) {
+// Its own options are [outputs, size, stride, before, after]. Its maps may lie as planes. With a
+// norm, its forward pass also returns the batch's moments.
+struct Convolution : Pass<cpu::ConvolutionArgs> {
+  Convolution(const Tensor& x, const Parameters& parameters, double eps, const Numbers& options)
+      : Pass(x, parameters, 2, options) {
+    require(options.size() == 7 && x.dim() == 4,
+            "a convolution takes seven options, and x of four dimensions");
+    passes_ = &kernels_->convolution, needs_x_ = false;
+    View maps = view_of(x);
+    const bool is_planar = !maps.is_contiguous();
+    const auto ordered = [&](Shape of) {
+      return is_planar ? Numbers{of[0], of[3], of[1], of[2]} : Numbers(of.begin(), of.end());
+    };
+    const Numbers sizes = ordered(maps.sizes), strides = ordered(maps.strides);
+    maps.sizes = Shape{{sizes}}, maps.strides = Shape{{strides}};
+    args_.x = input("x", maps, sizes);
+    const cpu::Stencil s = stencil(options[3], options[4], options[5], options[6], is_planar);
+    args_.stencil = s, args_.images = x_shape_[0];
+    args_.outputs = checked_size("out_features", options[2]);
+    out_shape_ = {args_.images, s.out_height, s.out_width, args_.outputs};
+    args_.norm = norm(eps, args_.outputs);
+    args_.reader = layer("weight", 2, args_.outputs, s.inputs());
+    require(!args_.norm.weight || args_.images * s.places() > 1,
+            "a batch norm needs more than one value of each channel: train on larger batches");
+  }
+
+  Tensors forward() {
+    if (!args_.norm.weight) return Pass::forward();
+    const Tensor moments = empty({2, args_.outputs});
+    args_.moments = static_cast<float*>(moments.mutable_data_ptr());
+    Tensors results = Pass::forward();
+    results.push_back(moments);
+    return results;
+  }
+
+  cpu::Stencil stencil(int64_t size, int64_t stride, int64_t before, int64_t after,
+                       bool is_planar) const {
     checked_size("the stencil's size", size);
     checked_size("the stride", stride);
     require(std::min(before, after) >= 0 && std::max(before, after) <= size,
@@ -136,11 +172,10 @@ struct Dense : Pass<cpu::DenseArgs> {
               "the padded maps are smaller than the stencil");
       return (before + given + after - size) / stride + 1;
     };
-    const int64_t height = side(x_shape_[1]), width = side(x_shape_[2]);
-    args_.stencil = {size, stride, before, x_shape_[1], x_shape_[2], x_shape_[3], height, width};
-    args_.inputs = checked_size("a patch", checked_size("a patch", size * size) * args_.inputs);
-    args_.rows = x_shape_[0] * height * width;
-    out_shape_[1] = height, out_shape_[2] = width;
+    const int64_t height = x_shape_[1], width = x_shape_[2];
+    const int64_t channels = checked_size("the channels", x_shape_[3]);
+    checked_size("a patch", checked_size("a patch", size * size) * channels);
+    return {size, stride, before, height, width, channels, side(height), side(width), is_planar};
   }
 };
 
@@ -152,6 +187,7 @@ struct Branch : Pass<cpu::BranchArgs> {
     require(options.size() == 5 || (options.size() == 7 && x.dim() == 3),
             "an MLP takes five options, and attention seven, with x of three dimensions");
     require(parameters[0].has_value(), "a branch needs a norm");
+    args_.x = input("x", view_of(x), x_shape_);
     args_.width = checked_size("the width of x", x_shape_.back());
     args_.units = checked_size("the units", options[2]), args_.add_input = options[3];
     out_shape_ = x_shape_;
@@ -194,7 +230,7 @@ Tensors backward(Tensor x, Parameters parameters, double eps, Numbers options, T
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(s4ext, library) {
-  for (const std::string kind : {"dense", "branch"}) {
+  for (const std::string kind : {"dense", "convolution", "branch"}) {
     const std::string shared = "(Tensor x, Tensor?[] parameters, float eps, int[] options";
     library.def((kind + "_forward" + shared + ") -> Tensor[]").c_str());
     library.def(
@@ -206,6 +242,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(s4ext, library) {
 STABLE_TORCH_LIBRARY_IMPL(s4ext, CPU, library) {
   library.impl("dense_forward", TORCH_BOX(&forward<Dense>));
   library.impl("dense_backward", TORCH_BOX(&backward<Dense>));
+  library.impl("convolution_forward", TORCH_BOX(&forward<Convolution>));
+  library.impl("convolution_backward", TORCH_BOX(&backward<Convolution>));
   library.impl("branch_forward", TORCH_BOX(&forward<Branch>));
   library.impl("branch_backward", TORCH_BOX(&backward<Branch>));
 }

@@ -44,6 +44,15 @@ class Norm(NamedTuple):
     eps: float
 
 
+class BatchNorm(NamedTuple):
+    running_mean: Tensor
+    running_var: Tensor
+    weight: Tensor
+    bias: Tensor
+    momentum: float
+    eps: float
+
+
 class RelativePositions(NamedTuple):
     """Tables of [rows or columns, OFFSET_ENTRIES, head_dim], as `csrc/kernels.h` defines them."""
 

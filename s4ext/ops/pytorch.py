@@ -16,6 +16,7 @@ from s4ext.ops.matching import Matching
 from s4ext.ops.operands import (
     MAX_OFFSET,
     OFFSET_ENTRIES,
+    BatchNorm,
     Layer,
     Layers,
     Norm,
@@ -296,6 +297,14 @@ class PyTorchOperators:
         weight = layer.weight.unflatten(1, (size, size, -1)).permute(0, 3, 1, 2)
         convolved = F.conv2d(maps.permute(0, 3, 1, 2), weight, layer.bias, stride, before)
         return convolved.permute(0, 2, 3, 1)
+
+    def convolve_and_norm(
+        self, maps: Tensor, layer: Layer, out_features: int, stencil: Stencil, norm: BatchNorm
+    ) -> Tensor:
+        """For training: then a norm by the batch's statistics, which it records, and a ReLU."""
+        x = self.convolve(maps, layer, out_features, stencil).permute(0, 3, 1, 2)
+        # On the view, the backward pass of `relu_` would copy the map.
+        return F.batch_norm(x, **norm._asdict(), training=True).relu_().permute(0, 2, 3, 1)
 
     def add_bias(self, x: Tensor, bias: Tensor) -> Tensor:
         return x + leading(bias, x.shape[-1])

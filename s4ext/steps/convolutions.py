@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor
 
-from s4ext.ops.operands import ROW_MULTIPLE, Layer, Stencil
+from s4ext.ops.operands import ROW_MULTIPLE, BatchNorm, Layer, Stencil
 from s4ext.ops.operators import Operators
+from s4ext.ops.pytorch import PyTorchOperators
 from s4ext.steps.slices import Convolution, Parameters, Shape, Slice
 from s4ext.steps.step import Step, Weights
 
 HALVING, _KEEPING = Stencil(3, 2, 1, 1), Stencil(3, 1, 1, 1)
-_EPS = 1e-5
+_MOMENTUM, _EPS = 0.1, 1e-5
 _AFFINE, _STATISTICS = ("weight", "bias"), ("running_mean", "running_var")
 
 
@@ -46,11 +46,10 @@ def convolved_and_normed(
     """A convolution, its batch norm and a ReLU, on maps of [images, rows, columns, channels]."""
     if not weights.training:
         return ops.convolve(maps, weights.sliced(layer), layer.out_features, stencil).relu_()
+    assert isinstance(ops, PyTorchOperators), "an evaluator never trains"
     unfolded = weights.sliced(Convolution(**vars(layer)))
-    x = ops.convolve(maps, unfolded, layer.out_features, stencil).permute(0, 3, 1, 2)
-    x = F.batch_norm(x, **layer.norm(weights.tensor), training=True, eps=_EPS)
-    # On the view, the backward pass of `relu_` would copy the map.
-    return x.relu_().permute(0, 2, 3, 1)
+    norm = BatchNorm(**layer.norm(weights.tensor), momentum=_MOMENTUM, eps=_EPS)
+    return ops.convolve_and_norm(maps, unfolded, layer.out_features, stencil, norm)
 
 
 def gathered_elements(side: int, channels: int, stencil: Stencil) -> int:

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from s4ext.errors import S4Error
 from s4ext.ops import library, training
-from s4ext.ops.operands import ACTIVATIONS, Layer, Norm, Stencil
+from s4ext.ops.operands import ACTIVATIONS, BatchNorm, Layer, Norm, Stencil
 from s4ext.ops.training import TRAINING
 from tests import reference
 
@@ -64,11 +64,12 @@ def natively(function, tensors, dtype):
 
 
 def check(function, definition, tensors, dtype):
+    results = natively(function, tensors, dtype)
     expected = {
         own: with_gradients(definition, [each.to(own) for each in tensors])
         for own in (dtype, torch.float64)
     }
-    for index, found in enumerate(natively(function, tensors, dtype)):
+    for index, found in enumerate(results):
         corner = tuple(map(slice, expected[dtype][index].shape))
         reference.assert_within_tolerance(
             found[corner], lambda own, i=index: expected[own][i], dtype
@@ -148,24 +149,60 @@ def test_linear(dtype, rows, inputs, outputs, is_normed, gelu):
     check(function, definition, tensors, dtype)
 
 
-@few
-@given(
-    st.tuples(st.integers(1, 9), st.integers(7, 12), st.integers(7, 12), st.integers(1, 19)),
-    widths,
-    st.sampled_from([(3, 2, 1, 1), (3, 1, 1, 1), (2, 2, 0, 1), (7, 2, 3, 3), (2, 3, 2, 2)]),
-)
-@example((2, 41, 43, 3), 16, (3, 2, 1, 1))
-def test_convolution(dtype, shape, outputs, stencil):
+def convolved(x, weight, bias, stencil):
     size, stride, *padding = stencil
+    columns = F.pad(x, [0, 0, *padding * 2]).unfold(1, size, stride).unfold(2, size, stride)
+    return F.linear(columns.movedim(3, -1).flatten(3), weight, bias)
 
+
+def as_planes(maps):
+    return maps.permute(0, 3, 1, 2).contiguous().permute(0, 2, 3, 1)
+
+
+maps = st.tuples(st.integers(1, 9), st.integers(7, 19), st.integers(7, 19), st.integers(1, 19))
+stencils = st.sampled_from([(3, 2, 1, 1), (3, 1, 1, 1), (2, 2, 0, 1), (7, 2, 3, 3), (2, 3, 2, 2)])
+
+
+@few
+@given(maps, widths, stencils, st.booleans())
+@example((2, 41, 43, 3), 16, (3, 2, 1, 1), True)
+@example((3, 9, 9, 3), 16, (4, 4, 0, 0), False)
+def test_convolution(dtype, shape, outputs, stencil, is_planar):
     def function(x, *layer):
+        x = as_planes(x) if is_planar else x
         return TRAINING.convolve(x, Layer(*layer), outputs, Stencil(*stencil))
 
-    def definition(x, weight, bias):
-        columns = F.pad(x, [0, 0, *padding * 2]).unfold(1, size, stride).unfold(2, size, stride)
-        return F.linear(columns.movedim(3, -1).flatten(3), weight, bias)
+    tensors = drawn(shape, (outputs, stencil[0] ** 2 * shape[-1]), outputs)
+    check(function, partial(convolved, stencil=stencil), tensors, dtype)
 
-    check(function, definition, drawn(shape, (outputs, size**2 * shape[-1]), outputs), dtype)
+
+@few
+@given(maps, widths, stencils, st.just(0))
+@example((2, 41, 43, 3), 24, (3, 2, 1, 1), 0)
+@example((5, 9, 9, 3), 24, (3, 1, 0, 0), 30)
+def test_convolution_with_a_batch_norm(dtype, shape, outputs, stencil, offset):
+    running = {own: torch.ones(2, outputs, dtype=own) for own in (dtype, torch.float64)}
+    recorded, passed = torch.ones(2, outputs), []
+
+    def function(x, weight, *affine):
+        norm = BatchNorm(*recorded, *affine, momentum=0.25, eps=EPS)
+        out = TRAINING.convolve_and_norm(x, Layer(weight), outputs, Stencil(*stencil), norm)
+        passed.append(out.detach() > 0)
+        return out
+
+    def definition(x, weight, *affine):
+        y = convolved(x, weight, None, stencil)
+        normed = F.batch_norm(y.flatten(0, 2), *running[x.dtype], *affine, True, 0.25, EPS)
+        # A rounding near 0 flips ReLU's slope, so the slopes are the kernel's, and the values not.
+        sloped = normed.view(y.shape) * passed[0]
+        return normed.detach().relu().view(y.shape) + (sloped - sloped.detach())
+
+    x, *rest = drawn(shape, (outputs, stencil[0] ** 2 * shape[-1]), outputs, outputs)
+    check(function, definition, [x + offset, *rest], dtype)
+    for part in range(2):
+        reference.assert_within_tolerance(
+            recorded[part], lambda own, i=part: running[own][i], dtype
+        )
 
 
 def test_threads_agree_with_one_and_repeat_their_bits(dtype):
@@ -203,6 +240,10 @@ def test_mistakes_are_refused():
         mlp(*tensors, hidden=17)
     with pytest.raises(S4Error, match="key_dim must be from 1 to head_dim"):
         attention(*tensors, heads=1, head_dim=8, key_dim=9)
+    norm = BatchNorm(*torch.ones(4, 2), momentum=0.1, eps=EPS)
+    lone = torch.ones(1, 2, 2, 1), Layer(torch.ones(2, 4)), 2, Stencil(2, 2), norm
+    with pytest.raises(S4Error, match="more than one value of each channel"):
+        TRAINING.convolve_and_norm(*lone)
     x, *parameters = tensors
     call = x, parameters, EPS, [1, 0, 16, 0, 0]
     out, kept = torch.ops.s4ext.branch_forward(*call)

@@ -51,6 +51,7 @@ def test_every_family(name, tmp_path):
         ({"gated": True, "activation": "silu", "qk_norm": True, "pre_norm": True}, {}),
         ({"pool": "cls_dist", "prefix_tokens": 2}, {}),
         ({"pool": "attention", "pool_channels": 20, "head_dim": 6}, {}),
+        ({"stem_channels": [5, 18]}, {}),
         ({"merges": True}, {"merged_tokens": [0, 2]}),
         ({"refit": True, "cuts_keys": True}, {"key_dim": [5, 8]}),
     ],
@@ -84,9 +85,9 @@ def test_the_last_block_computes_only_what_the_head_reads(pool, expected, monkey
     supernet, tokens = small_supernet(pool=pool), []
     fused = training._fused
 
-    def counted(passes, *arguments):
-        out = fused(passes, *arguments)
-        tokens.extend([out.shape[1]] * (passes is training._BRANCH))
+    def counted(kind, *arguments):
+        out = fused(kind, *arguments)
+        tokens.extend([out.shape[1]] * (kind == "branch"))
         return out
 
     monkeypatch.setattr(training, "_fused", counted)

@@ -16,6 +16,9 @@
 #include "cpu/training/normed.h"
 #include "cpu/training/activations.h"
 #include "cpu/training/dense.h"
+#include "cpu/training/patches.h"
+#include "cpu/training/batch_normed.h"
+#include "cpu/training/convolution.h"
 #include "cpu/training/channels.h"
 #include "cpu/training/heads.h"
 #include "cpu/training/branch.h"
@@ -24,7 +27,7 @@
 namespace s4ext::cpu {
 namespace {
 
-constexpr TrainingKernels kTraining = {kDense, kBranch<Channels>, kBranch<Heads>};
+constexpr TrainingKernels kTraining = {kDense, kConvolution, kBranch<Channels>, kBranch<Heads>};
 
 }  // namespace
 }  // namespace s4ext::cpu

@@ -16,20 +16,34 @@ struct Kept {
 };
 
 // out = gelu?(norm?(x) W^T + b), for each of `rows` rows of x.
-// With a stencil, x is [images, height, width, channels], padded with zeros on both axes, and a row
-// is what one output reads of it: [size, size, channels]. There is then no norm.
 struct DenseArgs {
-  struct Stencil {
-    int64_t size = 0, stride, before;  // absent if `size` is 0
-    int64_t height, width, channels, out_height, out_width;
-  };
-
   int64_t rows, inputs, outputs;
   const float* x;
-  Stencil stencil;
   Norm norm;
   Layer reader;
   bool gelu;
+  Kept kept;
+};
+
+// A square convolution of maps of [height, width, channels], padded with zeros on both axes.
+struct Stencil {
+  int64_t size, stride, before;
+  int64_t height, width, channels, out_height, out_width;
+  bool is_planar;  // the maps lie as [channels, height, width], though their gradient does not
+
+  int64_t inputs() const { return size * size * channels; }
+  int64_t places() const { return out_height * out_width; }
+};
+
+// y = patch W^T + b for each place, where a patch is [size, size, channels].
+// out = y or, with a norm, relu(norm(y)) by the batch's own mean and variance of each channel.
+struct ConvolutionArgs {
+  int64_t images, outputs;
+  const float* x;
+  Stencil stencil;
+  Layer reader;
+  Norm norm;
+  float* moments;  // [2, outputs]: a norm's forward pass writes the means and unbiased variances
   Kept kept;
 };
 
@@ -64,7 +78,7 @@ struct LayerGradients {
 
 struct Gradients {
   const float* of_out;
-  float* of_x;  // may be null for a dense layer with no norm, which then skips it
+  float* of_x;  // may be null, and is then skipped, unless a layer norm reads x
   LayerGradients norm, reader, writer;
 };
 
@@ -77,6 +91,7 @@ struct Passes {
 
 struct TrainingKernels {
   Passes<DenseArgs> dense;
+  Passes<ConvolutionArgs> convolution;
   Passes<BranchArgs> mlp, attention;
 };
 
