@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 
 import s4ext
+from s4ext.training.heap import reuse_freed_memory
 
 ROUNDS = 5
 _TYPES = ("fp32", "bf16") if torch.cpu._is_avx512_bf16_supported() else ("fp32",)
@@ -24,7 +25,7 @@ _TYPES = ("fp32", "bf16") if torch.cpu._is_avx512_bf16_supported() else ("fp32",
 
 def _space(embed_dim: list[int], depth: list[int], mlp_ratio: Any, **vit: Any) -> s4ext.SearchSpace:
     family = s4ext.ViT(num_classes=10, **vit)
-    heads = max(embed_dim[1] // family.head_dim, 3) if family.head_dim == 64 else 3
+    heads = embed_dim[1] // 64 if family.head_dim == 64 else 3
     choices = {"embed_dim": embed_dim, "depth": depth, "mlp_ratio": mlp_ratio}
     return s4ext.SearchSpace(family, **choices, num_heads=[heads - 1, heads, heads + 1])
 
@@ -75,6 +76,7 @@ def main() -> None:
     parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
+    reuse_freed_memory()
     clock = time.process_time if arguments.cpu_time else time.perf_counter
     rows = {name: measure(*known[name], arguments.seconds, clock) for name in arguments.only}
     if arguments.json:

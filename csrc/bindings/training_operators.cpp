@@ -22,6 +22,13 @@ constexpr uintptr_t kKeptAlignment = 64;
 
 Numbers shape_of(const Tensor& tensor) { return {tensor.sizes().begin(), tensor.sizes().end()}; }
 
+const cpu::TrainingKernels& kernels_for(const Call& call, bool bf16) {
+  require(call.dtype() == DType::fp32, "the training kernels take float32");
+  const cpu::TrainingKernels* kernels = cpu::active_training_kernels(bf16);
+  require(kernels != nullptr, "the active instruction set cannot multiply in bf16");
+  return *kernels;
+}
+
 // One call. Its `parameters` are the weight and the bias of the norm, the reader and any writer.
 // Its `options` start with the forward pass's threads, and whether to multiply in bf16.
 template <class Args>
@@ -65,13 +72,11 @@ class Pass {
  protected:
   Pass(const Tensor& x, const Parameters& parameters, size_t layers, const Numbers& options)
       : x_(x), parameters_(parameters), call_(x), x_shape_(shape_of(x)) {
-    require(call_.dtype() == DType::fp32, "the training kernels take float32");
     require(parameters.size() == 2 * layers && options.size() >= 2, "this call takes ", 2 * layers,
             " parameters, and options");
     require(x.dim() >= 2 && x.numel() > 0, "x must have rows, but has shape ", Shape{{x_shape_}});
     args_.kept.threads = checked_size("the threads", options[0]);
-    kernels_ = cpu::active_training_kernels(options[1]);
-    require(kernels_ != nullptr, "the active instruction set cannot multiply in bf16");
+    kernels_ = &kernels_for(call_, options[1]);
   }
 
   const float* input(std::string_view name, const View& view, const Numbers& shape) {
@@ -227,6 +232,22 @@ Tensors backward(Tensor x, Parameters parameters, double eps, Numbers options, T
   return Kind(x, parameters, eps, options).backward(kept, of_out, wants_x);
 }
 
+void newton_schulz(Tensors matrices, double a, double b, double c, int64_t iterations,
+                   double least_norm, bool bf16) {
+  require(!matrices.empty(), "there are no matrices");
+  Call call(matrices[0]);
+  const cpu::TrainingKernels& kernels = kernels_for(call, bf16);
+  cpu::NewtonSchulzArgs args = {{}, {float(a), float(b), float(c)}, iterations, float(least_norm)};
+  for (const Tensor& matrix : matrices) {
+    const Numbers shape = shape_of(matrix);
+    require(shape.size() == 2, "a matrix has two dimensions, not the shape ", Shape{{shape}});
+    void* data = call.output(output_of(matrix), shape, ScalarType::Float);
+    args.targets.push_back({static_cast<float*>(data), checked_size("the rows", shape[0]),
+                            checked_size("the columns", shape[1])});
+  }
+  kernels.newton_schulz(args, call);
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(s4ext, library) {
@@ -237,6 +258,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(s4ext, library) {
         (kind + "_backward" + shared + ", Tensor kept, Tensor of_out, bool wants_x) -> Tensor[]")
             .c_str());
   }
+  library.def(
+      "newton_schulz(Tensor(a!)[] matrices, float a, float b, float c, int iterations, float "
+      "least_norm, bool bf16) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(s4ext, CPU, library) {
@@ -244,6 +268,7 @@ STABLE_TORCH_LIBRARY_IMPL(s4ext, CPU, library) {
   library.impl("dense_backward", TORCH_BOX(&backward<Dense>));
   library.impl("convolution_forward", TORCH_BOX(&forward<Convolution>));
   library.impl("convolution_backward", TORCH_BOX(&backward<Convolution>));
+  library.impl("newton_schulz", TORCH_BOX(&newton_schulz));
   library.impl("branch_forward", TORCH_BOX(&forward<Branch>));
   library.impl("branch_backward", TORCH_BOX(&backward<Branch>));
 }

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -12,10 +14,37 @@ from torch.autograd.function import once_differentiable
 from s4ext.errors import S4Error
 from s4ext.ops import library
 from s4ext.ops.operands import ACTIVATIONS, BatchNorm, Layer, Layers, Norm, Stencil
-from s4ext.ops.pytorch import PyTorchOperators, with_residual
+from s4ext.ops.pytorch import PYTORCH, PyTorchOperators, with_residual
 
 HAS_AMX = torch.cpu._is_amx_tile_supported()
 """PyTorch's bf16 then runs on tile instructions, which the kernels do not use."""
+
+
+def runs_natively(weight: Tensor, bf16: bool) -> bool:
+    """For fp32 weights on a CPU, outside compilers and tracers, unless AMX would run `bf16`."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return False
+    return weight.is_cpu and weight.dtype == torch.float32 and not (bf16 and HAS_AMX)
+
+
+def multiplies_in_bf16(bf16: bool) -> bool:
+    """Asked for `bf16`, the kernels stay in fp32 where the CPU has no instruction for it."""
+    return bf16 and library.instruction_set() == "avx512_bf16"
+
+
+@contextmanager
+def training_operators(weight: Tensor, x: Tensor) -> Iterator[tuple[PyTorchOperators, Tensor]]:
+    """The operators for a network with such a `weight`, and its input `x` as they take it.
+
+    The kernels take over from autocast: their tensors are fp32, and so is what they leave to
+    PyTorch, whose bf16 is slow at small sizes.
+    """
+    bf16 = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
+    if not (runs_natively(weight, bf16) and x.is_cpu and x.numel()):
+        yield PYTORCH, x
+        return
+    with torch.autocast("cpu", enabled=False):
+        yield TrainingOperators(multiplies_in_bf16(bf16)), x.float()
 
 
 class _Call(NamedTuple):
@@ -40,7 +69,7 @@ class _Fused(torch.autograd.Function):
         out, kept, *moments = call("forward", x, parameters)
         if norm := call.batch_norm:
             for running, found in zip(norm[:2], *moments, strict=True):
-                running.lerp_(found.to(running.dtype), norm.momentum)
+                running.lerp_(found, norm.momentum)
         ctx.call = call
         ctx.save_for_backward(kept, x, *parameters)
         return out
@@ -55,43 +84,18 @@ class _Fused(torch.autograd.Function):
         return None, found[0] if wants_x else None, *reversed(backwards)
 
 
-def _fused(
-    kind: str, x: Tensor, norm: Norm | BatchNorm | None, layers: Sequence[Layer], *options: int
-) -> Tensor:
-    bf16 = _autocasts_to_bf16() and library.instruction_set() == "avx512_bf16"
-    options = torch.get_num_threads(), int(bf16), *options
-    call = _Call(
-        kind, norm.eps if norm else 0.0, options, norm if isinstance(norm, BatchNorm) else None
-    )
-    pairs = [(norm.weight, norm.bias) if norm else (None, None), *layers]
-    parameters = (None if t is None else t.float().contiguous() for pair in pairs for t in pair)
-    # Images come as planes, which a convolution reads as they lie.
-    is_planar = kind == "convolution" and x.permute(0, 3, 1, 2).is_contiguous()
-    return _Fused.apply(call, (x if is_planar else x.contiguous()).float(), *parameters)
-
-
-def _autocasts_to_bf16() -> bool:
-    return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
-
-
-def runs_natively(x: Tensor) -> bool:
-    """On a CPU, for fp32 or under autocast, and outside compilers and tracers."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or not (x.is_cpu and x.numel()):
-        return False
-    if _autocasts_to_bf16():
-        return not HAS_AMX and x.dtype != torch.float64
-    return x.dtype == torch.float32
-
-
 def _only(writers: Layers) -> Layer:
     return writers if isinstance(writers, Layer) else writers[0]
 
 
+@dataclass(frozen=True)
 class TrainingOperators(PyTorchOperators):
-    """Each method says which calls the kernels take whole. Of the others they take the layers.
+    """Every linear layer and dense convolution is native, and so are the usual branches as a whole.
 
-    Under autocast the kernels' results are fp32.
+    With `bf16` they round the operands of their matrix multiplications to that type.
     """
+
+    bf16: bool
 
     def linear(
         self,
@@ -104,11 +108,8 @@ class TrainingOperators(PyTorchOperators):
         residual: Tensor | None = None,
         out_fp32: bool = False,
     ) -> Tensor:
-        if not runs_natively(x):
-            return super().linear(
-                x, layer, out_features, norm=norm, gelu=gelu, residual=residual, out_fp32=out_fp32
-            )
-        return with_residual(_fused("dense", x, norm, [layer], out_features, int(gelu)), residual)
+        y = self._fused("dense", x, norm, [layer], out_features, int(gelu))
+        return with_residual(y, residual)
 
     def mlp(
         self,
@@ -120,12 +121,12 @@ class TrainingOperators(PyTorchOperators):
         add_input: bool = False,
         **options: Any,
     ) -> list[Tensor]:
-        """One size after a norm, unless it is gated."""
+        """Whole for one size after a norm, unless it is gated."""
         norm = options.get("norm")
-        if norm is None or len(hidden) > 1 or options.get("gated") or not runs_natively(x):
+        if norm is None or len(hidden) > 1 or options.get("gated"):
             return super().mlp(x, fc1, fc2, hidden, add_input=add_input, **options)
-        activation = ACTIVATIONS.index(options.get("activation", "gelu"))
-        return [_fused("branch", x, norm, [fc1, _only(fc2)], hidden[0], int(add_input), activation)]
+        own = hidden[0], int(add_input), ACTIVATIONS.index(options.get("activation", "gelu"))
+        return [self._fused("branch", x, norm, [fc1, _only(fc2)], *own)]
 
     def attention(
         self,
@@ -142,31 +143,39 @@ class TrainingOperators(PyTorchOperators):
         key_dim: int | None = None,
         **options: Any,
     ) -> list[Tensor]:
-        """One size after a norm, with no norms of q and k, positions, windows or merged tokens."""
+        """Whole for one size after a norm, with no norms of q and k, positions or merged tokens."""
         is_plain = not mean_keys and all(each is None for each in options.values())
-        if norm is None or len(num_heads) > 1 or not (is_plain and runs_natively(x)):
+        if norm is None or len(num_heads) > 1 or not is_plain:
             options |= {"norm": norm, "queries": queries, "add_input": add_input}
             options |= {"mean_keys": mean_keys, "key_dim": key_dim}
             return super().attention(x, qkv, proj, num_heads, head_dim, **options)
-        sizes = queries or x.shape[1], head_dim, key_dim or head_dim
-        return [_fused("branch", x, norm, [qkv, _only(proj)], num_heads[0], int(add_input), *sizes)]
+        own = num_heads[0], int(add_input), queries or x.shape[1], head_dim, key_dim or head_dim
+        return [self._fused("branch", x, norm, [qkv, _only(proj)], *own)]
 
     def convolve(self, maps: Tensor, layer: Layer, out_features: int, stencil: Stencil) -> Tensor:
-        if not runs_natively(maps):
-            return super().convolve(maps, layer, out_features, stencil)
-        return _fused("convolution", maps, None, [layer], out_features, *stencil)
+        return self._fused("convolution", maps, None, [layer], out_features, *stencil)
 
     def convolve_and_norm(
         self, maps: Tensor, layer: Layer, out_features: int, stencil: Stencil, norm: BatchNorm
     ) -> Tensor:
-        if not runs_natively(maps):
-            return super().convolve_and_norm(maps, layer, out_features, stencil, norm)
-        return _fused("convolution", maps, norm, [layer], out_features, *stencil)
+        return self._fused("convolution", maps, norm, [layer], out_features, *stencil)
 
     def _project(self, x: Tensor, layer: Layer, out_features: int) -> Tensor:
-        if not runs_natively(x):
-            return super()._project(x, layer, out_features)
-        return _fused("dense", x, None, [layer], out_features, 0)
+        return self.linear(x, layer, out_features)
 
-
-TRAINING = TrainingOperators()
+    def _fused(
+        self,
+        kind: str,
+        x: Tensor,
+        norm: Norm | BatchNorm | None,
+        layers: Sequence[Layer],
+        *options: int,
+    ) -> Tensor:
+        options = torch.get_num_threads(), int(self.bf16), *options
+        batch_norm = norm if isinstance(norm, BatchNorm) else None
+        call = _Call(kind, norm.eps if norm else 0.0, options, batch_norm)
+        pairs = [(norm.weight, norm.bias) if norm else (None, None), *layers]
+        parameters = (None if t is None else t.contiguous() for pair in pairs for t in pair)
+        # Images come as planes, which a convolution reads as they lie.
+        is_planar = kind == "convolution" and x.permute(0, 3, 1, 2).is_contiguous()
+        return _Fused.apply(call, x if is_planar else x.contiguous(), *parameters)

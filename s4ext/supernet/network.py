@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from s4ext.errors import S4Error
 from s4ext.families import Family
 from s4ext.ops.operands import Layer
+from s4ext.ops.operators import Operators
 from s4ext.ops.pytorch import PYTORCH, leading
-from s4ext.ops.training import TRAINING
+from s4ext.ops.training import training_operators
 from s4ext.preprocessing import Levels, Preprocessing
 from s4ext.seen import Seen
 from s4ext.space import Subnet
@@ -195,16 +196,30 @@ class Network(nn.Module, ABC):
     ) -> Tensor:
         if not 0 <= drop_path < 1:
             raise S4Error(f"drop_path must be at least 0 and below 1, not {drop_path}")
-        ops, weights = TRAINING if fused else PYTORCH, LiveWeights(self)
+        weight = next(self.parameters())
         if isinstance(images, Features):
             first = images.tensor
         else:
-            first = self.to_input(images, next(self.parameters()).dtype)
+            first = self.to_input(images, weight.dtype)
             first = first if self.front_end is None else self.front_end(first)
+        if not fused:
+            return self._run_on(PYTORCH, steps, first, drop_path, [False] * len(steps))
+        with training_operators(weight, first) as (ops, x):
+            return self._run_on(ops, steps, x, drop_path, first_token_steps(steps))
+
+    def _run_on(
+        self,
+        ops: Operators,
+        steps: Sequence[Step],
+        first: Tensor,
+        drop_path: float,
+        narrow: Sequence[bool],
+    ) -> Tensor:
+        """`narrow` says of each step whether to compute its first token alone."""
+        weights = LiveWeights(self)
         sides = SideOutputs(widest_sides(steps), lambda side: side.run(ops, weights, first))
         x = first
         rates = self._drop_rates(steps, drop_path) if self.training and drop_path else {}
-        narrow = first_token_steps(steps) if fused else [False] * len(steps)
         for step, is_narrow in zip(steps, narrow, strict=True):
             given = sides.with_input(step, x)
             rate = rates.get(step) if rates else None

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from s4ext.ops.training import multiplies_in_bf16, runs_natively
 from s4ext.space import Subnet
 from s4ext.steps.slices import Filters, Shape
 from s4ext.steps.step import Step, is_norm
@@ -37,6 +38,23 @@ def orthogonalised(matrices: Tensor) -> Tensor:
         gram = torch.bmm(x, x.mT)
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
+
+
+def each_orthogonalised(matrices: Sequence[Tensor], bf16: bool) -> Sequence[Tensor]:
+    """The same for contiguous matrices of any shapes, which it may overwrite."""
+    if runs_natively(matrices[0], bf16):
+        options = *_QUINTIC, _ITERATIONS, _LEAST_NORM, multiplies_in_bf16(bf16)
+        torch.ops.s4ext.newton_schulz(matrices, *options)
+        return matrices
+    results = [each.T if len(each) > each.shape[1] else each for each in matrices]
+    by_shape = defaultdict(list)
+    for index, wide in enumerate(results):
+        by_shape[wide.shape].append(index)
+    for alike in by_shape.values():
+        batch = torch.stack([results[index] for index in alike])
+        for i, own in zip(alike, orthogonalised(batch.bfloat16() if bf16 else batch), strict=True):
+            results[i] = own if own.shape == matrices[i].shape else own.T
+    return results
 
 
 def output_dimensions(steps: Iterable[Step]) -> dict[str, int]:
@@ -121,17 +139,15 @@ class SlicedMuon:
         gradients, momenta = [each.gradient for each in used], self._moments("momentum", used)
         torch._foreach_lerp_(momenta, gradients, 1 - MOMENTUM)
         ahead = torch._foreach_lerp(gradients, momenta, MOMENTUM)
-        by_shape = defaultdict(list)
-        for (name, weight, _), direction in zip(used, ahead, strict=True):
-            matrix = direction.view(math.prod(weight.shape[: self._output_dimensions[name]]), -1)
-            wide = matrix.T if len(matrix) > matrix.shape[1] else matrix
-            by_shape[wide.shape].append((weight, wide, wide is not matrix))
-        for (_, long_side), alike in by_shape.items():
-            batch = torch.stack([wide for _, wide, _ in alike])
-            updates = orthogonalised(batch.bfloat16() if self._bf16 else batch)
-            scale = rate * _ADAM_RMS * math.sqrt(long_side)
-            for (weight, _, is_tall), update in zip(alike, updates, strict=True):
-                weight.sub_((update.T if is_tall else update).view(weight.shape), alpha=scale)
+        matrices = [
+            direction.view(math.prod(weight.shape[: self._output_dimensions[name]]), -1)
+            for (name, weight, _), direction in zip(used, ahead, strict=True)
+        ]
+        for (_, weight, _), update in zip(
+            used, each_orthogonalised(matrices, self._bf16), strict=True
+        ):
+            scale = rate * _ADAM_RMS * math.sqrt(max(update.shape))
+            weight.sub_(update.view(weight.shape), alpha=scale)
 
     def _adam(self, used: Sequence[_Used], rate: float) -> None:
         _, weights, gradients = zip(*used, strict=True)

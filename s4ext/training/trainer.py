@@ -30,6 +30,7 @@ from s4ext.training.augment import Augmentation
 from s4ext.training.batches import Batches
 from s4ext.training.crops import Floats, stored_side
 from s4ext.training.determinism import deterministic
+from s4ext.training.heap import reuse_freed_memory
 from s4ext.training.muon import SlicedMuon
 from s4ext.training.precision import trains_in_bf16
 from s4ext.training.recipe import Recipe, make_recipe
@@ -156,6 +157,7 @@ class Trainer:
         self.epochs = recipe.epochs_on(source.epoch_size)
         self._parameters = list(network.parameters())
         self._device = device = self._parameters[0].device
+        reuse_freed_memory()
         self._augment = Augmentation(recipe, network, device)
         typical = network.space.center if isinstance(network, Supernet) else network.subnet
         front_end = network.front_end

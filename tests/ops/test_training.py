@@ -12,10 +12,12 @@ from hypothesis import strategies as st
 from s4ext.errors import S4Error
 from s4ext.ops import library, training
 from s4ext.ops.operands import ACTIVATIONS, BatchNorm, Layer, Norm, Stencil
-from s4ext.ops.training import TRAINING
+from s4ext.ops.training import TrainingOperators
+from s4ext.training.muon import each_orthogonalised, orthogonalised
 from tests import reference
 
 EPS, MARGIN = 1e-5, 3
+FP32 = TrainingOperators(bf16=False)
 MODES = [(name, torch.float32) for name in library.instruction_sets() if name != "avx512_bf16"]
 MODES += [(name, torch.bfloat16) for name in library.instruction_sets() if name == "avx512_bf16"]
 
@@ -55,8 +57,7 @@ def natively(function, tensors, dtype):
     whole = [F.pad(each, (0, MARGIN) * each.dim(), value=torch.nan) for each in parameters]
 
     def fused(*tensors):
-        with torch.autocast("cpu", enabled=dtype == torch.bfloat16):
-            out = function(*tensors)
+        out = function(TrainingOperators(bf16=dtype == torch.bfloat16), *tensors)
         assert out.grad_fn.name() == "_FusedBackward"
         return out
 
@@ -83,14 +84,14 @@ def branch_tensors(x_shape, outputs, inputs):
     return drawn(x_shape, width, width, (outputs, width), outputs, (width, inputs), width)
 
 
-def mlp(x, g, b, w1, b1, w2, b2, hidden, **options):
+def mlp(ops, x, g, b, w1, b1, w2, b2, hidden, **options):
     norm = Norm(g, b, EPS)
-    return TRAINING.mlp(x, Layer(w1, b1), Layer(w2, b2), [hidden], norm=norm, **options)[0]
+    return ops.mlp(x, Layer(w1, b1), Layer(w2, b2), [hidden], norm=norm, **options)[0]
 
 
-def attention(x, g, b, w1, b1, w2, b2, heads, **options):
+def attention(ops, x, g, b, w1, b1, w2, b2, heads, **options):
     norm = Norm(g, b, EPS)
-    return TRAINING.attention(x, Layer(w1, b1), Layer(w2, b2), [heads], norm=norm, **options)[0]
+    return ops.attention(x, Layer(w1, b1), Layer(w2, b2), [heads], norm=norm, **options)[0]
 
 
 few = settings(max_examples=12)
@@ -137,9 +138,9 @@ def test_attention(dtype, shape, heads, dims, queries, add_input):
 @given(st.integers(1, 420), widths, widths, st.booleans(), st.booleans())
 @example(7, 300, 230, False, True)
 def test_linear(dtype, rows, inputs, outputs, is_normed, gelu):
-    def function(x, weight, bias=None, *norm):
+    def function(ops, x, weight, bias=None, *norm):
         norm = Norm(*norm, EPS) if norm else None
-        return TRAINING.linear(x, Layer(weight, bias), outputs, norm=norm, gelu=gelu)
+        return ops.linear(x, Layer(weight, bias), outputs, norm=norm, gelu=gelu)
 
     def definition(x, weight, bias=None, *norm):
         y = F.linear(reference.norm(x, *norm, EPS) if norm else x, weight, bias)
@@ -168,9 +169,9 @@ stencils = st.sampled_from([(3, 2, 1, 1), (3, 1, 1, 1), (2, 2, 0, 1), (7, 2, 3, 
 @example((2, 41, 43, 3), 16, (3, 2, 1, 1), True)
 @example((3, 9, 9, 3), 16, (4, 4, 0, 0), False)
 def test_convolution(dtype, shape, outputs, stencil, is_planar):
-    def function(x, *layer):
+    def function(ops, x, *layer):
         x = as_planes(x) if is_planar else x
-        return TRAINING.convolve(x, Layer(*layer), outputs, Stencil(*stencil))
+        return ops.convolve(x, Layer(*layer), outputs, Stencil(*stencil))
 
     tensors = drawn(shape, (outputs, stencil[0] ** 2 * shape[-1]), outputs)
     check(function, partial(convolved, stencil=stencil), tensors, dtype)
@@ -184,9 +185,9 @@ def test_convolution_with_a_batch_norm(dtype, shape, outputs, stencil, offset):
     running = {own: torch.ones(2, outputs, dtype=own) for own in (dtype, torch.float64)}
     recorded, passed = torch.ones(2, outputs), []
 
-    def function(x, weight, *affine):
+    def function(ops, x, weight, *affine):
         norm = BatchNorm(*recorded, *affine, momentum=0.25, eps=EPS)
-        out = TRAINING.convolve_and_norm(x, Layer(weight), outputs, Stencil(*stencil), norm)
+        out = ops.convolve_and_norm(x, Layer(weight), outputs, Stencil(*stencil), norm)
         passed.append(out.detach() > 0)
         return out
 
@@ -205,6 +206,21 @@ def test_convolution_with_a_batch_norm(dtype, shape, outputs, stencil, offset):
         )
 
 
+@few
+@given(st.lists(st.tuples(st.integers(1, 100), st.integers(1, 100)), min_size=1, max_size=3))
+@example([(401, 33), (17, 390), (64, 64)])
+def test_newton_schulz(dtype, shapes):
+    def definition(matrix, own):
+        if len(matrix) > matrix.shape[1]:
+            return definition(matrix.T, own).T
+        return orthogonalised(matrix[None].to(own))[0]
+
+    matrices = [*drawn(*shapes), torch.zeros(3, 5)]
+    results = each_orthogonalised([each.clone() for each in matrices], dtype == torch.bfloat16)
+    for matrix, found in zip(matrices, results, strict=True):
+        reference.assert_within_tolerance(found, partial(definition, matrix), dtype)
+
+
 def test_threads_agree_with_one_and_repeat_their_bits(dtype):
     function, tensors = (
         partial(attention, heads=2, head_dim=8),
@@ -220,9 +236,9 @@ def test_threads_agree_with_one_and_repeat_their_bits(dtype):
 
 def test_the_threads_may_change_between_the_passes():
     tensors = [each.requires_grad_() for each in branch_tensors((150, 24), 48, 48)]
-    expected = torch.autograd.grad(mlp(*tensors, hidden=48).sum(), tensors)
+    expected = torch.autograd.grad(mlp(FP32, *tensors, hidden=48).sum(), tensors)
     with threads(torch.get_num_threads() + 2):
-        out = mlp(*tensors, hidden=48)
+        out = mlp(FP32, *tensors, hidden=48)
     found = torch.autograd.grad(out.sum(), tensors)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
@@ -237,13 +253,13 @@ def test_a_value_that_is_not_finite_reaches_the_result(dtype):
 def test_mistakes_are_refused():
     tensors = branch_tensors((2, 5, 24), 48, 16)
     with pytest.raises(S4Error, match=r"the second weight has shape \[24, 16\]"):
-        mlp(*tensors, hidden=17)
+        mlp(FP32, *tensors, hidden=17)
     with pytest.raises(S4Error, match="key_dim must be from 1 to head_dim"):
-        attention(*tensors, heads=1, head_dim=8, key_dim=9)
+        attention(FP32, *tensors, heads=1, head_dim=8, key_dim=9)
     norm = BatchNorm(*torch.ones(4, 2), momentum=0.1, eps=EPS)
     lone = torch.ones(1, 2, 2, 1), Layer(torch.ones(2, 4)), 2, Stencil(2, 2), norm
     with pytest.raises(S4Error, match="more than one value of each channel"):
-        TRAINING.convolve_and_norm(*lone)
+        FP32.convolve_and_norm(*lone)
     x, *parameters = tensors
     call = x, parameters, EPS, [1, 0, 16, 0, 0]
     out, kept = torch.ops.s4ext.branch_forward(*call)
@@ -253,7 +269,7 @@ def test_mistakes_are_refused():
 
 def test_a_second_derivative_is_refused():
     x, *parameters = branch_tensors((5, 24), 16, 16)
-    out = mlp(x.requires_grad_(), *parameters, hidden=16)
+    out = mlp(FP32, x.requires_grad_(), *parameters, hidden=16)
     (gradient,) = torch.autograd.grad(out.square().sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match="differentiate twice"):
         gradient.sum().backward()

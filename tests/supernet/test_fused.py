@@ -83,14 +83,14 @@ def test_frozen_parameters_get_no_gradient():
 @pytest.mark.parametrize(("pool", "expected"), [("cls", 2), ("mean", 0)])
 def test_the_last_block_computes_only_what_the_head_reads(pool, expected, monkeypatch):
     supernet, tokens = small_supernet(pool=pool), []
-    fused = training._fused
+    fused = training.TrainingOperators._fused
 
-    def counted(kind, *arguments):
-        out = fused(kind, *arguments)
+    def counted(ops, kind, *arguments):
+        out = fused(ops, kind, *arguments)
         tokens.extend([out.shape[1]] * (kind == "branch"))
         return out
 
-    monkeypatch.setattr(training, "_fused", counted)
+    monkeypatch.setattr(training.TrainingOperators, "_fused", counted)
     supernet(random_images(supernet.family, 2), supernet.space.largest, fused=True)
     assert tokens == [10] * (6 - expected) + [1] * expected
 

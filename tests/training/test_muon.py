@@ -49,9 +49,11 @@ def step_in_pytorch(name, weight, gradient, state, rate):
 
 
 @pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("native", [False, True])
 @torch.no_grad()
-def test_slices_move_as_under_pytorchs_muon_and_adamw(bf16):
+def test_slices_move_as_under_pytorchs_muon_and_adamw(bf16, native, monkeypatch):
     """PyTorch's Muon works in bf16, which limits the agreement."""
+    monkeypatch.setattr("s4ext.training.muon.runs_natively", lambda *_: native)
     network, rates = supernet(), [0.01, 0.02, 0.03, 0.0225, 0.015, 0.0075]
     settings = {"lr": 0.03, "warmup": 0.34, "weight_decay": 0.3, "clip_grad": 50}
     optimizer = SlicedMuon(network, make_recipe("default", settings), len(rates), bf16)

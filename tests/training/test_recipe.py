@@ -18,19 +18,22 @@ def test_deits_rate_follows_the_batch_size_unless_it_is_given():
 
 
 @pytest.mark.parametrize(
-    ("precision", "has_bf16", "width", "expected"),
+    ("precision", "has_bf16", "has_amx", "width", "expected"),
     [
-        ("auto", True, 384, True),
-        ("auto", True, 64, False),
-        ("auto", False, 384, False),
-        ("fp32", True, 384, False),
-        ("bf16", False, 64, True),
+        ("auto", True, False, 64, True),
+        ("auto", True, False, 32, False),
+        ("auto", True, True, 384, True),
+        ("auto", True, True, 64, False),
+        ("auto", False, False, 384, False),
+        ("fp32", True, False, 384, False),
+        ("bf16", False, False, 64, True),
     ],
 )
 def test_a_cpu_trains_in_bf16_only_where_that_pays(
-    monkeypatch, precision, has_bf16, width, expected
+    monkeypatch, precision, has_bf16, has_amx, width, expected
 ):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bf16)
+    monkeypatch.setattr("s4ext.training.precision.HAS_AMX", has_amx)
     assert trains_in_bf16(precision, torch.device("cpu"), width) is expected
 
 

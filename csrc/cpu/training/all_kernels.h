@@ -22,12 +22,14 @@
 #include "cpu/training/channels.h"
 #include "cpu/training/heads.h"
 #include "cpu/training/branch.h"
+#include "cpu/training/newton_schulz.h"
 // clang-format on
 
 namespace s4ext::cpu {
 namespace {
 
-constexpr TrainingKernels kTraining = {kDense, kConvolution, kBranch<Channels>, kBranch<Heads>};
+constexpr TrainingKernels kTraining = {kDense, kConvolution, kBranch<Channels>, kBranch<Heads>,
+                                       newton_schulz};
 
 }  // namespace
 }  // namespace s4ext::cpu

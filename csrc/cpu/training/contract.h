@@ -5,6 +5,8 @@
 // order. So its bits depend on the number of threads, and never on their timing.
 #pragma once
 
+#include <array>
+
 #include "kernels.h"
 
 namespace s4ext::cpu {
@@ -89,10 +91,25 @@ struct Passes {
   void (*backward)(const Args&, const Gradients&, Context&);
 };
 
+// In place, for each contiguous matrix x: x /= max(|x|, least_norm), and then so many times
+// x = a x + b x x^T x + c (x x^T)^2 x. Its bits do not depend on the threads.
+struct NewtonSchulzArgs {
+  struct Target {
+    float* data;
+    int64_t rows, columns;
+  };
+
+  std::vector<Target> targets;
+  std::array<float, 3> coefficients;
+  int64_t iterations;
+  float least_norm;
+};
+
 struct TrainingKernels {
   Passes<DenseArgs> dense;
   Passes<ConvolutionArgs> convolution;
   Passes<BranchArgs> mlp, attention;
+  void (*newton_schulz)(const NewtonSchulzArgs&, Context&);
 };
 
 // The last rounds the operands of its matrix multiplications to bf16, as autocast does.
