@@ -22,7 +22,7 @@ from s4ext.supernet.network import Network
 from s4ext.training.in_use import slices_in_use
 from s4ext.training.recipe import Recipe
 
-MOMENTUM = 0.95
+MOMENTUM = 0.85
 ADAM_BETAS = 0.9, 0.99
 _ADAM_RMS = 0.2
 _QUINTIC, _ITERATIONS = (3.4445, -4.7750, 2.0315), 5

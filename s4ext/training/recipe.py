@@ -60,7 +60,7 @@ class Recipe:
     min_steps: Annotated[int | None, Field(ge=1, le=10**9)] = None
     batch_size: Annotated[int, Field(ge=1, le=10**6)] = 128
     optimizer: Literal["muon", "adamw"] = "muon"
-    lr: Annotated[float, Field(ge=1e-12, le=1e6)] = 5e-3
+    lr: Annotated[float, Field(ge=1e-12, le=1e6)] = 1e-2
     relative_lr: bool = False
     weight_decay: Annotated[float, Field(ge=0, le=1000)] = 0.05
     warmup: _Share = 0.1

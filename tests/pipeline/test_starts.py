@@ -147,9 +147,9 @@ def test_a_pretrained_start_fine_tunes_gently_unless_told_otherwise(job, backbon
         return *rates, config.retrain.finetune
 
     assert settings() == ((1e-4, True), (1e-4, True), True)
-    assert settings("retrain.finetune=no", "train.lr=0.5") == ((0.5, False), (5e-3, False), False)
+    assert settings("retrain.finetune=no", "train.lr=0.5") == ((0.5, False), (1e-2, False), False)
     assert settings("train.lr=0.5", "train.relative_lr=true")[0] == (0.5, True)
-    assert settings("pretrained=") == ((5e-3, False), (5e-3, False), False)
+    assert settings("pretrained=") == ((1e-2, False), (1e-2, False), False)
 
 
 def test_relative_rates_are_the_same_after_an_interruption(job, tmp_path, backbone):

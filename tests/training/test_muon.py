@@ -38,6 +38,7 @@ def step_in_pytorch(name, weight, gradient, state, rate):
     own = {key: (x.flatten(1) if is_muons else x).clone() for key, x in slices.items()}
     parameter, options = own["weight"], {"lr": rate, "weight_decay": 0.3 * is_matrix}
     if is_muons:
+        options["momentum"] = 0.85
         optimizer = torch.optim.Muon([parameter], adjust_lr_fn="match_rms_adamw", **options)
     else:
         optimizer = torch.optim.AdamW([parameter], betas=ADAM_BETAS, **options)
