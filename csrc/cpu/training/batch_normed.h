@@ -1,4 +1,4 @@
-// A batch norm with its ReLU, on rows of channels that are in cache.
+// A batch norm with its ReLU, on a few hundred rows of channels at a time.
 #pragma once
 
 namespace s4ext::cpu {
@@ -36,6 +36,7 @@ struct BatchNormed {
   void forward(Operands y, int64_t rows, Scratch out) const {
     for_each_column(S4EXT_VISITOR(const Column& own, int64_t column, int lanes) {
       for (int64_t row = 0; row < rows; ++row) {
+        fetch_ahead(y, row, column), fetch_ahead(out, row, column);
         const Floats z = own.standardised(y.row(row) + column);
         store(out.row(row) + column, max(Floats{}, fma(z, own.weight, own.bias)), lanes);
       }
@@ -46,6 +47,7 @@ struct BatchNormed {
     for_each_column(S4EXT_VISITOR(const Column& own, int64_t column, int lanes) {
       Floats of_weight = {}, of_bias = {};
       for (int64_t row = 0; row < rows; ++row) {
+        fetch_ahead(y, row, column), fetch_ahead(of_out, row, column);
         const Floats z = own.standardised(y.row(row) + column);
         const Floats given = own.through_relu(z, load(of_out.row(row) + column, lanes));
         of_weight += given * z, of_bias += given;
@@ -64,6 +66,7 @@ struct BatchNormed {
       const Floats plain = load(totals.bias.data + column, lanes) * share;
       const Floats factor = own.weight * own.scale;
       for (int64_t row = 0; row < rows; ++row) {
+        fetch_ahead(y, row, column), fetch_ahead(of_out, row, column);
         const Floats z = own.standardised(y.row(row) + column);
         const Floats given = own.through_relu(z, load(of_out.row(row) + column, lanes));
         store(of_y.row(row) + column, fma(z, along, given - plain) * factor, kLanes);
@@ -80,6 +83,13 @@ struct BatchNormed {
       return fma(z, weight, bias) > 0 ? given : Floats{};
     }
   };
+
+  // The hardware's own prefetching does not keep up with a walk down the columns.
+  template <class Element>
+  static S4EXT_INLINE void fetch_ahead(Matrix<Element> matrix, int64_t row, int64_t column) {
+    constexpr int64_t kAhead = 48;
+    prefetch(matrix.data, (row + kAhead) * matrix.ld + column);
+  }
 
   template <class Visit>
   S4EXT_INLINE void for_each_column(const Visit& visit) const {

@@ -108,10 +108,19 @@ class Heads {
 
   void backward(const Product& writer, Operands of_out, int64_t images, const Block& kept,
                 Operands of_read) const {
+    prefetch_rows(kept.projected, 0, args_.tokens, args_.reader_outputs());
     writer(of_out, images * args_.queries, IntoScratch<Op>{of_inner_});
     if (args_.queries < args_.tokens) clear_rows(of_read, images * args_.tokens);
     for (int64_t image = 0; image < images; ++image) {
-      for (int64_t head = 0; head < args_.units; ++head) head_backward(kept, image, head, of_read);
+      for (int64_t head = 0; head < args_.units; ++head) {
+        // Packing would else wait on memory, a row at a time.
+        if (image + 1 < images) {
+          const Operands next =
+              kept.projected.from((image + 1) * args_.tokens, head * args_.head_rows());
+          prefetch_rows(next, 0, args_.tokens, args_.head_rows());
+        }
+        head_backward(kept, image, head, of_read);
+      }
     }
   }
 

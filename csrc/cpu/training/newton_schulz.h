@@ -68,7 +68,7 @@ class NewtonSchulz {
 
   // From g^2 to the polynomial, in `sums_`.
   void add_terms(int64_t side) const {
-    const auto [a, b, c] = args_.coefficients;
+    const float a = args_.coefficients[0], b = args_.coefficients[1], c = args_.coefficients[2];
     for (int64_t row = 0; row < side; ++row) {
       float* sums = sums_.row(row);
       const Op* gram = gram_.row(row);
