@@ -38,12 +38,14 @@ _RESOLUTIONS = (
 )
 _LEAST_PIXELS = 8
 _PATCH_SIZES = (16, 8, 4, 2)
-_WIDTHS = (*range(8, 32, 4), *range(32, 128, 8), *range(128, 384, 16), *range(384, 4097, 32))
+_WIDTHS = (*range(8, 48, 4), *range(48, 128, 8), *range(128, 384, 16), *range(384, 4097, 32))
 # The widest centre is found at the first, and the others use up what it leaves of the budget.
 _RATIOS = (2, 2.5, 3, 3.5, 4)
 _RATIO_STEP = 0.5
 _LEAST_DEPTH, _MOST_DEPTH = 2, 14
-_MOST_STEM_CHANNELS = 256
+_MOST_STEM_CHANNELS = 128
+# In a short training these gain more than a block of the same size does.
+_UNSTRIDED_CONVOLUTIONS = 2
 
 
 class _GivenFamily(BaseModel):
@@ -114,11 +116,11 @@ def _outline(given: _Given, side: int, params: float, macs: float) -> _Outline:
         patch = given.family.patch_size or _patch_size(given, sizes, pixels, resolution)
         grid = _grid(pixels, patch)
         # A block's weight makes a multiply-add for each token, and the stem's weights make more.
-        worth = min(params, macs / (grid**2 + pixels / 4))
+        worth = min(params, macs / (grid**2 + pixels / 2))
         if worth >= resolution.least_params:
             break
-    # 3 blocks at 150k parameters, and DeiT-S's 12 at 22M.
-    depth = min(max(round(3 * (worth / 150_000) ** 0.27), _LEAST_DEPTH), _MOST_DEPTH)
+    # 2 blocks at 150k parameters, and DeiT-S's 12 at 22M.
+    depth = min(max(round(2 * (worth / 150_000) ** 0.36), _LEAST_DEPTH), _MOST_DEPTH)
     return _Outline(pixels if sizes else grid * patch, patch, depth)
 
 
@@ -172,8 +174,10 @@ def _stem_channels(patch: int, width: int) -> list[int]:
     if patch == 1 or patch.bit_count() > 1:
         return []
     last = min(0.75 * width, _MOST_STEM_CHANNELS)
-    exact = [last / 2**before for before in reversed(range(max(stem_halvings(patch), 1)))]
-    return [max(round(each / 8), 1) * 8 for each in exact]
+    strided = [last / 2**before for before in reversed(range(stem_halvings(patch)))]
+    step = 8 if width >= 64 else 4
+    exact = strided + [last] * _UNSTRIDED_CONVOLUTIONS
+    return [max(round(each / step), 1) * step for each in exact]
 
 
 def _by_width(width: int, from_width: Mapping[int, int]) -> int:

@@ -43,14 +43,14 @@ def test_a_dataset_needs_only_a_folder(tmp_path, caplog, monkeypatch):
         torch.randint(256, (20, 1, 13, 15), dtype=torch.uint8), torch.arange(20) % 2
     )
     with pytest.raises(s4ext.S4Error, match="pass out"):
-        s4ext.run(data=data, macs="200k")
+        s4ext.run(data=data, macs="500k")
 
     def stop(*_, **__):
         raise KeyboardInterrupt
 
     monkeypatch.setattr("s4ext.pipeline.training.training", stop)
     with caplog.at_level(logging.INFO, "s4ext"), pytest.raises(KeyboardInterrupt):
-        s4ext.run(data=data, macs=2e5, out=tmp_path, settings={"space.depth": range(1, 3)})
+        s4ext.run(data=data, macs=5e5, out=tmp_path, settings={"space.depth": range(1, 3)})
     logged = parse_yaml(caplog.messages[0], "the log")
     assert logged["space"]["depth"] == ["1", "2"] and "2 classes of grey" in caplog.messages[0]
 

@@ -40,9 +40,9 @@ def test_the_space_lies_around_the_budget(seed):
     ("data", "params", "sizes"),
     [
         (DataShape(10, 1, 28), "50k", (32, 8, 2)),
-        (CIFAR, "200k", (32, 8, 3)),
-        (PHOTOS, "200k", (64, 16, 3)),
-        (CIFAR, "2M", (32, 4, 6)),
+        (CIFAR, "200k", (32, 8, 2)),
+        (PHOTOS, "200k", (64, 16, 2)),
+        (CIFAR, "2M", (32, 4, 5)),
         (PHOTOS, "22M", (224, 16, 12)),
     ],
 )
