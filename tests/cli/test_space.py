@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-EXAMPLE = Path(__file__).parents[2] / "examples/cifar10.yaml"
+EXAMPLE = Path(__file__).parents[1] / "config/plain.yaml"
 
 
 def params(width, depth, heads, ratio):
@@ -52,3 +52,10 @@ def test_many_axes_are_moved_one_at_a_time(command):
     assert len(moves) == 8 and all(len(move) == 1 for move in moves)
     assert {"num_heads.1": -1} in moves and {"num_heads.0": -1} not in moves
     assert "num_heads up in block 1" in command(*arguments)[1]
+
+
+def test_the_cifar_example_starts_within_its_budget(command):
+    status, out, _ = command("space", Path(__file__).parents[2] / "examples/cifar10.yaml", "--json")
+    stem = 9 * (3 * 24 + 24 * 48 + 2 * 48 * 48) + 2 * (24 + 3 * 48) + (9 * 48 - 192) * 64
+    _, centre, _ = (size["params"] for size in json.loads(out)["sizes"].values())
+    assert status == 0 and centre == stem + params(64, 2, 3, 2) < 150_000

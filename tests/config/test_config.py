@@ -13,8 +13,7 @@ from s4ext.families import FAMILIES
 from s4ext.validation import setting_names
 
 ROOT = Path(__file__).parents[2]
-EXAMPLE = (ROOT / "examples/cifar10.yaml").read_text()
-EXAMPLE = EXAMPLE.replace(", flip: true", "").replace("min_epochs", "epochs")
+EXAMPLE = Path(__file__).with_name("plain.yaml").read_text()
 
 
 @pytest.fixture
