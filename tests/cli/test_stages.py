@@ -49,7 +49,8 @@ def test_the_stages_one_by_one_repeat_a_run(job, result, tmp_path):
     assert found["history"] == whole["search"]["history"] and found["budget"] == whole["budget"]
     (tmp_path / "found.json").write_text(json.dumps(found))
     result("train", *config, "--subnet", "found.json", "--out", "model")
-    ours, theirs = (s4ext.load_model(name).state_dict() for name in ("model", "whole"))
+    retrained = "whole/retrained" if whole["best"]["weights"] == "inherited" else "whole"
+    ours, theirs = (s4ext.load_model(name).state_dict() for name in ("model", retrained))
     torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
 
 
