@@ -1,27 +1,30 @@
 """How long a latency table takes to build for ViT-S, and how well it predicts random subnets.
 
     python -m benchmarks.latency --runtime pytorch
-    python -m benchmarks.latency --runtime onnxruntime --space shrink --seconds 600
+    python -m benchmarks.latency --runtime onnxruntime --space shrink --subnets 100
 
-Each subnet is exported and timed whole. Run it while nothing else does.
+Each subnet is exported and timed whole, in turns with the largest, which shows how far the machine's
+own speed has drifted since the table was made. Run it while nothing else does.
 """
 
 from __future__ import annotations
 
 import argparse
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from s4ext import SearchSpace, Subnets, Target, ViT, measure, profile
+from s4ext import LatencyTable, SearchSpace, Subnet, Subnets, Target, ViT, profile
 from s4ext.latency.profiling import TOLERANCE
+from s4ext.latency.stopwatch import latencies, loaded, running
 from s4ext.times import time_text
 
 # Not the seed whose draws calibrate the table.
 _SEED = 1
-_MOST_SUBNETS = 1000
+_AT_ONCE = 10
 
 
 def _supernet(size: int) -> SearchSpace:
@@ -59,7 +62,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--batch-size", type=int, default=1)
     parser.add_argument("--threads", type=int)
-    parser.add_argument("--seconds", type=float, default=110, help="for the random subnets")
+    parser.add_argument("--subnets", type=int, default=40)
     given = parser.parse_args()
     space = SPACES[given.space](given.image_size)
     target = Target(given.runtime, given.device, given.batch_size, given.threads)
@@ -69,22 +72,38 @@ def main() -> None:
     print(f"{table}\nBuilt in {time.perf_counter() - start:.0f} s")
     print(f"Calibration, in microseconds: {table.to_dict()['calibration']}", flush=True)
 
-    errors, end = [], time.perf_counter() + given.seconds
     # As `space.sample` would draw them, with no table of every count of tokens.
-    genes = space._encoding.random(_MOST_SUBNETS, np.random.default_rng(_SEED))
-    for subnet in Subnets(space._encoding, genes):
-        predicted = int(table.predict(space.family, subnet))
-        (measured,) = measure(space.family, [subnet], target)
-        errors.append(predicted / measured - 1)
-        times = f"predicted {time_text(predicted)}, measured {time_text(measured)}"
-        print(f"{times}: {errors[-1]:+.1%}", flush=True)
-        if time.perf_counter() > end:
-            break
-    sizes = np.abs(errors)
-    print(
-        f"{(sizes <= TOLERANCE).sum()} of {len(sizes)} random subnets "
-        f"({(sizes <= TOLERANCE).mean():.0%}) are within {TOLERANCE:.0%}. "
-        f"The median error is {np.median(sizes):.1%}, and the largest {sizes.max():.1%}."
+    genes = space._encoding.random(given.subnets, np.random.default_rng(_SEED))
+    subnets = list(Subnets(space._encoding, genes))
+    predicted = table.predict(space.family, subnets)
+    measured, slowdowns = _beside_the_largest(space, subnets, table)
+    for own, real, slowdown in zip(predicted, measured, slowdowns, strict=True):
+        times = f"predicted {time_text(own)}, measured {time_text(real)}"
+        print(f"{times}: {own / real - 1:+.1%}, while the largest was at {slowdown:.0%}")
+    print(f"In milliseconds: {_summary(predicted / measured)}")
+    print(f"As shares of the largest: {_summary(predicted * slowdowns / measured)}")
+
+
+def _beside_the_largest(
+    space: SearchSpace, subnets: Sequence[Subnet], table: LatencyTable
+) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+    """Each one's time, and the largest subnet's at that moment as a multiple of the table's."""
+    measured, largest = [], []
+    with running(table.target) as (_, runtime):
+        whole = loaded(runtime, space.family, space.largest)
+        for start in range(0, len(subnets), _AT_ONCE):
+            group = subnets[start : start + _AT_ONCE]
+            *own, beside = latencies([*(loaded(runtime, space.family, s) for s in group), whole])
+            measured += own
+            largest += [beside] * len(own)
+    return np.array(measured), np.array(largest) / table.predict(space.family, space.largest)
+
+
+def _summary(ratios: NDArray[np.float64]) -> str:
+    errors = np.abs(ratios - 1)
+    return (
+        f"{(errors <= TOLERANCE).sum()} of {len(errors)} random subnets are within {TOLERANCE:.0%}. "
+        f"The median error is {np.median(errors):.1%}, and the largest {errors.max():.1%}."
     )
 
 
