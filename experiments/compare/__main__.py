@@ -11,19 +11,16 @@ from typing import Annotated
 import typer
 from filelock import FileLock, Timeout
 
-from experiments.compare import studies, tables
+from experiments.compare import ranking, studies, tables
 from s4ext import S4Error
 from s4ext.cli import options
 from s4ext.cli.output import complain, exit_status
 from s4ext.pipeline.files import write_whole
 
 STUDIES = {
-    "methods": (studies.methods, tables.methods),
-    "move": (studies.move, tables.outcomes),
-    "warm-start": (studies.warm_start, tables.warm_start),
-    "front-loaded": (studies.front_loaded, tables.front_loaded),
-    "budget-rule": (studies.budget_rule, tables.outcomes),
-    "ranking": (studies.ranking, tables.ranking),
+    "methods": (studies.methods, tables.outcomes),
+    "options": (studies.options, tables.outcomes),
+    "ranking": (ranking.measure, ranking.table),
 }
 _HELP = " ".join(f"{name}: {measure.__doc__}" for name, (measure, _) in STUDIES.items())
 
@@ -60,7 +57,7 @@ def main(
             settings = options.load_settings(source, overrides, flags, {})
             config = first.model_copy(update={"seed": seed})
             folder = out / Path(source).stem / f"seed-{seed}"
-            starts.append(studies.Start(settings, config, folder, seed == first.seed))
+            starts.append(studies.Start(settings, config, folder))
     for name in names:
         for start in starts:
             with suppress(Timeout):
@@ -80,7 +77,7 @@ def measured(study: str, start: studies.Start, wait: bool = True) -> studies.Arm
     """By this process or another. Without `wait`, raises `Timeout` while another has the start."""
     path = start.folder.with_suffix(f".{study}.json")
     # One GPU stands in for another.
-    asked = [start.config.model_dump(mode="json", exclude={"device"}), start.is_first_seed]
+    asked = start.config.model_dump(mode="json", exclude={"device"})
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(start.folder.with_suffix(".lock"), blocking=wait):
         if not path.exists() or json.loads(path.read_bytes())["asked"] != asked:

@@ -31,16 +31,6 @@ def paired(differences: Sequence[float]) -> str:
     return f"{mean:+.2f} ({mean - half:+.2f} to {mean + half:+.2f})"
 
 
-def slopes(places: ArrayLike, values: ArrayLike) -> list[str]:
-    """Least squares of `values` on all columns of `places`: each slope and its standard error."""
-    design = np.insert(np.asarray(places), 0, 1, axis=1)
-    inverse = np.linalg.pinv(design)
-    fitted = inverse @ values
-    variance = np.square(values - design @ fitted).sum() / (len(design) - len(fitted))
-    errors = np.sqrt(variance * np.square(inverse).sum(axis=1))
-    return [f"{slope:+.2f} ± {error:.2f}" for slope, error in zip(fitted, errors, strict=True)][1:]
-
-
 def taus(scores: ArrayLike, truth: ArrayLike) -> NDArray[np.float64]:
     """Kendall's tau-b of each row of `scores` against `truth`."""
     return np.array([stats.kendalltau(row, truth).statistic for row in np.asarray(scores)])
