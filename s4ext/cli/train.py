@@ -55,7 +55,7 @@ def train(
         with naming_origins(config, overrides, flags, defaults):
             with ranks.together():
                 settings = options.load_settings(config, overrides, flags, defaults)
-                settings = with_former_defaults(settings, header, None)
+                settings = with_former_defaults(settings, header, None, has_start=bool(saved))
                 unused = Config.model_fields.keys() - TrainingConfig.model_fields.keys()
                 used = {name: value for name, value in settings.items() if name not in unused}
                 loaded = validated(TrainingConfig, used) if saved else validated(Config, settings)

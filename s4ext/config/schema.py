@@ -148,7 +148,7 @@ class ExploreConfig(Section):
     move: str = "cosine"
     survey: int = Field(default=300, ge=0, le=MAX_SAMPLES)
     threshold: float = Field(default=s3.THRESHOLD, ge=0, le=1)
-    warm_start: bool = False
+    warm_start: bool = True
     warm_epochs: int | None = Field(default=None, ge=1, le=MAX_EPOCHS)
 
     @model_validator(mode="after")
@@ -193,7 +193,8 @@ class EvaluateConfig(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class Retraining(Recipe):
-    finetune: bool = False
+    finetune: bool | None = None
+    """Whether to start from inherited weights. None does so wherever there are any."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -250,7 +251,7 @@ class TrainingConfig(CommonConfig):
             cls._starts_trained(settings) and isinstance(train, dict) and isinstance(retrain, dict)
         ):
             return settings
-        retrain = {"finetune": True} | retrain
+        retrain = retrain | {"finetune": True} if retrain.get("finetune") is None else retrain
         if validated(Retraining, {"finetune": retrain["finetune"]}).finetune:
             retrain = _fine_tuning(retrain)
         return settings | {"train": _fine_tuning(train), "retrain": retrain}

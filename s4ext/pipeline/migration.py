@@ -158,14 +158,20 @@ def format_1_header(run: Path) -> Record | None:
 
 
 def with_former_defaults(
-    settings: Record, header: Record | None, format_1: Record | None
+    settings: Record, header: Record | None, format_1: Record | None, *, has_start: bool = False
 ) -> Record:
-    """So that the command which began a run resumes it, though some defaults have changed."""
+    """So that the command which began a run resumes it, though some defaults have changed.
+
+    `has_start` says that it trains a saved supernet further, and so has no exploration.
+    """
     if not header or "defaults" in header:
         return settings
     former: dict[str, Record] = {name: {"optimizer": "adamw"} for name in ("train", "retrain")}
     if format_1 or header.get("was_format", header["format"]) == 2:
         former = {name: own | {"relative_lr": False} for name, own in former.items()}
+    if not has_start:
+        former["explore"] = {"warm_start": False}
+        former["retrain"]["finetune"] = bool(settings.get("pretrained"))
     if format_1 and "min_steps" not in format_1["config"]["train"]:
         for name, keys in _OTHER_DEFAULTS.items():
             former.setdefault(name, {}).update({key: format_1["config"][name][key] for key in keys})

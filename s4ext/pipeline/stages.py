@@ -72,7 +72,7 @@ class Inputs:
 
     def model(self, subnet: Subnet, supernet: str | None) -> Training:
         recipe, family = self.config.retrain, self.space.family
-        start, seed = supernet if recipe.finetune else None, self.config.seed
+        start, seed = None if recipe.finetune is False else supernet, self.config.seed
         return Training(self.header, family, subnet.to_dict(), recipe, seed, FINAL_MODEL, start)
 
     def inherited(self, subnet: Subnet, supernet: str) -> Record:
@@ -215,8 +215,8 @@ class Stages(ExitStack):
         return search
 
     def model(self, subnet: Subnet, space: SearchSpace) -> Artefact:
-        """A subnet retrained. Only fine-tuning needs the space's supernet."""
-        start = self.supernet(space) if self._config.retrain.finetune else None
+        """A subnet trained on its own, by default from the weights that it inherits."""
+        start = None if self._config.retrain.finetune is False else self.supernet(space)
 
         def build() -> Model:
             if start:
@@ -225,7 +225,7 @@ class Stages(ExitStack):
 
         self._unload()
         training = self._inputs.model(subnet, start.sha256 if start else None)
-        task = "Fine-tune the winner" if start else "Retrain the winner"
+        task = "Fine-tune the winner" if self._config.retrain.finetune else "Retrain the winner"
         with self.store.clock.stage("retrain"):
             made = training.run(self.store, build, self.data, self.setup.device, files.MODEL, task)
         self.trainings[files.MODEL] = made

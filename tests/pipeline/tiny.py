@@ -14,10 +14,10 @@ device: cpu
 family: {name: vit, image_size: 8, patch_size: 4, head_dim: 8}
 space: {embed_dim: [8, 16, 24], depth: [1, 2, 3], num_heads: [1, 2], mlp_ratio: [1, 2]}
 budget: {params: 4.5k}
-explore: {iterations: 2, samples: 10, survey: 5}
+explore: {iterations: 2, samples: 10, survey: 5, warm_start: false}
 train: {epochs: 2, batch_size: 32, lr: 1e-2}
 search: {generations: 2, population: 8, parents: 2}
-retrain: {epochs: 4, batch_size: 32, lr: 1e-2}
+retrain: {epochs: 4, batch_size: 32, lr: 1e-2, finetune: false}
 evaluate: {dtype: fp32}
 """
 CLASS_NAMES = ("[red]", "grün", ":blue_heart:")

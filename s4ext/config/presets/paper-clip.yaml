@@ -4,6 +4,6 @@
 family: {name: ladder, backbone: vit_base_patch16_clip_quickgelu_224.openai}
 space: {embed_dim: [192, 256, 320], depth: [3, 4, 5], mlp_ratio: [3, 4, 5]}
 budget: {params: 5M}
-explore: {method: s4, iterations: 3, samples: 100}
+explore: {method: s4, iterations: 3, samples: 100, warm_start: false}
 train: {recipe: deit, batch_size: 256, epochs: 20}
-retrain: {recipe: deit, batch_size: 256, epochs: 30}
+retrain: {recipe: deit, batch_size: 256, epochs: 30, finetune: false}

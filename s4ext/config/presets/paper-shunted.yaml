@@ -4,6 +4,6 @@
 family: {name: shunted, image_size: 224}
 space: {embed_dim: [56, 64, 72], depth: [3, 4, 5], mlp_ratio: [3, 3.5, 4]}
 budget: {params: 22M}
-explore: {method: s4, iterations: 3, samples: 100}
+explore: {method: s4, iterations: 3, samples: 100, warm_start: false}
 train: {recipe: deit, batch_size: 256, epochs: 100}
-retrain: {recipe: deit, batch_size: 256, epochs: 300}
+retrain: {recipe: deit, batch_size: 256, epochs: 300, finetune: false}

@@ -4,6 +4,6 @@
 family: {name: swin, image_size: 224}
 space: {embed_dim: [84, 96, 108], depth: [4, 6, 8], mlp_ratio: [3.5, 4, 4.5]}
 budget: {params: 30M}
-explore: {method: s4, iterations: 3, samples: 100}
+explore: {method: s4, iterations: 3, samples: 100, warm_start: false}
 train: {recipe: deit, batch_size: 256, epochs: 100}
-retrain: {recipe: deit, batch_size: 256, epochs: 300}
+retrain: {recipe: deit, batch_size: 256, epochs: 300, finetune: false}

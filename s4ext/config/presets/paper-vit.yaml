@@ -8,6 +8,6 @@ space:
   num_heads: [5, 6, 7]
   mlp_ratio: [3.5, 4, 4.5]
 budget: {params: 30M}
-explore: {method: s4, iterations: 3, samples: 100}
+explore: {method: s4, iterations: 3, samples: 100, warm_start: false}
 train: {recipe: deit, batch_size: 256, epochs: 100}
-retrain: {recipe: deit, batch_size: 256, epochs: 300}
+retrain: {recipe: deit, batch_size: 256, epochs: 300, finetune: false}
