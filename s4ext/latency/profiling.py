@@ -32,7 +32,12 @@ _UNITS_IN_THE_LARGEST = 2000
 # Heads are timed for these too, so that a table can be made without the data.
 _CLASSES = (1, 1000)
 _NEAREST = 16
+# Within a model, a step's weights have often left the caches, but its code has not. So its time is
+# about this far from warm to cold, in both runtimes.
+_COLDNESS = 0.25
 _RIDGE = 0.1
+_MOST_EXTRA = 10
+"""Microseconds a step. More than that would be the noise in three models' times."""
 _MOST_DISTURBED = 0.25
 _EXPORTING = 0.75
 """About the share of the time that is not spent on timing."""
@@ -165,17 +170,14 @@ def _calibrated(
         totals = [sum(fits[step.kind](step.sizes) for step in steps) for steps in models]
         return np.array(totals) / measured
 
-    # A small model stays in the caches between calls, and a large one does not.
     cold, warm = np.array(list(times.values())).T
-    least, most = sums(warm).mean(), sums(cold).mean()
-    coldness = np.clip((1 - least) / (most - least), 0, 1) if most > least else 0
-    mixed = warm + coldness * (cold - warm)
+    mixed, is_run = warm + _COLDNESS * (cold - warm), (cold + warm > 0).astype(float)
     # A scale, and a time for each step, which stands for fusions and for a free batch size.
-    is_run = (cold + warm > 0).astype(float)
     summed, steps = sums(mixed), sums(is_run)
     design = np.r_[np.c_[summed, steps], [[0, _RIDGE * steps.mean()]]]
     extra = np.linalg.lstsq(design, np.r_[np.ones(len(models)), 0], rcond=None)[0][1]
-    extra = np.clip(extra, -0.5 / steps.max(), 0.5 / steps.max())
+    most = min(0.5 / steps.max(), _MOST_EXTRA)
+    extra = np.clip(extra, -most, most)
     scale = np.mean((1 - extra * steps) / summed)
     return dict(zip(times, np.maximum(scale * mixed + extra * is_run, 0), strict=True))
 
