@@ -7,6 +7,7 @@ from itertools import combinations
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 import s4ext
 from experiments.compare.statistics import resampled_taus, taus, with_interval
@@ -83,5 +84,5 @@ def table(results: Results) -> list[str]:
     return [markdown("Kendall's tau against the mean test accuracy when trained alone.", rows)]
 
 
-def _listed(values: np.typing.ArrayLike) -> str:
+def _listed(values: ArrayLike) -> str:
     return ", ".join(f"{value:.2f}" for value in np.ravel(values))

@@ -5,17 +5,20 @@ import shutil
 
 import numpy as np
 import pytest
+import torch.nn.functional as F
 from filelock import FileLock, Timeout
 from scipy import stats
 
 import s4ext
-from experiments.compare import statistics, studies, tables
+from experiments.compare import ranking, statistics, studies, tables
 from experiments.compare.__main__ import STUDIES, main, measured
 from s4ext.cli.options import load_config
+from s4ext.cli.space import start_space
 from tests.pipeline import tiny
 
 SETTINGS = ["space.embed_dim=[16, 24]", "budget.params=8k", "retrain.epochs=1", "explore.survey=0"]
 SETTINGS += ["explore.samples=4", "search.generations=1", "train.batch_size=64"]
+SETTINGS += ["explore.warm_start=true", "retrain.finetune=null"]
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +29,7 @@ def job(tmp_path_factory):
 @pytest.fixture(scope="module", autouse=True)
 def quick():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(studies, "RANKED_SUBNETS", 6)
+        patch.setattr(ranking, "SUBNETS", 4)
         patch.setattr(statistics, "_BOOTSTRAP_DRAWS", 20)
         patch.setattr("s4ext.jobs.write_report", lambda folder: None)
         yield
@@ -45,104 +48,80 @@ def found(job):
 
 def test_an_arm_is_a_run_in_a_folder_of_its_own(job, found, tmp_path):
     (s4,), (fixed,) = found["methods"]["s4"], found["methods"]["fixed"]
-    assert fixed["epochs"] == 6 >= max(runs[0]["epochs"] for runs in found["methods"].values())
+    assert fixed["epochs"] == s4["epochs"] > 3
     alone = tiny.run(job, tmp_path / "s4", *SETTINGS)
     assert (s4["iterations"], s4["winner"]) == (alone["iterations"], alone["best"])
-    alone = tiny.run(job, tmp_path / "fixed", *SETTINGS, "explore.method=fixed", "train.epochs=6")
+    longer = "explore.method=fixed", f"train.epochs={s4['supernet_epochs']}"
+    alone = tiny.run(job, tmp_path / "fixed", *SETTINGS, *longer)
     assert fixed["winner"] == alone["best"]
 
 
-def test_methods_share_the_start_spaces_winner(found):
-    (s4,), (s3,) = found["methods"]["s4"], found["methods"]["s3"]
-    assert len(s4["winners"]) > 1 and s4["winners"][0] == s3["winners"][0]
-    assert found["warm-start"]["cold"][0] == {k: v for k, v in s4.items() if k != "winners"} | {
-        "seconds": pytest.approx(s4["seconds"], abs=0.2)
-    }
+def test_a_model_of_one_size_gets_more_epochs_than_the_whole_search(job, found):
+    (s4,), (alone,) = found["methods"]["s4"], found["methods"]["hand-sized"]
+    centre = start_space(load_config(str(job / "tiny.yaml"), SETTINGS), None).center
+    assert alone["winner"]["subnet"] == centre.to_dict()
+    assert alone["epochs"] == round(s4["epochs"] * s4["seconds"] / s4["training_seconds"])
 
 
-def test_warm_supernets_are_others_and_front_loading_spends_what_they_save(found):
-    (cold,), (warm,) = found["warm-start"].values()
-    assert warm["iterations"][0] == cold["iterations"][0]
-    assert warm["iterations"][1]["gradient"] != cold["iterations"][1]["gradient"]
-    for first, run in [(2, warm), (4, found["front-loaded"]["front-loaded"][0])]:
-        assert run["epochs"] == first + sum(bool(each["direction"]) for each in run["iterations"])
-
-
-def test_under_largest_every_space_fits_whole(found):
-    (center,), (largest,) = found["budget-rule"].values()
-    assert center["iterations"][0]["share_within"] < 1
-    assert {each["share_within"] for each in largest["iterations"]} == {1}
+def test_an_option_changes_only_what_follows_it(found):
+    (default,), (cold,), (scratch,), *_ = found["options"].values()
+    assert default["iterations"][0] == cold["iterations"][0]
+    assert default["iterations"][1]["gradient"] != cold["iterations"][1]["gradient"]
+    assert default["iterations"] == scratch["iterations"]
+    assert default["winner"]["validation"] != scratch["winner"]["validation"]
 
 
 def test_the_ranked_subnets_are_the_start_spaces_with_its_own_images(job, found, tmp_path):
     tiny.run(job, tmp_path, *SETTINGS, "explore.method=fixed")
     supernet, val = s4ext.Supernet.load(tmp_path / "supernets/1"), s4ext.load_data(job / "data").val
-    arms = found["ranking"]
-    for model, inherited in zip(arms["retrained"], arms["single"][0]["inherited"], strict=True):
-        extracted = supernet.extract(s4ext.Subnet(**model["subnet"])).eval()
-        assert model["params"] == sum(each.numel() for each in extracted.parameters())
-        hits = extracted(val.images).argmax(1) == val.labels
-        assert inherited == pytest.approx(hits.double().mean().item())
+    (across,), (near,) = found["ranking"].values()
+    assert all(8000 * 0.95 / 1.05 <= params <= 8000 for params in near["params"])
+    for i, subnet in enumerate(across["subnets"]):
+        extracted = supernet.extract(s4ext.Subnet(**subnet)).eval()
+        assert across["params"][i] == sum(each.numel() for each in extracted.parameters())
+        logits = extracted(val.images)
+        hits, loss = logits.argmax(1) == val.labels, F.cross_entropy(logits, val.labels)
+        assert across["accuracy"][i] == pytest.approx(hits.double().mean().item())
+        assert across["loss"][i] == pytest.approx(loss.item(), rel=1e-4)
 
 
-def test_tau_is_the_share_of_agreeing_pairs_less_the_others(job, found):
-    assert statistics.taus([[1, 2, 3, 4], [1, 2, 4, 3]], [5, 6, 7, 8]) == pytest.approx([1, 4 / 6])
-    arms = found["ranking"]
-    truth = [model["test_accuracy"] for model in arms["retrained"]]
-    tau = stats.kendalltau(arms["sandwich"][0]["inherited"], truth).statistic
-    row = next(r for r in (job / "out/ranking.md").read_text().splitlines() if "sandwich" in r)
-    assert f"| {tau:.2f} (" in row
+def test_tau_is_the_share_of_agreeing_pairs_less_the_others():
+    def seed(loss, alone):
+        own = {"params": [1, 2, 4, 3], "accuracy": [4, 3, 2, 1], "loss": loss}
+        return own | {"alone": [{"test": accuracy} for accuracy in alone]}
+
+    seeds = [seed([4, 3, 2, 1], [1, 3, 2, 8]), seed([3, 4, 2, 1], [1, 2, 6, 8])]
+    rows = ranking.table({"a": {"all": seeds}})[0].splitlines()[4:]
+    assert [row.split(" | ")[-1] for row in rows] == [
+        *("1.00, 0.67 |", "-1.00, -1.00 |"),
+        *("0.67 |", "0.67 |"),
+    ]
 
 
-def test_intervals_and_slopes_agree_with_scipy():
-    x, y = np.random.default_rng(0).normal(size=(2, 9))
+def test_intervals_agree_with_scipy():
+    y = np.random.default_rng(0).normal(size=9)
     low, high = stats.ttest_1samp(y, 0).confidence_interval()
     assert statistics.paired(y.tolist()) == f"{y.mean():+.2f} ({low:+.2f} to {high:+.2f})"
-    line = stats.linregress(x, y)
-    assert statistics.slopes(x[:, None], y) == [f"{line.slope:+.2f} ± {line.stderr:.2f}"]
     assert statistics.spread([1, 2, 3]) == "2.00 ± 1.00"
 
 
 def test_a_space_where_nothing_fits_is_a_dash(found):
-    (run,) = found["methods"]["s3"]
-    lost = run | {"winner": None, "winners": [run["winners"][0], None]}
-    by_iteration, outcomes, _ = tables.methods({"tiny": found["methods"] | {"s3": [lost]}})
-    assert "| tiny | s3 | 0 | 1 of 1 |" in by_iteration
-    assert "| tiny | s3 | 2 | 0 of 1 | - | - |" in by_iteration
+    lost = found["methods"]["s4"][0] | {"winner": None}
+    outcomes, _ = tables.outcomes({"tiny": found["methods"] | {"s3": [lost]}})
     assert "| tiny | s3 | 0 | 0 of 1 | - | - | - |" in outcomes
 
 
 def test_a_study_is_done_again_only_if_a_setting_has_changed(job, found, tmp_path, monkeypatch):
     shutil.copytree(job / "out", tmp_path / "out")
-    monkeypatch.setitem(STUDIES, "move", (lambda start: {"again": []}, lambda results: []))
-    assert compare(job, tmp_path / "out", ["move"])["move"] == found["move"]
-    assert compare(job, tmp_path / "out", ["move"], ["train.lr=1"])["move"] == {"again": []}
+    monkeypatch.setitem(STUDIES, "options", (lambda start: {"again": []}, lambda results: []))
+    assert compare(job, tmp_path / "out", ["options"])["options"] == found["options"]
+    assert compare(job, tmp_path / "out", ["options"], ["train.lr=1"])["options"] == {"again": []}
 
 
 def test_a_start_that_another_process_holds_is_left_to_it(tmp_path):
-    start = studies.Start({}, load_config("demo", []), tmp_path / "seed-0", True)
+    start = studies.Start({}, load_config("demo", []), tmp_path / "seed-0")
     with FileLock(tmp_path / "seed-0.lock"), pytest.raises(Timeout):
         measured("methods", start, wait=False)
-
-
-def test_ranking_refuses_a_truth_that_descends_from_one_of_its_supernets(job, tmp_path):
-    with pytest.raises(s4ext.S4Error, match="finetune=false"):
-        compare(job, tmp_path, ["ranking"], ["retrain.finetune=true"])
-
-
-def test_a_warm_start_has_one_change_in_gain_for_each_seed(found):
-    (run,) = found["warm-start"]["cold"]
-    first = run["iterations"][0]
-
-    def with_gains(*gains):
-        later = [first | {"gradient": dict.fromkeys(first["gradient"], gain)} for gain in gains]
-        return run | {"iterations": [first, *later]}
-
-    arms = {
-        "cold": [with_gains(0, 0), with_gains(0), with_gains()],
-        "warm": [with_gains(0.01, 0.03), with_gains(0.04), with_gains(0.5)],
-    }
-    assert f"| 3 of 3 | {statistics.paired([2, 4])} |" in tables.warm_start({"a": arms})[-1]
 
 
 @pytest.mark.parametrize(

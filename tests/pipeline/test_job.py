@@ -60,14 +60,15 @@ def test_a_supernet_where_exploration_stops_is_not_trained_again(job, tmp_path):
     ]
 
 
-@pytest.mark.parametrize("finetune", [False, True])
-def test_retraining_starts_from_scratch_unless_asked_to_fine_tune(job, tmp_path, finetune):
+@pytest.mark.parametrize("finetune", ["false", "true", "null"])
+def test_the_winner_starts_from_its_inherited_weights_unless_told_not_to(job, tmp_path, finetune):
     standstill = f"retrain={{epochs: 1, lr: 1e-12, finetune: {finetune}}}"
     tiny.run(job, tmp_path, "explore.iterations=0", standstill)
     kept = tmp_path / "retrained"
     model = s4ext.load_model(kept if kept.exists() else tmp_path)
     inherited = searched_supernet(tmp_path).extract(model.subnet)
-    assert torch.allclose(model.head.weight, inherited.head.weight, atol=1e-6) is finetune
+    is_inherited = torch.allclose(model.head.weight, inherited.head.weight, atol=1e-6)
+    assert is_inherited is (finetune != "false")
 
 
 def test_the_journal_gives_an_accuracy_only_for_all_images(job, tmp_path):

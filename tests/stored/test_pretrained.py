@@ -63,7 +63,8 @@ def test_so_does_a_run_of_format_2_also_once_it_is_migrated(tmp_path):
     former = {"optimizer": "adamw", "relative_lr": False}
     for _ in range(2):
         settings = with_former_defaults({}, read_header(run / "journal.jsonl"), None)
-        assert settings == {"train": former, "retrain": former}
+        from_scratch = {"retrain": former | {"finetune": False}, "explore": {"warm_start": False}}
+        assert settings == {"train": former} | from_scratch
         migrate(run)
     newer = read_header(Path(__file__).with_name("format-3") / "finished/journal.jsonl")
     assert with_former_defaults({}, newer, None)["train"] == {"optimizer": "adamw"}
