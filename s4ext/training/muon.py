@@ -138,7 +138,8 @@ class SlicedMuon:
     def _muon(self, used: Sequence[_Used], rate: float) -> None:
         gradients, momenta = [each.gradient for each in used], self._moments("momentum", used)
         torch._foreach_lerp_(momenta, gradients, 1 - MOMENTUM)
-        ahead = torch._foreach_lerp(gradients, momenta, MOMENTUM)
+        # Weights may lie with their channels last.
+        ahead = [each.contiguous() for each in torch._foreach_lerp(gradients, momenta, MOMENTUM)]
         matrices = [
             direction.view(math.prod(weight.shape[: self._output_dimensions[name]]), -1)
             for (name, weight, _), direction in zip(used, ahead, strict=True)

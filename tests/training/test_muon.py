@@ -126,6 +126,17 @@ def test_a_resumed_training_ends_in_the_same_bits():
     torch.testing.assert_close(after([1], after([0])), after([0, 1]), atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("native", [False, True])
+def test_weights_with_their_channels_last_train_alike(native, monkeypatch):
+    monkeypatch.setattr("s4ext.training.muon.runs_natively", lambda *_: native)
+    plain = supernet()
+    turned = copy.deepcopy(plain).to(memory_format=torch.channels_last)
+    assert not turned.patch_embed.proj.weight.is_contiguous()
+    for network in (plain, turned):
+        s4ext.train(network, coloured(8), epochs=2, clip_grad=0)
+    torch.testing.assert_close(turned.state_dict(), plain.state_dict())
+
+
 def test_frozen_weights_stay():
     network = supernet().requires_grad_(False)
     start = weights(network)
