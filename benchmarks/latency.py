@@ -3,8 +3,8 @@
     python -m benchmarks.latency --runtime pytorch
     python -m benchmarks.latency --runtime onnxruntime --space shrink --subnets 100
 
-Each subnet is exported and timed whole, in turns with the largest, which shows how far the machine's
-own speed has drifted since the table was made. Run it while nothing else does.
+Each subnet is exported and timed whole, in turns with the largest, which shows how far the
+machine's own speed has drifted since the table was made. Run it while nothing else does.
 """
 
 from __future__ import annotations
@@ -102,7 +102,7 @@ def _beside_the_largest(
 def _summary(ratios: NDArray[np.float64]) -> str:
     errors = np.abs(ratios - 1)
     return (
-        f"{(errors <= TOLERANCE).sum()} of {len(errors)} random subnets are within {TOLERANCE:.0%}. "
+        f"{(errors <= TOLERANCE).sum()} of {len(errors)} are within {TOLERANCE:.0%}. "
         f"The median error is {np.median(errors):.1%}, and the largest {errors.max():.1%}."
     )
 

@@ -89,8 +89,10 @@ class SlicedMuon:
     def __init__(self, network: Network, recipe: Recipe, total_steps: int, bf16: bool) -> None:
         self._network, self._recipe, self._total_steps = network, recipe, total_steps
         self._parameters, self._bf16 = dict(network.named_parameters()), bf16
-        steps = (step for subnet in network.covering_subnets for step in network.steps(subnet))
-        self._output_dimensions = output_dimensions(set(steps))
+        steps = {step for subnet in network.covering_subnets for step in network.steps(subnet)}
+        self._output_dimensions, named = output_dimensions(steps), slices_in_use(steps, {})
+        # Such as a user's adapters, or what pruning puts in a weight's place.
+        self._added = {n: own.shape for n, own in self._parameters.items() if n not in named}
         self._undecayed = network.no_weight_decay()
         self._undecayed |= {name for name, own in self._parameters.items() if own.dim() < 2}
         self.state = {own: self._first_state(name) for name, own in self._parameters.items()}
@@ -108,8 +110,8 @@ class SlicedMuon:
         steps = (step for subnet in subnets for step in self._network.steps(subnet))
         used = [
             _Used(name, _corner(parameter, shape), _corner(parameter.grad, shape))
-            for name, shape in slices_in_use(steps, self._parameters).items()
-            if (parameter := self._parameters[name]).grad is not None
+            for name, shape in (self._added | slices_in_use(steps, self._parameters)).items()
+            if (parameter := self._parameters.get(name)) is not None and parameter.grad is not None
         ]
         gradients, rate = [each.gradient for each in used], self._rate(number)
         if most := self._recipe.clip_grad:

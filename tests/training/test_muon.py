@@ -151,3 +151,11 @@ def test_trained_weights_and_deit_keep_to_adamw():
         assert make_recipe(name, settings).optimizer == "adamw"
     with pytest.raises(s4ext.S4Error, match="relative_lr is for the optimizer adamw"):
         trained(optimizer="muon", relative_lr=True)
+
+
+def test_a_parameter_that_no_step_names_is_trained_too():
+    network = supernet()
+    network.offset = torch.nn.Parameter(torch.zeros(network.family.num_classes))
+    network.register_forward_hook(lambda module, _, logits: logits + module.offset)
+    s4ext.train(network, coloured(8), epochs=2)
+    assert network.offset.all()
