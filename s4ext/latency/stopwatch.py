@@ -18,7 +18,8 @@ from s4ext.space import Subnet
 from s4ext.space.values import shown
 from s4ext.supernet import Model
 
-_SECONDS_A_MODEL = 1
+# On a shared core, seven rounds leave a time uncertain by 5%, which can decide on a winner.
+_SECONDS_A_MODEL, _LEAST_SECONDS = 1, 10
 
 
 def measure(family: Family, subnets: Sequence[Subnet], target: Target | None = None) -> list[int]:
@@ -61,5 +62,5 @@ def loaded(runtime: Runtime, family: Family, subnet: Subnet) -> Call:
 
 
 def latencies(calls: Sequence[Call]) -> list[int]:
-    times = in_turns(calls, _SECONDS_A_MODEL * len(calls)).microseconds
+    times = in_turns(calls, max(_SECONDS_A_MODEL * len(calls), _LEAST_SECONDS)).microseconds
     return [max(round(warm), 1) for _, warm in times]
