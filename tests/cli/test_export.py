@@ -24,7 +24,8 @@ def supernet(command):
 
 def test_a_runs_final_model_is_exported_once(command):
     run = Path("run")
-    result = tiny.run(tiny.write_job(Path("job")), run, "explore.iterations=1", "retrain.epochs=1")
+    result = tiny.run(tiny.write_job(Path("job")), run, "explore.iterations=1", "train.epochs=1")
+    assert result["best"]["weights"] == "retrained"
     status, output, errors = command("export", run, "--format", "pt2", "--json")
     assert (status, errors) == (0, "")
     paths = json.loads(output)

@@ -16,7 +16,7 @@ from tests.pipeline.test_job import accuracy, searched_supernet
 from tests.report.pages import part, report, text
 
 QUICK = ("explore.iterations=0", "search={generations: 1, population: 4}")
-SPOILT = (*QUICK, "train.epochs=6", "retrain={epochs: 1, lr: 1e-12}")
+SPOILT = (*QUICK, "train.epochs=6", "retrain={epochs: 1, lr: 1e-12, finetune: false}")
 
 
 def test_retrained_weights_that_do_better_are_delivered(job, finished):

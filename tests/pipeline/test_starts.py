@@ -143,13 +143,13 @@ def test_a_pretrained_start_fine_tunes_gently_unless_told_otherwise(job, backbon
         config = load_config(str(job / "tiny.yaml"), [*pretrained(backbone), *overrides])
         rates = [(each.lr, each.relative_lr) for each in (config.train, config.retrain)]
         assert (config.train.optimizer == "adamw") == bool(config.pretrained)
-        assert (config.retrain.optimizer == "adamw") == config.retrain.finetune
+        assert (config.retrain.optimizer == "adamw") == bool(config.retrain.finetune)
         return *rates, config.retrain.finetune
 
     assert settings() == ((1e-4, True), (1e-4, True), True)
     assert settings("retrain.finetune=no", "train.lr=0.5") == ((0.5, False), (1e-2, False), False)
     assert settings("train.lr=0.5", "train.relative_lr=true")[0] == (0.5, True)
-    assert settings("pretrained=") == ((1e-2, False), (1e-2, False), False)
+    assert settings("pretrained=") == ((1e-2, False), (1e-2, False), None)
 
 
 def test_relative_rates_are_the_same_after_an_interruption(job, tmp_path, backbone):

@@ -68,14 +68,15 @@ def test_evaluate(job, finished, tmp_path, dtype):
 
 
 def test_search(job, finished, tmp_path):
-    arguments = ["search", finished[0] / "out", "--params", "12k", NATIVE, "--device", "cuda"]
+    supernet = open_supernet(finished[0] / "out", None).supernet
+    most = int(supernet.family.count_params(supernet.space.largest)) // 2
+    arguments = ["search", finished[0] / "out", "--params", most, NATIVE, "--device", "cuda"]
     settings = "--set=search={generations: 2, population: 4, parents: 2}"
     ended = fashion.s4ext(tmp_path, *arguments, settings, "--json")
     best = ended.json()["best"]
-    supernet = open_supernet(finished[0] / "out", None).supernet
     val = s4ext.load_data(job / "data").val
     assert_agrees([best["score"]], supernet, [best["subnet"]], val)
-    assert best["params"] <= 12_000 and kernels(ended.calls) >= KERNELS
+    assert best["params"] <= most and kernels(ended.calls) >= KERNELS
 
 
 def test_export(job, finished, tmp_path):
