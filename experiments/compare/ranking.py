@@ -68,7 +68,8 @@ def table(results: Results) -> list[str]:
     for start, sets in results.items():
         for name, seeds in sets.items():
             alone = np.array([[own["test"] for own in seed["alone"]] for seed in seeds])
-            truth, where = alone.mean(0), {"Start": start, "Subnets": name}
+            truth = alone.mean(0)
+            where: Row = {"Start": start, "Subnets": name}
             scores = {
                 "inherited loss": -np.array([seed["loss"] for seed in seeds]),
                 "inherited accuracy": np.array([seed["accuracy"] for seed in seeds]),
@@ -80,7 +81,7 @@ def table(results: Results) -> list[str]:
                 rows.append(where | {"Ranked by": by, "Tau": tau, "Each": _listed(each)})
             if pairs := [taus([one], other)[0] for one, other in combinations(alone, 2)]:
                 between = {"Tau": f"{np.mean(pairs):.2f}", "Each": _listed(pairs)}
-                rows.append(where | {"Ranked by": "one seed alone, against another"} | between)
+                rows.append({**where, "Ranked by": "one seed alone, against another", **between})
     return [markdown("Kendall's tau against the mean test accuracy when trained alone.", rows)]
 
 
