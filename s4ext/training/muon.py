@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from s4ext.ops.pytorch import leading
 from s4ext.ops.training import multiplies_in_bf16, runs_natively
 from s4ext.space import Subnet
-from s4ext.steps.slices import Filters, Shape
+from s4ext.steps.slices import Filters
 from s4ext.steps.step import Step, is_norm
 from s4ext.supernet.network import Network
 from s4ext.training.in_use import slices_in_use
@@ -70,10 +71,6 @@ def output_dimensions(steps: Iterable[Step]) -> dict[str, int]:
     return found
 
 
-def _corner(tensor: Tensor, shape: Shape) -> Tensor:
-    return tensor if tensor.shape == shape else tensor.as_strided(shape, tensor.stride())
-
-
 class _Used(NamedTuple):
     name: str
     weight: Tensor
@@ -109,7 +106,7 @@ class SlicedMuon:
         """Spends the gradients that `subnets` have left. Returns the rate of step `number`."""
         steps = (step for subnet in subnets for step in self._network.steps(subnet))
         used = [
-            _Used(name, _corner(parameter, shape), _corner(parameter.grad, shape))
+            _Used(name, leading(parameter, *shape), leading(parameter.grad, *shape))
             for name, shape in (self._added | slices_in_use(steps, self._parameters)).items()
             if (parameter := self._parameters.get(name)) is not None and parameter.grad is not None
         ]
@@ -135,7 +132,7 @@ class SlicedMuon:
         )
 
     def _moments(self, moment: str, used: Sequence[_Used]) -> list[Tensor]:
-        return [_corner(self.state[self._parameters[n]][moment], own.shape) for n, own, _ in used]
+        return [leading(self.state[self._parameters[n]][moment], *own.shape) for n, own, _ in used]
 
     def _muon(self, used: Sequence[_Used], rate: float) -> None:
         gradients, momenta = [each.gradient for each in used], self._moments("momentum", used)
