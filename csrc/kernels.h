@@ -33,11 +33,32 @@ struct Rows {
 // equal ones, in a mean and as a key, whose scores gain log(size). If absent, all sizes are 1.
 using Sizes = Rows;
 
+// What an int8 layer has beside its weights, which lie in [-127, 127]. Each row of inputs is
+// multiplied by `factors` and split into groups, from its first input to the slice's or cut's last.
+// A group x becomes codes from 0 to 255, in fp32 and with ties to even:
+//   low = min(x, 0)    step = max(max(x, 0) - low, kLeastSpan) / 255    zero = round(-low (1/step))
+//   code = clamp(round(fma(x, 1 / step, zero)), 0, 255)
+//   out = bias + scale * (the sum, over the groups in order, of step * ((code - zero) . weights))
+// The dot product is exact. A group that is not finite makes all of its row's outputs NaN.
+struct Int8 {
+  const float* scales = nullptr;   // those of each row, or panel, lie `weight.ld` bytes further
+  const float* factors = nullptr;  // one for each input: 1 / its smoothing
+};
+
+constexpr int64_t kCutGroup = 256;  // in an OutputLayer, whose cuts share their whole groups
+constexpr int64_t kRowGroup = 512;  // in any other. Sums stay below 2^24, and so exact in fp32
+constexpr float kLeastSpan = 0x1p-100f;
+
 // An [out, in] matrix of which a call uses the top-left corner, and its optional bias.
 struct Layer {
   Rows weight;
   const void* bias = nullptr;
   bool packed = false;  // CPU only: `weight` holds panels (cpu/panels.h), `ld` elements apart
+  // If present, `weight` is int8, and it and `factors` start on 16 bytes. The CPU's is packed. The
+  // GPU's rows are a multiple of 16 apart, and may be read up to the next such multiple.
+  Int8 int8 = {};
+
+  bool is_int8() const { return int8.scales != nullptr; }
 };
 
 // Layer normalisation over a row. It is absent when `weight` is null.

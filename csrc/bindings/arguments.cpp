@@ -108,6 +108,9 @@ Layer Call::layer(std::string_view name, const View& weight, const OptionalView&
                   int64_t out_features, int64_t in_features) {
   const void* bias_data = vector(std::string("the bias of ").append(name), bias, out_features);
   require(weight.defined, name, " is missing");
+  if (weight.type == ScalarType::Char) {
+    return int8_layer(name, weight, bias_data, out_features, in_features);
+  }
   if (weight.dim() != 4 || target_.panel_pair == 0) {
     return {matrix(name, weight, out_features, in_features), bias_data, false};
   }
@@ -118,6 +121,29 @@ Layer Call::layer(std::string_view name, const View& weight, const OptionalView&
   require(weight.size(0) * kPanelWidth >= out_features && weight.size(1) * pair >= in_features,
           name, " is packed too small for the slice [", out_features, ", ", in_features, "]");
   return {{weight.data, weight.size(1) * kPanelWidth * pair}, bias_data, true};
+}
+
+// The layouts are those of s4ext/ops/int8.py. The factors come first, and then each row or panel
+// starts with its scales.
+Layer Call::int8_layer(std::string_view name, const View& weight, const void* bias,
+                       int64_t out_features, int64_t in_features) {
+  constexpr int64_t kWord = 4, kAlignment = 16;
+  require(target_.has_int8, name, " is int8, which these kernels do not take");
+  extents_.push_back(extent(name, weight, ScalarType::Char));
+  const bool packed = target_.panel_pair != 0;
+  const bool has_layout =
+      packed ? weight.dim() == 4 && weight.size(2) == kPanelWidth && weight.size(3) == kWord
+             : weight.dim() == 2 && weight.size(1) % kAlignment == 0;
+  require(has_layout && weight.is_contiguous() && extents_.back().begin % kAlignment == 0, name,
+          " is int8 of shape ", weight.sizes, ", but was not quantised for these kernels");
+  const int64_t outputs = packed ? (weight.size(0) - 1) * kPanelWidth : weight.size(0) - kWord;
+  const int64_t inputs = packed ? (weight.size(1) - 1) * kWord : weight.size(1) - kAlignment;
+  require(outputs >= out_features && inputs >= in_features, name,
+          " is quantised too small for the slice [", out_features, ", ", in_features, "]");
+  const int64_t ld = weight.size(1) * (packed ? kPanelWidth * kWord : 1);
+  const char* first = static_cast<const char*>(weight.data) + (packed ? 1 : kWord) * ld;
+  const Int8 int8 = {reinterpret_cast<const float*>(first), static_cast<const float*>(weight.data)};
+  return {{first + (packed ? kPanelWidth * kWord : kAlignment), ld}, bias, packed, int8};
 }
 
 void* Call::output(const Output& tensor, const std::vector<int64_t>& shape, ScalarType type) {

@@ -64,6 +64,8 @@ class Call final : public Context {
   };
 
   Extent extent(std::string_view name, const View& tensor, ScalarType type) const;
+  Layer int8_layer(std::string_view name, const View& weight, const void* bias,
+                   int64_t out_features, int64_t in_features);
 
   Tensor x_;
   Device device_;

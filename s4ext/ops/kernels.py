@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from s4ext.errors import S4Error
+from s4ext.ops.int8 import quantise_panels, quantise_rows
 from s4ext.ops.library import OPERATORS
 from s4ext.ops.operands import (
     ACTIVATIONS,
@@ -71,6 +72,14 @@ class Kernels:
         if self._pack is not None and weight.is_cpu:
             return self._pack(weight.contiguous())
         return align_rows(weight)
+
+    def prepare_int8(self, weight: Tensor, smoothing: Tensor | None = None) -> Tensor:
+        """A weight that makes its layer run in int8, and serves every slice.
+
+        Input i is divided by `smoothing[i]`, and column i of the weight multiplied by it.
+        """
+        is_packed = self._pack is not None and weight.is_cpu
+        return (quantise_panels if is_packed else quantise_rows)(weight, smoothing)
 
     def linear(
         self,
