@@ -48,12 +48,15 @@ def _params(kind, dtypes, marks=()):
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-CPU = [p for name in library.instruction_sets() for p in _params(name, library.DTYPES["cpu"])]
+# AVX-VNNI has the float kernels of AVX2.
+FLOAT_SETS = [name for name in library.instruction_sets() if name != "avx_vnni"]
+CPU = [p for name in FLOAT_SETS for p in _params(name, library.DTYPES["cpu"])]
 if library.instruction_sets()[0] == "avx512":
     CPU += _params("software_bf16_dot", [torch.bfloat16])
 EMULATOR = _params("emulator", library.DTYPES["cuda"])
 GPU = _params("gpu", library.DTYPES["cuda"], needs_gpu)
 ALL = CPU + EMULATOR + GPU
+INT8 = [p for name in library.instruction_sets() for p in _params(name, library.DTYPES["cpu"])]
 
 
 @contextlib.contextmanager

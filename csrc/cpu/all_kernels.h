@@ -7,6 +7,7 @@
 #include "cpu/product.h"
 #include "cpu/workers.h"
 #include "cpu/pack.h"
+#include "cpu/dense.h"
 #include "cpu/norm.h"
 #include "cpu/linear.h"
 #include "cpu/elementwise.h"

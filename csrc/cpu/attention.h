@@ -23,6 +23,7 @@ class Attention {
  private:
   struct Scratch {
     Matrix<Op> staged, staged_queries, projected, projected_queries, mixed;
+    char *codes, *query_codes;
     Head<Op> head;
     Matrix<float> by_line, by_entry;
     Matrix<T> residual;
@@ -42,6 +43,8 @@ class Attention {
             arena.matrix<Op>(rows, layers_.projected_columns()),
             arena.matrix<Op>(separate_rows, layers_.projected_columns()),
             arena.matrix<Op>(query_rows, layers_.mixed_columns()),
+            layers_.take_codes(arena, rows),
+            layers_.take_codes(arena, separate_rows),
             Head<Op>(arena, args_.tokens, values, args_.head_dim, args_.key_dim),
             arena.matrix<float>(kQueryBlock, relative_ ? relative_->line_columns() : 0),
             arena.matrix<float>(kQueryBlock, kTablesSize),
@@ -70,23 +73,25 @@ class Attention {
     }
     Matrix<const T> x = matrix_of<T>(args_.x).from(first_image * tokens);
     stage_rows(x, images * tokens, args_.width, args_.norm, s.staged);
+    const Inputs<Op> inputs = layers_.read(s.staged, images * tokens, s.codes);
     if (relative_) relative_->append_value_tables(s.head.values);
     if (all_queries()) {
-      layers_.for_each_head(s.staged, images * tokens, s.projected, attend_all);
+      layers_.for_each_head(inputs, s.projected, attend_all);
     } else {
       gather_queries(s.staged, images, s.staged_queries);
+      const Inputs<Op> query_inputs =
+          layers_.read(s.staged_queries, images * queries, s.query_codes);
       gather_queries(x, images, s.residual);
       x = {s.residual.data, s.residual.ld};
       for (int64_t head = 0; head < layers_.heads(); ++head) {
         const int64_t column = head * args_.head_rows(), key_dim = args_.key_dim;
-        const Matrix<Op> q = layers_.project(s.staged_queries, images * queries, column, key_dim,
-                                             s.projected_queries);
-        const Matrix<Op> k = layers_.project(s.staged, images * tokens, column + key_dim,
-                                             key_dim + head_dim, s.projected);
+        const Matrix<Op> q = layers_.project(query_inputs, column, key_dim, s.projected_queries);
+        const Matrix<Op> k =
+            layers_.project(inputs, column + key_dim, key_dim + head_dim, s.projected);
         attend_all(head, q, k, k.from(0, key_dim));
       }
     }
-    layers_.write_outputs(s.mixed, images * queries, first_image * queries, x, InOrder{});
+    layers_.write_outputs(s.mixed, images * queries, s.codes, first_image * queries, x, InOrder{});
   }
 
   // Heads come in order, and the mean is written as the sums pass each cut.

@@ -15,29 +15,29 @@ class OutputLayers {
     for (const auto& [layer, cuts] : layers) {
       std::vector<int64_t> inputs;
       for (const Cut& cut : cuts) inputs.push_back(cut.size * unit);
-      layers_.push_back({packed<T>(layer, width, inputs.back(), context), inputs, cuts.data()});
+      layers_.push_back({Dense<T>(layer, width, inputs, kCutGroup, context), cuts.data()});
     }
+  }
+
+  int64_t code_bytes(int64_t rows) const {
+    int64_t most = 0;
+    for (const Prepared& each : layers_) most = std::max(most, each.layer.code_bytes(rows));
+    return most;
   }
 
   // The last three are as in IntoOutputs.
   template <class Places>
-  void write(Matrix<Operand<T>> inner, int64_t rows, int64_t first_row, Matrix<const T> residual,
-             Places places) const {
-    for (const auto& [layer, inputs, cuts] : layers_) {
-      const IntoOutputs<T, Places> emit{cuts, first_row, width_, residual, places};
-      // The usual single cut gets code of its own, which need not keep its sums.
-      if (inputs.size() == 1) {
-        multiply(inner, rows, layer.panels, {0, width_}, layer.bias, OneCut{inputs[0]}, emit);
-      } else {
-        multiply(inner, rows, layer.panels, {0, width_}, layer.bias, Cuts{inputs}, emit);
-      }
+  void write(Matrix<Operand<T>> inner, int64_t rows, void* codes, int64_t first_row,
+             Matrix<const T> residual, Places places) const {
+    for (const auto& [layer, cuts] : layers_) {
+      layer.apply(layer.read(inner, rows, codes), {0, width_},
+                  IntoOutputs<T, Places>{cuts, first_row, width_, residual, places});
     }
   }
 
  private:
   struct Prepared {
-    PackedLayer<T> layer;
-    std::vector<int64_t> inputs;  // at each cut
+    Dense<T> layer;
     const Cut* cuts;
   };
 

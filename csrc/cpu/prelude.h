@@ -29,6 +29,7 @@
 #endif
 
 #include "cpu/dispatch.h"
+#include "cpu/int8/contract.h"
 #include "cpu/panels.h"
 
 #define S4EXT_PRAGMA(text) _Pragma(#text)

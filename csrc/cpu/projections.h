@@ -11,7 +11,7 @@ class Projections {
  public:
   Projections(const AttentionArgs& args, Context& context)
       : args_(args),
-        qkv_(packed<T>(args.qkv, args.heads * args.head_rows(), args.width, context)),
+        qkv_(args.qkv, args.heads * args.head_rows(), args.width, context),
         proj_(args.proj, args.head_dim, args.width, context),
         group_(std::min({heads(), kLanes / std::gcd(args.head_rows(), kLanes),
                          kMostColumns / args.head_rows()})) {}
@@ -28,22 +28,29 @@ class Projections {
     return item_size(units, rows / tokens, 1, context);
   }
 
+  // The scratch that `read` and `write_outputs` take.
+  char* take_codes(Arena& arena, int64_t rows) const {
+    return arena.take<char>(std::max(qkv_.code_bytes(rows), proj_.code_bytes(rows)));
+  }
+
+  Inputs<Op> read(Matrix<Op> staged, int64_t rows, char* codes) const {
+    return qkv_.read(staged, rows, codes);
+  }
+
   // Computes `count` columns of q, k and v from `column` on, and returns where they start in `to`.
-  Matrix<Op> project(Matrix<Op> staged, int64_t rows, int64_t column, int64_t count,
-                     Matrix<Op> to) const {
+  Matrix<Op> project(const Inputs<Op>& inputs, int64_t column, int64_t count, Matrix<Op> to) const {
     const int64_t begin = column / kLanes * kLanes;
-    multiply(staged, rows, qkv_.panels, {begin, column + count}, qkv_.bias, OneCut{args_.width},
-             IntoScratch<Op>{to, begin});
+    qkv_.apply(inputs, {begin, column + count}, IntoScratch<Op>{to, begin});
     return to.from(0, column - begin);
   }
 
   // Calls visit(head, q, k, v) for each head, whose projections then lie in `to`.
   template <class Visit>
-  void for_each_head(Matrix<Op> staged, int64_t rows, Matrix<Op> to, const Visit& visit) const {
+  void for_each_head(const Inputs<Op>& inputs, Matrix<Op> to, const Visit& visit) const {
     const int64_t key_dim = args_.key_dim, each = args_.head_rows();
     for (int64_t first = 0; first < heads(); first += group_) {
       const int64_t count = std::min(group_, heads() - first);
-      Matrix<Op> q = project(staged, rows, first * each, count * each, to);
+      Matrix<Op> q = project(inputs, first * each, count * each, to);
       for (int64_t head = first; head < first + count; ++head, q = q.from(0, each)) {
         visit(head, q, q.from(0, key_dim), q.from(0, 2 * key_dim));
       }
@@ -52,16 +59,16 @@ class Projections {
 
   // The last three are as in IntoOutputs.
   template <class Places>
-  void write_outputs(Matrix<Op> mixed, int64_t rows, int64_t first_row, Matrix<const T> input,
-                     Places places) const {
-    proj_.write(mixed, rows, first_row, args_.add_input ? input : Matrix<const T>{}, places);
+  void write_outputs(Matrix<Op> mixed, int64_t rows, char* codes, int64_t first_row,
+                     Matrix<const T> input, Places places) const {
+    proj_.write(mixed, rows, codes, first_row, args_.add_input ? input : Matrix<const T>{}, places);
   }
 
  private:
   static constexpr int64_t kMostColumns = 4 * kMaxHeadDim;
 
   const AttentionArgs& args_;
-  PackedLayer<T> qkv_;
+  Dense<T> qkv_;
   OutputLayers<T> proj_;
   int64_t group_;  // heads projected at once: so many that together they fill whole vectors
 };

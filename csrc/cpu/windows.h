@@ -60,6 +60,7 @@ class WindowAttention {
 
   struct Scratch {
     Matrix<Op> staged, projected, mixed;
+    char* codes;
     Head<Op> head;
     Window* windows;
     int64_t *tokens, *places;  // for each row: its row of x, and its place in its window
@@ -74,6 +75,7 @@ class WindowAttention {
     return {arena.matrix<Op>(rows + 1, args_.width),
             arena.matrix<Op>(rows + 1, layers_.projected_columns()),
             arena.matrix<Op>(rows, layers_.mixed_columns()),
+            layers_.take_codes(arena, rows + 1),
             Head<Op>(arena, area_, area_, args_.head_dim),
             arena.take<Window>(windows),
             arena.take<int64_t>(rows),
@@ -116,7 +118,7 @@ class WindowAttention {
     std::memset(s.staged.data, 0, zero_rows * args_.width * sizeof(Op));
     stage_rows(Gathered<const T>{x, s.tokens}, rows, args_.width, args_.norm,
                s.staged.from(zero_rows));
-    layers_.for_each_head(s.staged, zero_rows + rows, s.projected,
+    layers_.for_each_head(layers_.read(s.staged, zero_rows + rows, s.codes), s.projected,
                           [&](int64_t head, Matrix<Op> q, Matrix<Op> k, Matrix<Op> v) {
                             for (int64_t window = 0; window < windows; ++window) {
                               const int64_t* keys = s.rows.row(window);
@@ -125,7 +127,7 @@ class WindowAttention {
                               attend(s, window, head, q.from(zero_rows));
                             }
                           });
-    layers_.write_outputs(s.mixed, rows, 0, x, s.tokens);
+    layers_.write_outputs(s.mixed, rows, s.codes, 0, x, s.tokens);
   }
 
   // One head of one window, against the keys and values packed in the scratch.

@@ -1,5 +1,6 @@
 // The kernels of cpu/isa_avx512_bf16.cpp with their three bf16 instructions done in software, so
 // that a CPU with plain AVX-512 can test them.
+#include <cstdlib>
 #include <stdexcept>
 
 #include "bindings/devices.h"
@@ -38,6 +39,9 @@ S4EXT_INLINE __m512 dot(__m512 sum, Pairs a, Pairs b) {
 #include "cpu/simd_bf16_dot.h"
 
 #include "cpu/all_kernels.h"
+
+// The bindings let no int8 layer through to these kernels.
+const s4ext::cpu::Int8Kernels& s4ext::cpu::active_int8_kernels() { std::abort(); }
 
 namespace s4ext::bindings {
 

@@ -15,10 +15,11 @@ from s4ext.ops.operands import ACTIVATIONS, BatchNorm, Layer, Norm, Stencil
 from s4ext.ops.training import TrainingOperators
 from s4ext.training.muon import each_orthogonalised, orthogonalised
 from tests import reference
+from tests.targets import FLOAT_SETS
 
 EPS, MARGIN = 1e-5, 3
 FP32 = TrainingOperators(bf16=False)
-MODES = [(name, torch.float32) for name in library.instruction_sets() if name != "avx512_bf16"]
+MODES = [(name, torch.float32) for name in FLOAT_SETS if name != "avx512_bf16"]
 MODES += [(name, torch.bfloat16) for name in library.instruction_sets() if name == "avx512_bf16"]
 
 
