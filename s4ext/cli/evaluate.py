@@ -28,6 +28,7 @@ def evaluate(
     no_labels: options.NoLabels = False,
     seed: options.Seed = None,
     device: options.Device = None,
+    dtype: options.Dtype = None,
     overrides: options.Overrides = None,
     rank_timeout: options.RankTimeout = options.RANK_TIMEOUT,
     json: options.Json = False,
@@ -36,12 +37,14 @@ def evaluate(
     """Score a run's final model, or subnets with the weights that they inherit from a supernet."""
     if json and csv:
         raise S4Error("pass either --json or --csv, not both")
-    flags = {"data": data, "seed": seed, "device": device}
+    flags = {"data": data, "seed": seed, "device": device, "evaluate.dtype": dtype}
     folder = options.model_folder(supernet)
     is_supernet = folder.is_file() or (folder / files.SUPERNET).exists()
     if (subnets, random, space) == (None, None, None) and not is_supernet:
-        unused = ["search", "budget", "evaluate"]
-        options.refuse_unused(overrides, unused, "a final model is scored as its users run it")
+        why = "a final model is scored as its users run it"
+        options.refuse_unused(overrides, ["search", "budget", "evaluate"], why)
+        if dtype is not None:
+            raise S4Error(f"--dtype would have no effect: {why}")
         result = _of_model(folder, overrides, flags, split, no_labels, rank_timeout)
         if result and json:
             print_json(result)

@@ -34,6 +34,12 @@ Seed = Annotated[int | None, typer.Option("--seed", metavar="N", help="Seeds all
 Device = Annotated[
     str | None, typer.Option("--device", metavar="NAME", help="auto, cpu, cuda or cuda:N.")
 ]
+Dtype = Annotated[
+    str | None,
+    typer.Option(
+        "--dtype", metavar="NAME", help="Score subnets in auto, fp32, bf16, fp16 or int8."
+    ),
+]
 RankTimeout = Annotated[
     float,
     typer.Option(

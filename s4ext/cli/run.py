@@ -28,6 +28,7 @@ def run(
     ] = None,
     seed: options.Seed = None,
     device: options.Device = None,
+    dtype: options.Dtype = None,
     overrides: options.Overrides = None,
     rank_timeout: options.RankTimeout = options.RANK_TIMEOUT,
     json: options.Json = False,
@@ -47,7 +48,7 @@ def run(
     if config is None and params is None and macs is None:
         config = "demo"
     flags: dict[str, object] = {"data": data, "budget.params": params, "budget.macs": macs}
-    flags |= {"seed": seed, "device": device}
+    flags |= {"seed": seed, "device": device, "evaluate.dtype": dtype}
     if out:
         folder = out.expanduser()
     elif config is None:

@@ -24,6 +24,7 @@ def search(
     split: options.Split = "val",
     seed: options.Seed = None,
     device: options.Device = None,
+    dtype: options.Dtype = None,
     overrides: options.Overrides = None,
     rank_timeout: options.RankTimeout = options.RANK_TIMEOUT,
     json: options.Json = False,
@@ -38,7 +39,7 @@ def search(
     from s4ext.pipeline.wording import budget_text, latency_text, scored_on_text
     from s4ext.validation import validated
 
-    flags = {"data": data, "seed": seed, "device": device}
+    flags = {"data": data, "seed": seed, "device": device, "evaluate.dtype": dtype}
     flags |= {"budget.params": params, "budget.macs": macs, "budget.latency": latency}
     flags |= {"target.runtime": runtime, "target.table": latency_table}
     with launched(rank_timeout) as (ranks, progress):

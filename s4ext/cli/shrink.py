@@ -35,6 +35,7 @@ def shrink(
     ] = None,
     seed: options.Seed = None,
     device: options.Device = None,
+    dtype: options.Dtype = None,
     overrides: options.Overrides = None,
     rank_timeout: options.RankTimeout = options.RANK_TIMEOUT,
     json: options.Json = False,
@@ -51,7 +52,7 @@ def shrink(
     flags: dict[str, object] = {"model": model, "architecture": architecture, "data": data}
     flags |= {"budget.params": params, "budget.macs": macs, "image_size": image_size}
     flags |= {"budget.latency": latency, "target.runtime": runtime, "target.table": latency_table}
-    flags |= {"epochs": epochs, "seed": seed, "device": device}
+    flags |= {"epochs": epochs, "seed": seed, "device": device, "evaluate.dtype": dtype}
     flags["labels"] = False if no_labels else None
     with launched(rank_timeout, folder) as (ranks, progress):
         with ranks.together():

@@ -188,7 +188,7 @@ class SearchConfig(Section):
 
 class EvaluateConfig(Section):
     backend: Literal["native", "triton", "torch", "auto"] | None = None
-    dtype: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    dtype: Literal["auto", "fp32", "bf16", "fp16", "int8"] = "auto"
 
 
 @dataclass(frozen=True, kw_only=True)

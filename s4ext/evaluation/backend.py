@@ -12,8 +12,9 @@ from typing import cast
 import torch
 from torch import Tensor
 
+from s4ext.devices import named_dtype
 from s4ext.errors import BackendError, S4Warning
-from s4ext.evaluation.calibration import Calibration, check_choices
+from s4ext.evaluation.calibration import Calibration, Int8Check, check_choices
 from s4ext.evaluation.call_shapes import ByShape, CallShape
 from s4ext.evaluation.contenders import CONTENDERS, contenders_on, operators_of, why_unsupported
 from s4ext.evaluation.moves import Untraceable
@@ -27,7 +28,7 @@ from s4ext.ops.operators import Operators
 from s4ext.supernet.network import Network
 
 BACKENDS = ("auto", *CONTENDERS)
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.int8)
 
 Walker = Callable[[Tensor], Iterator[Tensor]]
 """From a batch of first inputs to the logits of a plan's leaves, in groups."""
@@ -38,33 +39,50 @@ def default_backend(device: torch.device, dtype: torch.dtype) -> str:
     return "native" if device.type == "cpu" and dtype in library.DTYPES["cpu"] else "auto"
 
 
+def why_refused(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    """In a float type "auto" always has PyTorch. In int8 it has only the native kernels."""
+    if backend == "auto" and dtype != torch.int8:
+        return None
+    return why_unsupported("native" if backend == "auto" else backend, device, dtype)
+
+
 class Backend:
-    """The choice of operators for one device and type."""
+    """The choice of operators for one device and type.
+
+    `dtype` is always a float type. With `int8` it is the device's fastest, for what stays float.
+    """
 
     def __init__(
         self,
         name: str | None,
         device: torch.device,
-        dtype: torch.dtype | None,
+        dtype: torch.dtype | str | None,
         choices: Mapping[str, str] | None,
     ) -> None:
         if name is not None and name not in BACKENDS:
             raise BackendError(f"backend is one of {', '.join(BACKENDS)}, not {name!r}")
+        dtype = named_dtype(dtype) if isinstance(dtype, str) else dtype
         if dtype is not None and dtype not in _DTYPES:
             raise BackendError(f"dtype is one of {', '.join(map(str, _DTYPES))}, not {dtype!r}")
         check_choices(choices)
-        self.device = device
-        self.dtype = dtype = dtype or library.fastest_dtype(device)
-        name = name or ("auto" if choices else default_backend(device, dtype))
-        if name != "auto" and (obstacle := why_unsupported(name, device, dtype)):
-            raise BackendError(f'{obstacle}. backend="torch" runs anywhere.')
-        names = self._for_auto() if name == "auto" else [name]
-        self.contenders = names
+        self.device, self.int8 = device, dtype == torch.int8
+        self.dtype = library.fastest_dtype(device) if self.int8 or not dtype else dtype
+        name = name or ("auto" if choices else default_backend(device, self.dtype))
+        if obstacle := why_refused(name, device, dtype or self.dtype):
+            fix = "Choose a float dtype" if self.int8 else 'backend="torch" runs anywhere'
+            raise BackendError(f"{obstacle}. {fix}.")
+        self.contenders = self._for_auto() if name == "auto" else [name]
         self._operators: dict[str, Operators] = {}
-        self.calibration = Calibration(device, dtype, choices or {}) if len(names) > 1 else None
+        self.calibration: Calibration | None = None
+        if self.int8 and name == "auto":
+            self.calibration = Int8Check(device, self.dtype)
+        elif len(self.contenders) > 1:
+            self.calibration = Calibration(device, self.dtype, choices or {})
         self._mixed = cast(Operators, ByShape(self._chosen_for))
 
     def _for_auto(self) -> list[str]:
+        if self.int8:
+            return ["native"]
         if (self.device.type, self.dtype) == ("cuda", torch.float32):
             return ["torch"]
         names = contenders_on(self.device, self.dtype)
@@ -106,7 +124,7 @@ class Backend:
 
     @property
     def choices(self) -> dict[str, str] | None:
-        if not self.calibration:
+        if self.int8 or not self.calibration:
             return None
         chosen = {str(shape): name for shape, name in self.calibration.chosen.items()}
         return self.calibration.given | chosen or None
@@ -130,12 +148,10 @@ class Session:
 
     def walker(self, plan: Plan, images: int) -> Walker:
         """In C++ if the plan takes the native kernels alone, and else in Python."""
-        ops = self.backend.operators(images)
+        backend, ops = self.backend, self.backend.operators(images)
         # Only a CPU's kernels read weights in a form of their own.
-        if not self._weights or (
-            self._weights.ops is not ops and self.backend.device.type == "cpu"
-        ):
-            self._weights = PreparedWeights(self._network, ops, self.backend.dtype)
+        if not self._weights or (self._weights.ops is not ops and backend.device.type == "cpu"):
+            self._weights = PreparedWeights(self._network, ops, backend.dtype, backend.int8)
         weights = copy.copy(self._weights)
         weights.ops = ops
         weights.make_room(plan.refits, plan.room)
@@ -147,4 +163,4 @@ class Session:
 
     @cached_property
     def _routines(self) -> Routines:
-        return Routines.of(self._network, self.backend.dtype)
+        return Routines.of(self._network, self.backend.dtype, self.backend.int8)

@@ -42,6 +42,8 @@ def check_choices(choices: Mapping[str, str] | None) -> None:
 class Calibration:
     """The choices so far, on one device and in one type. `given` ones stand if they pass here."""
 
+    int8 = False
+
     def __init__(self, device: torch.device, dtype: torch.dtype, given: Mapping[str, str]) -> None:
         self._device, self._dtype = device, dtype
         self.given = dict(given)
@@ -67,10 +69,10 @@ class Calibration:
 
         if new := {step: subnet for step, subnet in table.first_uses.items() if is_new(step)}:
             alone = [[subnet] for subnet in dict.fromkeys(new.values())]
-            needed = shapes_called(network, alone, self._dtype, share)
+            needed = shapes_called(network, alone, self._dtype, share, self.int8)
             if any(map(is_new, needed)):
                 widths = _widths_to_come(network, table.first_uses.values())
-                uses = needed | census(network, widths, self._dtype, share)
+                uses = needed | census(network, widths, self._dtype, share, self.int8)
                 self._choose(uses, images)
                 self._asked |= dict.fromkeys(uses, max(self._largest_checked(uses), images))
             checked = self._largest_checked(needed)
@@ -134,6 +136,35 @@ class Calibration:
                 f"({next(iter(faults.values()))}), so others take their place. Delete "
                 f"{verdicts_path(self._device, self._dtype)} to check them again"
             )
+
+
+class Int8Check(Calibration):
+    """No other contender has int8, so the native kernels run every shape, once they have passed."""
+
+    int8 = True
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype, {})
+
+    def _judged(self, batches: Mapping[CallShape, int]) -> dict[CallShape, Verdict]:
+        try:
+            found = dict(verdicts(batches, self._device, self._dtype, may_probe=True))
+        except (ProbeError, OSError) as error:
+            raise BackendError(
+                f"a second process could not check the int8 kernels on {self._device} ({error}). "
+                'Choose a float dtype, or the back end "native", which runs them unchecked'
+            ) from None
+        for shape, verdict in found.items():
+            if fault := verdict.faults.get("native"):
+                raise BackendError(
+                    f"the native kernels failed their check on {self._device} for {shape} "
+                    f"({fault}), and no others compute in int8. Choose a float dtype, or delete "
+                    f"{verdicts_path(self._device, self._dtype)} to check them again"
+                )
+        return {
+            shape: Verdict(own.batch, {"native": own.seconds["native"]}, {})
+            for shape, own in found.items()
+        }
 
 
 def _widths_to_come(network: Network, subnets: Iterable[Subnet]) -> Iterable[Subnet]:

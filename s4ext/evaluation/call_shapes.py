@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from s4ext.ops.blas import BLAS
@@ -25,6 +26,10 @@ class CallShape(NamedTuple):
     @classmethod
     def of(cls, operator: str, input: Sequence[int], **options: int) -> CallShape:
         return cls(operator, tuple(input), tuple(item for item in options.items() if item[1]))
+
+    @property
+    def is_int8(self) -> bool:
+        return ("int8", True) in self.options
 
     def __str__(self) -> str:
         """Such as "mlp 197x384 hidden=1536 bias norm add_input"."""
@@ -115,5 +120,8 @@ class ByShape:
 
     def _run(self, operator: str, /, *given: Any, **keywords: Any) -> Any:
         x, *arguments = given or [keywords.pop(_FIRST.get(operator, "x"))]
-        shape = CallShape.of(operator, x.shape[1:], **_OPTIONS[operator](*arguments, **keywords))
+        options = _OPTIONS[operator](*arguments, **keywords)
+        layers = (each for each in (*arguments, *keywords.values()) if isinstance(each, Layer))
+        int8 = any(layer.weight.dtype == torch.int8 for layer in layers)
+        shape = CallShape.of(operator, x.shape[1:], **options, int8=int8)
         return getattr(self._pick(shape, x), operator)(x, *arguments, **keywords)

@@ -43,6 +43,11 @@ class _Idle(Kernels):
         return x.new_zeros(shape, dtype=dtype)
 
 
+class _Counting(ByShape):
+    def prepare_int8(self, weight: Tensor, smoothing: Tensor | None = None) -> Tensor:
+        return weight.new_empty(0, dtype=torch.int8)
+
+
 class _Unsolved(PreparedWeights):
     def sliced(self, layer: Slice | Refit) -> Layer:
         """A call's shape does not depend on a refitted layer's, and solving them all is slow."""
@@ -50,15 +55,19 @@ class _Unsolved(PreparedWeights):
 
 
 def census(
-    network: Network, widths: Iterable[Subnet], dtype: torch.dtype, share: bool
+    network: Network, widths: Iterable[Subnet], dtype: torch.dtype, share: bool, int8: bool = False
 ) -> dict[CallShape, Use]:
     """All the shapes that the space can call at the width of one of these subnets."""
-    return shapes_called(network, _with_every_step(network, widths), dtype, share)
+    return shapes_called(network, _with_every_step(network, widths), dtype, share, int8)
 
 
 @torch.no_grad()
 def shapes_called(
-    network: Network, calls: Iterable[Sequence[Subnet]], dtype: torch.dtype, share: bool
+    network: Network,
+    calls: Iterable[Sequence[Subnet]],
+    dtype: torch.dtype,
+    share: bool,
+    int8: bool = False,
 ) -> dict[CallShape, Use]:
     """Those of an evaluator that is called with each of these lists."""
     uses: dict[CallShape, Use] = {}
@@ -71,7 +80,7 @@ def shapes_called(
         return idle
 
     x = next(network.parameters()).new_zeros((1, *first_shape(network)), dtype=dtype)
-    weights = _Unsolved(network, cast(Operators, ByShape(count)), dtype)
+    weights = _Unsolved(network, cast(Operators, _Counting(count)), dtype, int8)
     for subnets in calls:
         for plan in StepTable(network, subnets).plans(share):
             list(walk(plan, weights, x))

@@ -73,7 +73,7 @@ def _check(target: str, contender: str, device: torch.device, images: int) -> It
         if contender not in contenders_on(device, dtype):
             continue
         for name, shape in _SHAPES.items():
-            if not competes(contender, shape.operator):
+            if not competes(contender, shape):
                 continue
             error, allowed, failure = math.nan, math.nan, None
             try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from s4ext.evaluation.call_shapes import CallShape
 from s4ext.ops import library, triton_operators
 from s4ext.ops.blas import BLAS
 from s4ext.ops.kernels import Kernels
@@ -20,6 +21,10 @@ def operators_of(contender: str) -> Operators:
 
 
 def why_unsupported(contender: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    if dtype == torch.int8:
+        if contender != "native":
+            return f"only the native kernels compute in int8, and not {contender}"
+        dtype = library.fastest_dtype(device)
     if contender == "torch":
         return None
     return (library if contender == "native" else triton_operators).why_unsupported(device, dtype)
@@ -29,6 +34,8 @@ def contenders_on(device: torch.device, dtype: torch.dtype) -> list[str]:
     return [name for name in CONTENDERS if not why_unsupported(name, device, dtype)]
 
 
-def competes(contender: str, operator: str) -> bool:
+def competes(contender: str, shape: CallShape) -> bool:
     """Triton leaves the operators with no matrix multiplication to PyTorch."""
-    return contender != "triton" or operator in _ON_TRITON
+    if shape.is_int8:
+        return contender == "native"
+    return contender != "triton" or shape.operator in _ON_TRITON

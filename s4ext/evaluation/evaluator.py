@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -47,10 +48,13 @@ class Evaluator:
     Args:
         supernet: a `Supernet`, or a `Model` to score as its own subnet.
         dtype: the type to compute in, by default the device's fastest. Our kernels take bfloat16
-            and float32 on a CPU, and bfloat16 and float16 on a GPU.
+            and float32 on a CPU, and bfloat16 and float16 on a GPU. "int8", or `torch.int8`, rounds
+            the blocks' weights and inputs to 8 bits: it is faster, less exact, and needs our
+            kernels. The names "bf16", "fp16" and "fp32" will do too.
         backend: "native" (our kernels), "triton" or "torch", each of which runs or raises; or
             "auto", which checks and times them all on first use, and keeps the fastest for each
-            shape. The default is "native" on a CPU, and "auto" on a GPU.
+            shape. The default is "native" on a CPU, and "auto" on a GPU. In int8, "auto" checks our
+            kernels, and a call raises `BackendError` if they fail.
         memory_limit: bytes for prepared weights, activations and images kept on a GPU. Results
             are extra, as is the child process in which "auto" checks the kernels. The default,
             beside the weights, is 4 GiB on a CPU (a quarter of a smaller machine or container),
@@ -71,7 +75,7 @@ class Evaluator:
     def __init__(
         self,
         supernet: Network,
-        dtype: torch.dtype | None = None,
+        dtype: torch.dtype | str | None = None,
         backend: str | None = None,
         *,
         memory_limit: int | None = None,
@@ -82,7 +86,7 @@ class Evaluator:
         if not isinstance(supernet, Network):
             raise S4Error(f"an evaluator needs a Supernet, not {type(supernet).__name__}")
         self.supernet = supernet
-        self._limit = (
+        self.memory_limit = (
             None if memory_limit is None else checked_integer("memory_limit", memory_limit, 1)
         )
         self._batch_size = (
@@ -104,7 +108,7 @@ class Evaluator:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self._current_backend().dtype
+        return torch.int8 if self._current_backend().int8 else self._float_dtype
 
     @property
     def backend_name(self) -> str:
@@ -202,7 +206,7 @@ class Evaluator:
 
     def scorer(
         self, data: Any, metric: str = "accuracy", reference: Any = None, temperature: float = 1
-    ) -> Scorer:
+    ) -> DataScorer:
         """The score on this data, as a function for `explore` and `evolve`. Higher is better.
 
         It keeps a frozen front end's features from one call to the next, and can be pickled.
@@ -222,7 +226,7 @@ class Evaluator:
             reference = self._checked_reference(reference, source)
         # A front end reads its images only once, so they need not move to the device.
         source = source if self.supernet.front_end else self._resident(source)
-        return _DataScorer(self, source, metric, reference, temperature)
+        return DataScorer(self, source, metric, reference, temperature)
 
     @contextmanager
     def frozen(self) -> Iterator[None]:
@@ -233,6 +237,10 @@ class Evaluator:
             yield
         finally:
             self._frozen.remove(session)
+
+    @property
+    def _float_dtype(self) -> torch.dtype:
+        return self._current_backend().dtype
 
     @property
     def _outputs(self) -> int:
@@ -250,7 +258,7 @@ class Evaluator:
 
     def _memory(self, session: Session) -> Memory:
         device, dtype = session.backend.device, session.backend.dtype
-        return Memory(self.supernet, device, dtype, session.weight_itemsize, self._limit)
+        return Memory(self.supernet, device, dtype, session.weight_itemsize, self.memory_limit)
 
     def _source(self, data: Any, labelled: bool = True) -> ImageSource:
         data = as_tensor(data, "images") if isinstance(data, np.ndarray) else data
@@ -283,7 +291,7 @@ class Evaluator:
         if not (self.supernet.front_end and self._share):
             return None
         limit = self._memory(self._session()).for_features
-        return FeatureSource(self.supernet, source, self.dtype, limit)
+        return FeatureSource(self.supernet, source, self._float_dtype, limit)
 
     def _by_image(
         self,
@@ -370,13 +378,15 @@ class Evaluator:
         check_labels(label_range.cpu(), classes)
         if metric.shape == () and not checksum.isfinite():
             raise S4Error(
-                f"some logits are not finite in {dtype}, so no score would mean anything: the "
+                f"some logits are not finite in {self.dtype}, so no score would mean anything: the "
                 "weights or the images hold NaN or infinity, or the type's range is too small"
             )
         return results
 
 
-class _DataScorer(Scorer):
+class DataScorer(Scorer):
+    """An evaluator on one set of images."""
+
     def __init__(
         self,
         evaluator: Evaluator,
@@ -405,13 +415,22 @@ class _DataScorer(Scorer):
     def measure(self, quantity: Quantity, subnets: Sequence[Subnet], indices: Any) -> NDArray[Any]:
         if quantity != "divergences":
             self._check_labelled()
-        if self._features is None or not self._features.is_current(self._evaluator.dtype):
-            self._features = None  # Frees their memory first.
-            self._features = self._evaluator._features(self._source)
-        images = Selection.of(self._source, indices, self._features)
+        images = Selection.of(self._source, indices, self._current_features())
         return self._evaluator._by_image(
             quantity, subnets, images, self._reference, self._temperature
         )
+
+    def run_by(self, evaluator: Evaluator) -> DataScorer:
+        """The same from another evaluator of the supernet. They share the images and features."""
+        twin = copy.copy(self)
+        twin._evaluator, twin._features = evaluator, self._current_features()
+        return twin
+
+    def _current_features(self) -> FeatureSource | None:
+        if self._features is None or not self._features.is_current(self._evaluator._float_dtype):
+            self._features = None  # Frees their memory first.
+            self._features = self._evaluator._features(self._source)
+        return self._features
 
     def _check_labelled(self) -> None:
         if self.metric == "divergence":

@@ -49,10 +49,10 @@ def probe(
     if device.type == "cuda":
         torch.cuda.empty_cache()
     contenders, left = contenders_on(device, dtype), list(batches)
-    crashes: dict[str, dict[str, str]] = {shape.operator: {} for shape in left}
+    crashes: dict[object, dict[str, str]] = {_kernels(shape): {} for shape in left}
 
-    def entrants(operator: str) -> list[str]:
-        return [c for c in contenders if competes(c, operator) and c not in crashes[operator]]
+    def entrants(shape: CallShape) -> list[str]:
+        return [c for c in contenders if competes(c, shape) and c not in crashes[_kernels(shape)]]
 
     while left:
         job = {
@@ -60,19 +60,24 @@ def probe(
             "dtype": dtype_name(dtype),
             "threads": torch.get_num_threads(),
             "instruction_set": library.instruction_set(),
-            "trials": [(shape, batches[shape], entrants(shape.operator)) for shape in left],
+            "trials": [(shape, batches[shape], entrants(shape)) for shape in left],
         }
         records, status, errors = run_child(job)
         for record in records:
             if "seconds" in record:
                 shape = left.pop(0)
-                faults = crashes[shape.operator] | record["faults"]
+                faults = crashes[_kernels(shape)] | record["faults"]
                 yield shape, Verdict(record["batch"], record["seconds"], faults)
         if left:
             culprit = records[-1].get("running") if records else None
             if culprit in (None, "torch") or status not in _CRASHES:
                 raise ProbeError(_cause(status, errors))
-            crashes[left[0].operator][culprit] = _cause(status, errors)
+            crashes[_kernels(left[0])][culprit] = _cause(status, errors)
+
+
+def _kernels(shape: CallShape) -> object:
+    """Equal for the shapes that one crash rules out."""
+    return shape.operator, shape.is_int8
 
 
 def run_child(job: dict[str, Any]) -> tuple[list[dict[str, Any]], int, str]:

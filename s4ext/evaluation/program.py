@@ -47,10 +47,10 @@ class Routines:
         self._lock = threading.Lock()
 
     @classmethod
-    def of(cls, network: Network, dtype: torch.dtype) -> Routines:
+    def of(cls, network: Network, dtype: torch.dtype, int8: bool = False) -> Routines:
         parameters = list(network.parameters())
         shapes = tuple(parameter.shape for parameter in parameters)
-        layout = shapes, parameters[0].device, dtype, library.instruction_set()
+        layout = shapes, parameters[0].device, dtype, int8, library.instruction_set()
         return cls._KEPT.setdefault(network, {}).setdefault(layout, cls())
 
     def get(self, task: Task, shape: Form, sides: _Sides, weights: PreparedWeights) -> _Linkable:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from s4ext.evaluation.call_shapes import CallShape
+from s4ext.ops.int8 import Int8Reference
 from s4ext.ops.operands import (
     ACTIVATIONS,
     OFFSET_ENTRIES,
@@ -53,6 +54,8 @@ class Trial:
 
     A shape has a plain form, and one with all that its name leaves open: a smaller sibling, a
     residual whose rows repeat, and single tokens that lie apart.
+
+    The error that an int8 shape is allowed follows from that of PyTorch's int8 arithmetic.
     """
 
     def __init__(self, shape: CallShape, device: torch.device, dtype: torch.dtype) -> None:
@@ -62,9 +65,8 @@ class Trial:
         self._drawn: dict[bool, list[Tensor]] = {True: [], False: []}
         self._forms: dict[bool, list[tuple[Tensor, float]]] = {}
         for plain in (True, False) if shape.operator in _WITH_TWO_FORMS else (True,):
-            exact, rounded = (
-                self._work(PYTORCH, each, few, plain)() for each in (torch.float64, dtype)
-            )
+            exact = self._work(PYTORCH, torch.float64, few, plain)()
+            rounded = self._work(Int8Reference() if shape.is_int8 else PYTORCH, dtype, few, plain)()
             self._forms[plain] = _with_allowed_errors(exact, rounded, dtype)
 
     def check(self, ops: Operators, batch: int) -> tuple[float, float]:
@@ -86,10 +88,17 @@ class Trial:
         return torch.randint(self._images, (batch,), generator=generator).to(self._device)
 
     def _work(self, ops: Operators, dtype: torch.dtype, order: Tensor, plain: bool) -> Work:
-        operands = _Operands(ops, self._dtype, dtype, self._images, order, self._drawn[plain])
+        is_int8 = self._shape.is_int8 and dtype != torch.float64
+        prepare = partial(_in_int8, ops) if is_int8 else ops.prepare
+        operands = _Operands(prepare, self._dtype, dtype, self._images, order, self._drawn[plain])
         arguments, keywords = operands.of(self._shape, plain)
         call = partial(getattr(ops, self._shape.operator), *arguments, **keywords)
         return call if self._shape.operator in ("mlp", "attention", "merge") else lambda: [call()]
+
+
+def _in_int8(ops: Any, weight: Tensor) -> Tensor:
+    """With a smoothing that a kernel could not leave out unseen."""
+    return ops.prepare_int8(weight, 1.5 ** weight[0].float().sign())
 
 
 class _Operands:
@@ -100,14 +109,14 @@ class _Operands:
 
     def __init__(
         self,
-        ops: Operators,
+        prepare: Callable[[Tensor], Tensor],
         rounded_to: torch.dtype,
         dtype: torch.dtype,
         images: int,
         order: Tensor,
         drawn: list[Tensor],
     ) -> None:
-        self._ops, self._rounded_to, self._dtype = ops, rounded_to, dtype
+        self._prepare, self._rounded_to, self._dtype = prepare, rounded_to, dtype
         self._images, self._order = images, order
         self._generator = torch.Generator().manual_seed(0)
         self._drawn, self._known = drawn, iter(drawn.copy())
@@ -123,7 +132,7 @@ class _Operands:
 
     def _layer(self, outputs: int, inputs: int, bias: int, margin: int = _MARGIN) -> Layer:
         weight = self._random(outputs + margin, inputs + margin, scale=inputs**-0.5)
-        return Layer(self._ops.prepare(weight), self._random(outputs + margin) if bias else None)
+        return Layer(self._prepare(weight), self._random(outputs + margin) if bias else None)
 
     def _norm(self, width: int) -> Norm:
         return Norm(self._random(width + _MARGIN), self._random(width + _MARGIN), 1e-5)

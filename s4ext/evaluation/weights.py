@@ -3,25 +3,34 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from typing import cast
 
 import torch
 from torch import Tensor
 
+from s4ext.evaluation.smoothing import smoothing
+from s4ext.ops.kernels import Kernels
 from s4ext.ops.operands import Layer
 from s4ext.ops.operators import Operators
-from s4ext.steps.refit import Refit
+from s4ext.steps.refit import Reader, Refit
 from s4ext.steps.slices import Filters, Parameters, Slice
 from s4ext.supernet.network import LiveWeights, Network
 
 
 class PreparedWeights:
     """Implements `Weights`. Each weight is prepared on first use and never checked again, since
-    version counters miss some writes: the owner drops this object when the weights may change."""
+    version counters miss some writes: the owner drops this object when the weights may change.
 
-    def __init__(self, network: Network, ops: Operators, dtype: torch.dtype) -> None:
+    With `int8`, the layers of branches are int8. Stems, heads and all else stay in `dtype`.
+    """
+
+    def __init__(
+        self, network: Network, ops: Operators, dtype: torch.dtype, int8: bool = False
+    ) -> None:
         self.ops = ops
         self._live = LiveWeights(network)
         self.dtype = dtype
+        self._int8_layers = network.branch_layers if int8 else {}
         self._tensors: dict[object, Tensor] = {}
         self._layers: dict[object, Layer] = {}
         self._refits: dict[Refit, int] = {}
@@ -34,7 +43,7 @@ class PreparedWeights:
 
     def layer(self, name: str, *, bias: bool = True) -> Layer:
         if (name, bias) not in self._layers:
-            weight = self.ops.prepare(self._cast(self._live.layer(name, bias=False).weight))
+            weight = self._prepared(name, self._live.layer(name, bias=False).weight)
             self._layers[name, bias] = Layer(weight, self.tensor(f"{name}.bias") if bias else None)
         return self._layers[name, bias]
 
@@ -46,9 +55,8 @@ class PreparedWeights:
     def sliced(self, layer: Slice | Refit) -> Layer:
         if (prepared := self._layers.get(layer)) is None:
             weight, bias = self._live.sliced(layer)
-            weight = self._cast(weight)
             prepared = self._layers[layer] = Layer(
-                weight if isinstance(layer, Filters) else self.ops.prepare(weight),
+                self._cast(weight) if isinstance(layer, Filters) else self._prepared(layer, weight),
                 None if bias is None else self._cast(bias),
             )
         return prepared
@@ -68,6 +76,18 @@ class PreparedWeights:
     @property
     def training(self) -> bool:
         return False
+
+    def _prepared(self, layer: str | Slice | Refit, weight: Tensor) -> Tensor:
+        name, squares = layer if isinstance(layer, str) else layer.name, None
+        if name not in self._int8_layers:
+            return self.ops.prepare(self._cast(weight))
+        if isinstance(layer, Reader):
+            squares = layer.input_squares(self._live.tensor)
+        elif norm := self._int8_layers[name]:
+            gain, bias = (self._live.tensor(f"{norm}.{part}") for part in ("weight", "bias"))
+            squares = gain.float().square() + bias.float().square()
+        divisors = None if squares is None else smoothing(weight, squares)
+        return cast(Kernels, self.ops).prepare_int8(weight, divisors)
 
     def _cast(self, tensor: Tensor) -> Tensor:
         return tensor.detach().to(self.dtype).contiguous()

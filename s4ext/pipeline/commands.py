@@ -171,8 +171,13 @@ def evaluate_subnets(
     progress: Progress,
     ranks: Ranks,
 ) -> Record:
-    with _scoring(saved, config, split, progress, ranks) as (scorer, data, _):
+    with (
+        _scoring(saved, config, split, progress, ranks) as (in_float, data, _),
+        in_float.screen(config.evaluate) as in_int8,
+    ):
         progress.advance("Score the subnets")
+        # There is nothing to thin out, so whoever asks for int8 here wants its accuracies.
+        scorer = in_int8 or in_float
         family, found = saved.supernet.family, scorer.by_class(subnets)
     costs = {name: count(family, subnets, name).tolist() for name in family.costs}
     rows = [

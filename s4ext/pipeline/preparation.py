@@ -20,8 +20,7 @@ from s4ext.data.load import Undivided, classes_and_channels, decode_data
 from s4ext.data.target import Target
 from s4ext.devices import named_dtype, total_bytes
 from s4ext.errors import BackendError, BudgetError, S4Error
-from s4ext.evaluation import contenders
-from s4ext.evaluation.backend import default_backend
+from s4ext.evaluation.backend import default_backend, why_refused
 from s4ext.families import Family, Swin, ViT
 from s4ext.geometry import CENTRAL_SQUARE, Geometry
 from s4ext.latency import LatencyTable
@@ -159,11 +158,14 @@ def backend_for(settings: EvaluateConfig, device: torch.device) -> str:
 
 
 def backend_and_dtype(settings: EvaluateConfig, device: torch.device) -> tuple[str, torch.dtype]:
+    """The type is that of reported scores. int8 only screens, beside the fastest float type."""
     backend = backend_for(settings, device)
     dtype = named_dtype(settings.dtype) or library.fastest_dtype(device)
-    if backend != "auto" and (obstacle := contenders.why_unsupported(backend, device, dtype)):
-        raise BackendError(f"{obstacle}. --set evaluate.backend=torch runs anywhere")
-    return backend, dtype
+    is_int8 = dtype == torch.int8
+    if obstacle := why_refused(backend, device, dtype):
+        fix = "dtype=auto takes a float type" if is_int8 else "backend=torch runs anywhere"
+        raise BackendError(f"{obstacle}. --set evaluate.{fix}")
+    return backend, library.fastest_dtype(device) if is_int8 else dtype
 
 
 def open_pretrained(config: Config) -> Pretrained | None:

@@ -10,7 +10,8 @@ import base64
 import hashlib
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -18,10 +19,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from s4ext.config.schema import ScoringConfig
+from s4ext.config.schema import EvaluateConfig, ScoringConfig
 from s4ext.data.split import Split
 from s4ext.devices import dtype_name
 from s4ext.evaluation import ClassAccuracy, Evaluator
+from s4ext.evaluation.evaluator import DataScorer
 from s4ext.evaluation.scorer import Quantity, Scorer
 from s4ext.pipeline.files import Record
 from s4ext.pipeline.store import Store
@@ -43,7 +45,13 @@ def search_inputs(
     # The rule decides which spaces are legal, and nothing in a search.
     limits = {name: limit for name, limit in budget.identity().items() if name != "rule"}
     settings = {"seed": config.seed, "search": config.search.model_dump()}
+    settings |= screen_inputs(config.evaluate)
     return scoring | settings | {"space": space.to_dict(), "limits": limits}
+
+
+def screen_inputs(settings: EvaluateConfig) -> Record:
+    """Nothing for a search in one type, which so finds what earlier releases stored."""
+    return {"screen": "int8"} if settings.dtype == "int8" else {}
 
 
 def agreed_evaluator(
@@ -81,7 +89,7 @@ class StoredScorer(Scorer):
     """
 
     def __init__(
-        self, store: Store, evaluator: Evaluator, scorer: Scorer, inputs: Record, name: str
+        self, store: Store, evaluator: Evaluator, scorer: DataScorer, inputs: Record, name: str
     ) -> None:
         super().__init__(scorer.metric, scorer.num_images, scorer.num_classes)
         self.evaluator, self.inputs, self.name = evaluator, inputs, name
@@ -97,6 +105,8 @@ class StoredScorer(Scorer):
         described, split = [subnet.to_dict() for subnet in subnets], self.inputs["split"]
         question = [self.inputs["weights"], split, described, indices.tolist()]
         question += [] if quantity == "correct" else [quantity]
+        # The journal keeps one record for each key, and a finalist is asked for in both types.
+        question += ["int8"] if self.inputs["dtype"] == "int8" else []
         key = hashlib.sha256(json.dumps(question).encode()).hexdigest()
         compute = partial(self._measure, quantity, subnets, indices)
         found = self._store.stage("scores", self.inputs | {"call": key}, lambda _: compute())
@@ -110,20 +120,34 @@ class StoredScorer(Scorer):
         bits = np.unpackbits(np.frombuffer(packed, "u1"), count=math.prod(shape))
         return bits.reshape(shape).astype(np.bool_)
 
+    @contextmanager
+    def screen(self, settings: EvaluateConfig) -> Iterator[StoredScorer | None]:
+        """Its twin in int8, if the settings ask for that."""
+        if settings.dtype != "int8":
+            yield None
+            return
+        supernet, limit = self.evaluator.supernet, self.evaluator.memory_limit
+        evaluator = Evaluator(supernet, torch.int8, settings.backend, memory_limit=limit)
+        scorer, inputs = self._scorer.run_by(evaluator), self.inputs | {"dtype": "int8"}
+        with evaluator.frozen():
+            yield StoredScorer(self._store, evaluator, scorer, inputs, self.name)
+
     def search(self, space: SearchSpace, budget: Budget, config: ScoringConfig) -> Record:
         """The evolution's `SearchResult`, as JSON."""
         advance = partial(self._store.progress.advance, "Search", total=config.search.generations)
 
         def compute(_: object) -> Record:
             advance(0)
-            return evolve(
-                space,
-                budget,
-                self,
-                seed=config.seed,
-                on_generation=lambda generation: advance(generation.index + 1),
-                **config.search.model_dump(exclude={"metric"}),
-            ).to_dict()
+            with self.screen(config.evaluate) as screen:
+                return evolve(
+                    space,
+                    budget,
+                    self,
+                    seed=config.seed,
+                    screen=screen,
+                    on_generation=lambda generation: advance(generation.index + 1),
+                    **config.search.model_dump(exclude={"metric"}),
+                ).to_dict()
 
         inputs = search_inputs(self.inputs, space, budget, config)
         return self._store.stage("search", inputs, compute, "Search").record

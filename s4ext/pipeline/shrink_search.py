@@ -8,12 +8,13 @@ from functools import cached_property, partial
 
 from torch import Tensor
 
+from s4ext.config.schema import EvaluateConfig
 from s4ext.data.split import Split
 from s4ext.errors import BudgetError
 from s4ext.pipeline import files
 from s4ext.pipeline.files import Record
 from s4ext.pipeline.outputs import measured, outputs_of, sizes_of
-from s4ext.pipeline.scores import StoredScorer
+from s4ext.pipeline.scores import StoredScorer, screen_inputs
 from s4ext.pipeline.store import Store
 from s4ext.search import Iteration
 from s4ext.shrinking import baselines
@@ -51,7 +52,7 @@ class Searching:
             store.progress.advance("Guess")
             self._guess = self._guessed(plan.budget, self._judge)
 
-    def searched(self) -> tuple[Subnet, Record]:
+    def searched(self, settings: EvaluateConfig) -> tuple[Subnet, Record]:
         """The winner, and the fields of result.json on how it was found."""
         store, plan = self._store, self._plan
         inputs = self._inputs | {"method": plan.method, "iterations": plan.iterations}
@@ -65,10 +66,11 @@ class Searching:
             advance()
             space = SearchSpace.from_dict(plan.whole.family, moved["space"])
             start, work = Subnet.from_dict(moved["start"]), plan.work - moved["work"]
-            found = plan.evolved(space, start, self._all, work, advance)
+            with self._all.screen(settings) as screen:
+                found = plan.evolved(space, start, self._all, work, advance, screen)
             return found.to_dict() | {"subnet_images": moved["work"] + found.subnet_images}
 
-        inputs |= {"work": plan.work, "population": plan.population}
+        inputs |= {"work": plan.work, "population": plan.population} | screen_inputs(settings)
         with store.clock.stage("search"):
             search = dict(store.stage("search", inputs, compute, "Search").record)
         store.log("search", "search", {"weights": SUPERNET, "search": search})
@@ -162,9 +164,9 @@ class JointSearching(Searching):
             self._alone = self._joint.alone(plan.budget, self._judge)
             self._guess = best_of(self._judge, self._guess, *self._alone.values())
 
-    def searched(self) -> tuple[Subnet, Record]:
+    def searched(self, settings: EvaluateConfig) -> tuple[Subnet, Record]:
         """Any change of a merge changes which tokens meet, so a small lead is mostly luck."""
-        best, record = super().searched()
+        best, record = super().searched(settings)
         with self._store.clock.stage("search"):
             is_clear = self._judge.leads(best, self._guess)
         record["search"]["guess_stands"] = not is_clear

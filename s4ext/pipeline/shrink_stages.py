@@ -157,7 +157,7 @@ class ShrinkStages:
         with evaluator.frozen():
             kind = JointSearching if self._task.tokens else Searching
             searching = kind(store, plan, scorer, made.record)
-            best, record = searching.searched()
+            best, record = searching.searched(self._config.evaluate)
             with store.clock.stage("baselines"):
                 subnets = {"searched": best} | searching.baselines(wanted)
                 standing_by = (

@@ -169,16 +169,15 @@ def _so_far(header: Record, records: dict[str, Record]) -> Record:
         stage = "retrain" if weights == files.MODEL else "train_supernets"
         seconds[stage] += sum(epoch["seconds"] for epoch in epochs)
     for record in kinds["scores"]:
-        found |= (
-            {name: record[name] for name in ("backend", "dtype")} if not found.get("dtype") else {}
-        )
         seconds[record["stage"]] += record["seconds"]
+    reported = [record for record in kinds["scores"] if record["dtype"] != "int8"]
+    found |= {name: reported[0][name] for name in ("backend", "dtype")} if reported else {}
     found["timings"] = {stage: {"seconds": spent} for stage, spent in seconds.items()}
     for record in kinds["exploration"]:
         found |= record["exploration"]
     for record in kinds["search"]:
         found["search"] = {"weights": record.get("weights")} | record["search"]
-        found["best"] = _scored_winner(found["search"], kinds["scores"])
+        found["best"] = _scored_winner(found["search"], reported)
     for record in kinds["best"]:
         found["best"] = record["best"]
     return found | {

@@ -10,6 +10,7 @@ import numpy as np
 from s4ext.errors import BudgetError, S4Error
 from s4ext.search import scoring
 from s4ext.search.breeding import Breeder
+from s4ext.search.finalists import confirmed
 from s4ext.search.racing import Race
 from s4ext.search.records import counted
 from s4ext.search.results import Candidate, Generation, SearchResult
@@ -190,6 +191,7 @@ def evolve(
     method: str = "evolution",
     start: Subnet | Sequence[Subnet] | None = None,
     racing: bool = True,
+    screen: Score | None = None,
     accept: Callable[[Subnet], object] | None = None,
     on_generation: Callable[[Generation], object] | None = None,
 ) -> SearchResult:
@@ -209,8 +211,10 @@ def evolve(
         start: one subnet or several, to score first and to breed from.
         racing: with a scorer, stop early on a subnet that trails the parents and, except under
             "trades", the Pareto front. It is then left out of `history`.
+        screen: a cheaper score, such as an int8 evaluator's scorer. The whole evolution runs on it,
+            and `score` then judges the best and the Pareto front. The result holds only those.
         accept: a limit of your own. It is called once with a subnet, before that is scored.
-        on_generation: is called with each `Generation` when it ends.
+        on_generation: is called with each `Generation` when it ends, with any `screen`'s scores.
 
     Returns:
         The best subnet, the Pareto front and the history.
@@ -223,6 +227,8 @@ def evolve(
         >>> evolve(space, Budget(params="5M"), evaluator.scorer(data.val)).best
     """
     meter = Meter(score)
+    if screen is not None:
+        meter = Meter(screen, "screen")
     scoring.check_callable("on_generation", on_generation, optional=True)
     if not isinstance(racing, bool):
         raise S4Error(f"racing must be True or False, not {shown(racing)}")
@@ -245,7 +251,10 @@ def evolve(
         generation = search.tell(subnets, told, subnet_images=meter.take_work())
         if generation and on_generation is not None:
             on_generation(generation)
-    return search.result
+    if screen is None:
+        return search.result
+    starts = [] if start is None else _listed(start)
+    return confirmed(search.result, score, search._parents, fronts, starts)
 
 
 def _listed(values: Any) -> list[Any]:

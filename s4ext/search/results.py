@@ -48,7 +48,7 @@ class Generation:
         index: counts from 0.
         best: the best so far.
         scored: the candidates of this round that have a full score.
-        dropped: those with no score: racing stopped them early, or `tell` was given None.
+        dropped: those with no score: racing or a screen stopped them, or `tell` was given None.
         subnet_images: the work done: images run, summed over subnets. None for a plain function.
     """
 
@@ -75,10 +75,12 @@ class SearchResult:
     Attributes:
         generations: the rounds, in order.
         exhaustive: whether the space was small enough to score every subnet that fits.
+        screened: whether a rough score chose the finalists, which alone got a full one.
     """
 
     generations: tuple[Generation, ...]
     exhaustive: bool
+    screened: bool = False
 
     @property
     def winner(self) -> Candidate:
@@ -113,6 +115,7 @@ class SearchResult:
         return {
             "best": self.winner.to_dict(),
             "exhaustive": self.exhaustive,
+            **({"screened": True} if self.screened else {}),
             "generations": [generation.to_dict() for generation in self.generations],
             "pareto": [candidate.to_dict() for candidate in self.pareto],
             "history": [candidate.to_dict() for candidate in self.history],

@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 
 from s4ext.search import Exploration, Generation, Iteration, SearchResult, evolve, explore
+from s4ext.search.finalists import confirmed
 from s4ext.search.scoring import Score
 from s4ext.shrinking.guess import Curves, guess
 from s4ext.shrinking.settings import ShrinkConfig
@@ -20,7 +21,7 @@ _MACS_A_PASS = 1.8e13
 _LEAST_IMAGES, _MOST_IMAGES, _MOST_JUDGES = 16, 128, 256
 # A move is one step, so a step must be worth measuring.
 _STEPS_AN_AXIS = 12
-_MOST_GENERATIONS = 200
+_MOST_GENERATIONS, _PARENTS = 200, 2
 
 
 class _WorkDone(Exception):
@@ -92,8 +93,15 @@ class LocalSearch:
         score: Score,
         work: int,
         on_step: Callable[[int, int], object],
+        screen: Score | None = None,
     ) -> SearchResult:
-        """It ends with the generation that uses up `work`. With none, only `start` is scored."""
+        """It ends with the generation that uses up `work`. With none, only `start` is scored.
+
+        `screen` is as for `evolve`.
+        """
+        if screen and work > 0:
+            rough = self.evolved(space, start, screen, work, on_step)
+            return confirmed(rough, score, _PARENTS, (), [start])
         done: list[Generation] = []
 
         def on_generation(generation: Generation) -> None:
@@ -103,7 +111,7 @@ class LocalSearch:
             on_step(spent, work)
 
         sizes = (_MOST_GENERATIONS, self.population) if work > 0 else (1, 1)
-        run = partial(evolve, space, self.budget, score, *sizes, self.seed, parents=2)
+        run = partial(evolve, space, self.budget, score, *sizes, self.seed, parents=_PARENTS)
         with suppress(_WorkDone):
             return run(method="trades", start=start, on_generation=on_generation)
         return SearchResult(tuple(done), exhaustive=False)

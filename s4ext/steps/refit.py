@@ -100,6 +100,11 @@ class Reader(Refit):
     def statistics(self) -> dict[str, Shape]:
         return {f"{self.name}.mean": (self.inputs,), f"{self.name}.covariance": (self.inputs,) * 2}
 
+    def input_squares(self, parameter: Parameters) -> Tensor:
+        """The mean square of each channel of the whole norm's output."""
+        mean, covariance = map(parameter, self.statistics())
+        return covariance.diagonal() + mean.square()
+
     def _narrow_norm(self, mean: Tensor, covariance: Tensor) -> Tensor:
         """That map, as [inputs, all channels]."""
         first = torch.eye(self.inputs, len(mean), dtype=mean.dtype, device=mean.device)

@@ -158,6 +158,11 @@ class Branch(Step):
         """What a smaller sibling of that `size` adds to a call. A partial sum adds nothing."""
         return 0
 
+    def layers(self) -> dict[str, str | None]:
+        """The names of its layers, each with that of the norm whose output it reads, if known."""
+        weights = (name for name in self.shapes() if name.endswith(".weight") and not is_norm(name))
+        return {name.removesuffix(".weight"): None for name in weights}
+
     @abstractmethod
     def run_siblings(
         self,

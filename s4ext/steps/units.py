@@ -69,6 +69,9 @@ class Refittable(Branch):
             **layer_shapes(self.writer, self.width, self.size * self.unit),
         }
 
+    def layers(self) -> dict[str, str | None]:
+        return super().layers() | {self.reader: self.norm}
+
     def own_rows(self, stored: Tensor) -> Tensor:
         """Those of a supernet's `stored` reader that a plain model holds."""
         return stored[: self._rows]

@@ -133,6 +133,12 @@ class Network(nn.Module, ABC):
         solve = 4 * (max(whole.values(), default=0) + max(matrices, default=0))
         return WeightSizes(sum(sizes), max(sizes), sum(whole.values()), solve)
 
+    @cached_property
+    def branch_layers(self) -> dict[str, str | None]:
+        """The `Branch.layers` of all its subnets."""
+        steps = {step for subnet in self.covering_subnets for step in self.steps(subnet)}
+        return dict(each for s in steps if isinstance(s, Branch) for each in s.layers().items())
+
     def refit_sizes(self, steps: Iterable[Step]) -> dict[Refit, int]:
         """The elements of each layer that these steps refit."""
         parameter = LiveWeights(self).tensor

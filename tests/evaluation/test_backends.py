@@ -52,7 +52,10 @@ def test_fp32_on_a_gpu_goes_to_pytorch():
     ("options", "message"),
     [
         ({"backend": "cuda"}, "'cuda'"),
-        ({"dtype": torch.int8}, "int8"),
+        ({"dtype": torch.int16}, "int16"),
+        ({"dtype": "int4"}, "int4"),
+        ({"dtype": "int8", "backend": "torch"}, "only the native kernels compute in int8"),
+        ({"dtype": "int8", "backend": "triton"}, "only the native kernels compute in int8"),
         ({"batch_size": 0}, "batch_size"),
         ({"choices": {"mlp 10x24 hidden=24": "fast"}}, "fast"),
         ({"backend": "triton"}, "Triton"),

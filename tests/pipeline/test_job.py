@@ -156,6 +156,7 @@ def test_each_second_counts_towards_the_innermost_stage():
         ("device=gpu", "auto, cpu, cuda or cuda:N"),
         ("device=cuda:99", "no device cuda:99"),
         ("evaluate.dtype=fp16", "evaluate.backend=torch"),
+        ("evaluate={dtype: int8, backend: torch}", "only the native kernels compute in int8"),
         ("space.embed_dim=[8, 16, 1000000]", "training the supernet's .* GiB"),
     ],
 )
