@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import cast
 
 import torch
@@ -21,7 +21,13 @@ from s4ext.supernet import Supernet
 
 Forward = Callable[[Tensor], Tensor]
 _Pair = tuple[Tensor, Tensor]
-_EPS = 1e-6
+EPS = 1e-6
+
+
+def leading_slices(weights: Mapping[str, Tensor], layer: str, *shape: int) -> _Pair:
+    """Views of a layer's weight and bias."""
+    weight, bias = weights[f"{layer}.weight"], weights[f"{layer}.bias"]
+    return weight[tuple(map(slice, shape))], bias[: shape[0]]
 
 
 class PlainLoop:
@@ -34,8 +40,8 @@ class PlainLoop:
         self._weights = {name: value.to(dtype) for name, value in supernet.state_dict().items()}
 
     def _slice(self, layer: str, *shape: int) -> _Pair:
-        weight = self._weights[f"{layer}.weight"][tuple(map(slice, shape))]
-        return weight.contiguous(), self._weights[f"{layer}.bias"][: shape[0]]
+        weight, bias = leading_slices(self._weights, layer, *shape)
+        return weight.contiguous(), bias
 
     def _block(self, name: str, width: int, heads: int, hidden: int) -> Forward:
         head_dim = self._vit.head_dim
@@ -46,10 +52,10 @@ class PlainLoop:
         fc2 = self._slice(f"{name}.mlp.fc2", width, hidden)
 
         def block(x: Tensor) -> Tensor:
-            projected = F.linear(F.layer_norm(x, (width,), *norm1, _EPS), *qkv)
+            projected = F.linear(F.layer_norm(x, (width,), *norm1, EPS), *qkv)
             q, k, v = projected.unflatten(2, (heads, 3, head_dim)).permute(3, 0, 2, 1, 4).unbind()
             x += F.linear(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2), *proj)
-            x += F.linear(F.gelu(F.linear(F.layer_norm(x, (width,), *norm2, _EPS), *fc1)), *fc2)
+            x += F.linear(F.gelu(F.linear(F.layer_norm(x, (width,), *norm2, EPS), *fc1)), *fc2)
             return x
 
         return block
@@ -71,7 +77,7 @@ class PlainLoop:
             x = torch.cat([token.expand(len(images), 1, width), patches], 1) + positions
             for block in blocks:
                 x = block(x)
-            return F.linear(F.layer_norm(x[:, 0], (width,), *norm, _EPS), *head)
+            return F.linear(F.layer_norm(x[:, 0], (width,), *norm, EPS), *head)
 
         return forward
 

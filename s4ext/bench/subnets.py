@@ -24,12 +24,12 @@ _CHECKED_IMAGES = [0, -1]
 _RELATIVE_SUBNETS = 12
 
 
-def _flops(workload: Workload, subnets: Sequence[Subnet]) -> float:
+def unshared_flops(workload: Workload, subnets: Sequence[Subnet]) -> float:
     """For one image, with nothing shared."""
     return 2 * float((workload.family.count_macs(subnets) + workload.front_end_macs).sum())
 
 
-def _spread(subnets: Sequence[Subnet], count: int, workload: Workload) -> list[Subnet]:
+def spread(subnets: Sequence[Subnet], count: int, workload: Workload) -> list[Subnet]:
     """A few of the subnets, at evenly spaced ranks of arithmetic."""
     ranked = workload.family.count_macs(subnets).argsort(kind="stable")
     count = min(count, len(subnets))
@@ -101,7 +101,7 @@ def against_plain_loop(
     device, dtype, sizes = setting.device, setting.dtype, workload.sizes(setting.device)
     supernet, images = workload.supernet(device), workload.images(sizes.images, device, dtype)
     evaluator = Evaluator(supernet, dtype, setting.backend, share=share)
-    few = _spread(subnets, 1 if form == "compiled" else sizes.baseline_subnets, workload)
+    few = spread(subnets, 1 if form == "compiled" else sizes.baseline_subnets, workload)
     _check(name, evaluator, few, images, loop)
 
     batch = _best_batch(workload, setting, loop)  # type: ignore[arg-type]
@@ -130,8 +130,8 @@ def against_plain_loop(
     first_run = seconds(plain_loop, device)
     if form == "compiled":
         details["compile_seconds"] = first_run - seconds(plain_loop, device)
-    flops = _flops(workload, few) * len(images)
-    baseline = Side(plain_loop, flops / (_flops(workload, subnets) / len(subnets)), flops)
+    flops = unshared_flops(workload, few) * len(images)
+    baseline = Side(plain_loop, flops / (unshared_flops(workload, subnets) / len(subnets)), flops)
     against = {"eager": loop.name, "compiled": "torch.compile", "graphed": "CUDA graphs"}[form]
     return Contest(name, _UNIT, against, setting, ours, baseline, details)
 

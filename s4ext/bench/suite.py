@@ -18,9 +18,10 @@ from s4ext.bench.workloads import CIFAR, SHUNTED, SMALL, SWIN, Workload
 from s4ext.devices import dtype_name, named_device, named_dtype
 from s4ext.errors import S4Error
 from s4ext.evaluation.backend import Backend
+from s4ext.latency.target import Target, machine_of
 from s4ext.ops import library
 
-_RANDOM_SUBNETS, _FAMILY_SUBNETS = 300, 100
+RANDOM_SUBNETS, _FAMILY_SUBNETS = 300, 100
 Builder = Callable[[str, Setting], Contest]
 
 
@@ -31,7 +32,7 @@ def _one(workload: Workload, name: str, setting: Setting, form: Form = "eager") 
 
 
 def _random(workload: Workload, name: str, setting: Setting, form: Form = "eager") -> Contest:
-    subnets = workload.space.sample(_RANDOM_SUBNETS, seed=0)
+    subnets = workload.space.sample(RANDOM_SUBNETS, seed=0)
     return against_plain_loop(name, workload, subnets, setting, form=form)
 
 
@@ -82,8 +83,8 @@ def row_names(requested: Sequence[str], device: torch.device) -> list[str]:
     for name in requested:
         if name not in GROUPS and name not in ROWS:
             raise S4Error(
-                f"there is no benchmark {name!r}. The groups are {', '.join(GROUPS)}, and the "
-                f"rows are {', '.join(ROWS)}"
+                f"there is no benchmark {name!r}. The groups are {', '.join(GROUPS)} and peers, "
+                f"and the rows are {', '.join(ROWS)}"
             )
         names += GROUPS.get(name, [name])
     for name in names:
@@ -102,14 +103,17 @@ def prepare(name: str, setting: Setting) -> Contest:
     return ROWS[name](name, setting)
 
 
-def machine(setting: Setting) -> dict[str, object]:
-    if setting.device.type == "cuda":
-        device = torch.cuda.get_device_name(setting.device)
+def hardware(device: torch.device) -> dict[str, object]:
+    if device.type == "cuda":
+        kind = torch.cuda.get_device_name(device)
     else:
-        device = f"{platform.machine()} CPU with {library.instruction_set()}"
-    return {
-        "device": device,
-        "threads": torch.get_num_threads(),
+        kind = f"{platform.machine()} CPU with {library.instruction_set()}"
+    name = machine_of(Target(device=str(device)))
+    return {"name": name, "device": kind, "threads": torch.get_num_threads()}
+
+
+def machine(setting: Setting) -> dict[str, object]:
+    return hardware(setting.device) | {
         "dtype": dtype_name(setting.dtype),
         "backend": setting.backend,
         "torch": torch.__version__,

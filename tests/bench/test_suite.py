@@ -8,25 +8,13 @@ import torch
 import s4ext
 from s4ext.bench import contest, operators, subnets, suite
 from s4ext.bench.baseline import PlainLoop, graphed
-from s4ext.bench.contest import Contest, Setting, Side
-from s4ext.bench.workloads import CIFAR, SMALL, Sizes, Workload
-from s4ext.cli import main
+from s4ext.bench.contest import Contest, Side
+from s4ext.bench.workloads import CIFAR, SMALL
 from s4ext.evaluation.plan import StepTable
 from s4ext.ops.kernels import Kernels
+from tests.bench.toy import CPU, FAMILY, TOY, run_command
 from tests.evaluation.test_auto import InProcess
 from tests.targets import needs_gpu
-
-CPU = Setting(torch.device("cpu"), torch.float32)
-SIZES = Sizes(images=4, batches=(2, 4), images_for_many=2, baseline_subnets=2)
-FAMILY = s4ext.ViT(image_size=8, patch_size=4, num_classes=5, head_dim=8)
-TOY = Workload(
-    "toy",
-    s4ext.SearchSpace(
-        FAMILY, embed_dim=(16, 24), depth=(1, 2), num_heads=(1, 2), mlp_ratio=(1, 2.5)
-    ),
-    SIZES,
-    SIZES,
-)
 
 
 @pytest.fixture(autouse=True)
@@ -117,12 +105,6 @@ def test_shapes_are_timed_for_every_back_end(monkeypatch, capsys):
     assert len(rows) == 2 * (2 + 2 * 2 * 2)
     assert all((row["fastest"] == "torch") == ("attention" in row["shape"]) for row in rows)
     assert "native on 12, torch on 8" in " ".join(run_command(capsys, "--shapes")[1].split())
-
-
-def run_command(capsys, *arguments):
-    with pytest.raises(SystemExit) as stopped:
-        main(["bench", "--device", "cpu", *arguments])
-    return stopped.value.code, *capsys.readouterr()
 
 
 def test_the_command_prints_json_or_a_table(monkeypatch, capsys):
