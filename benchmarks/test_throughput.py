@@ -11,7 +11,7 @@ from s4ext.bench import suite
     ("group", "name"), [(group, name) for group, names in suite.GROUPS.items() for name in names]
 )
 def test_throughput(benchmark, pytestconfig, setting, rows, group, name):
-    if reason := suite.why_unavailable(name, setting.device):
+    if reason := suite.why_unavailable(name, setting):
         pytest.skip(reason)
     contest = suite.prepare(name, setting)
     benchmark.group = group

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median
 
 import torch
 from torch import Tensor
 
+from s4ext.bench.agreement import disagreement
 from s4ext.errors import BackendError
 from s4ext.evaluation.timing import seconds
-from s4ext.ops.tolerance import allowed_error, largest_error
 
 _GEMM_SIZE = {"cpu": 2048, "cuda": 8192}
 
@@ -21,6 +21,12 @@ class Setting:
     device: torch.device
     dtype: torch.dtype
     backend: str = "native"
+    int8: bool = False
+    """Whether the evaluator runs in int8. The images and PyTorch stay in `dtype`."""
+
+    @property
+    def our_dtype(self) -> torch.dtype:
+        return torch.int8 if self.int8 else self.dtype
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,7 @@ class Side:
     """How many of the contest's units one `work()` stands for."""
     flops: float
     """The arithmetic in matrix multiplications that one `work()` executes."""
+    int8: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,7 @@ class Row:
     """The share of peak matrix-multiply rate: what the kernels gain."""
     baseline_share_of_product: float
     product_gflops: float
+    """The peak in our type. Each side's share is of the peak in its own."""
     details: dict[str, object]
 
 
@@ -58,17 +66,27 @@ def large_gemm(setting: Setting) -> Side:
     size = _GEMM_SIZE[setting.device.type]
     generator = torch.Generator(setting.device).manual_seed(0)
     a = torch.randn(size, size, generator=generator, device=setting.device, dtype=setting.dtype)
+    if setting.int8:
+        a = (32 * a).clamp(-127, 127).to(torch.int8)
+        sums = torch._int_mm(a, a.T)
+        return Side(lambda: torch._int_mm(a, a.T, out=sums), 1, 2 * size**3)
     out = torch.mm(a, a)
     return Side(lambda: torch.mm(a, a, out=out), 1, 2 * size**3)
 
 
-def require_agreement(name: str, ours: Tensor, theirs: Tensor, exact: Tensor) -> None:
-    """The tolerance rule, with `theirs` as PyTorch's result and `exact` as its float64 twin."""
-    error, allowed = largest_error(ours, exact), allowed_error(theirs, exact, theirs.dtype)
-    if not error <= allowed:
+def _peak_rate(setting: Setting) -> float:
+    gemm = large_gemm(setting)
+    return gemm.flops / min(seconds(gemm.work, setting.device) for _ in range(2))
+
+
+def require_agreement(
+    name: str, ours: Tensor, theirs: Tensor, exact: Tensor, dtype: torch.dtype
+) -> None:
+    """`ours` is from `dtype`. `theirs` is PyTorch's result, and `exact` its float64 twin."""
+    if reason := disagreement(ours, theirs, exact, dtype):
         raise BackendError(
-            f"{name}: the two sides disagree, so neither was timed (the error is {error:.3g}, "
-            f"and {allowed:.3g} is allowed). `s4ext doctor` checks each kernel"
+            f"{name}: the two sides disagree, so neither was timed ({reason}). "
+            "`s4ext doctor` checks each kernel"
         )
 
 
@@ -84,13 +102,16 @@ class Contest:
     baseline: Side
     details: dict[str, object] = field(default_factory=dict)
     _baseline_seconds: list[float] = field(default_factory=list, init=False)
-    _peak_rates: list[float] = field(default_factory=list, init=False)
+    _float_peaks: list[float] = field(default_factory=list, init=False)
+    _int8_peaks: list[float] = field(default_factory=list, init=False)
 
     def time_baseline(self) -> None:
         """The first half of a round."""
-        device, gemm = self.setting.device, large_gemm(self.setting)
-        self._peak_rates.append(gemm.flops / min(seconds(gemm.work, device) for _ in range(2)))
-        self._baseline_seconds.append(seconds(self.baseline.work, device))
+        self._float_peaks.append(_peak_rate(replace(self.setting, int8=False)))
+        if self.setting.int8:
+            # On some CPUs PyTorch has only a slow loop for integers.
+            self._int8_peaks.append(max(_peak_rate(self.setting), self._float_peaks[-1]))
+        self._baseline_seconds.append(seconds(self.baseline.work, self.setting.device))
 
     def time_ours(self) -> float:
         return seconds(self.ours.work, self.setting.device)
@@ -103,7 +124,11 @@ class Contest:
         return self.row(our_seconds)
 
     def row(self, our_seconds: Sequence[float]) -> Row:
-        ours, baseline, peak = self.ours, self.baseline, median(self._peak_rates)
+        ours, baseline = self.ours, self.baseline
+        peak, baseline_peak = (
+            median(self._int8_peaks if side.int8 else self._float_peaks)
+            for side in (ours, baseline)
+        )
         our_median, baseline_median = median(our_seconds), median(self._baseline_seconds)
         ratios = [
             ours.units / own / (baseline.units / other)
@@ -119,7 +144,7 @@ class Contest:
             ratios=ratios,
             arithmetic_saved=baseline.flops / baseline.units / (ours.flops / ours.units),
             share_of_product=ours.flops / our_median / peak,
-            baseline_share_of_product=baseline.flops / baseline_median / peak,
+            baseline_share_of_product=baseline.flops / baseline_median / baseline_peak,
             product_gflops=peak / 1e9,
             details=self.details,
         )

@@ -90,7 +90,7 @@ def against_strided_views(workload: Workload, kind: str, name: str, setting: Set
     ]
     exact = operator.pytorch(*(each.double() for each in (x[:_CHECKED_IMAGES], *weights)))
     ours, theirs = (f(x, *weights)[:_CHECKED_IMAGES] for f in (operator.ours, operator.pytorch))
-    require_agreement(name, ours, theirs, exact)
+    require_agreement(name, ours, theirs, exact, setting.dtype)
 
     flops = 2 * operator.macs_per_token * x.shape[0] * x.shape[1]
     calls = math.ceil(_FLOPS_TO_TIME[setting.device.type] / flops)

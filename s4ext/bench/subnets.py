@@ -12,6 +12,7 @@ from torch import Tensor
 from s4ext.bench.baseline import Baseline, ExtractedModels, Forward, PlainLoop, graphed
 from s4ext.bench.contest import Contest, Setting, Side, require_agreement
 from s4ext.bench.workloads import Workload
+from s4ext.devices import dtype_name
 from s4ext.evaluation import Evaluator
 from s4ext.evaluation.plan import StepTable
 from s4ext.evaluation.timing import seconds
@@ -59,9 +60,8 @@ def _evaluator_side(
     evaluator.correct(subnets, data, [0])
     macs = sum(plan.macs for plan in StepTable(evaluator.supernet, subnets).plans(share))
     work = functools.partial(evaluator.accuracy, subnets, data)
-    return Side(
-        work, len(subnets) * len(images), 2 * (macs + workload.front_end_macs) * len(images)
-    )
+    flops = 2 * (macs + workload.front_end_macs) * len(images)
+    return Side(work, len(subnets) * len(images), flops, evaluator.dtype == torch.int8)
 
 
 @torch.inference_mode()
@@ -80,7 +80,7 @@ def _check(
         return torch.stack([forward_of(subnet)(few) for subnet in subnets])
 
     ours = evaluator.logits(subnets, images)[:, _CHECKED_IMAGES]
-    require_agreement(name, ours, logits(images.dtype), logits(torch.float64))
+    require_agreement(name, ours, logits(images.dtype), logits(torch.float64), evaluator.dtype)
 
 
 def against_plain_loop(
@@ -100,7 +100,7 @@ def against_plain_loop(
     """
     device, dtype, sizes = setting.device, setting.dtype, workload.sizes(setting.device)
     supernet, images = workload.supernet(device), workload.images(sizes.images, device, dtype)
-    evaluator = Evaluator(supernet, dtype, setting.backend, share=share)
+    evaluator = Evaluator(supernet, setting.our_dtype, setting.backend, share=share)
     few = spread(subnets, 1 if form == "compiled" else sizes.baseline_subnets, workload)
     _check(name, evaluator, few, images, loop)
 
@@ -133,6 +133,8 @@ def against_plain_loop(
     flops = unshared_flops(workload, few) * len(images)
     baseline = Side(plain_loop, flops / (unshared_flops(workload, subnets) / len(subnets)), flops)
     against = {"eager": loop.name, "compiled": "torch.compile", "graphed": "CUDA graphs"}[form]
+    if setting.int8:
+        against += f" ({dtype_name(dtype)})"
     return Contest(name, _UNIT, against, setting, ours, baseline, details)
 
 
@@ -143,7 +145,7 @@ def relative_against_absolute(name: str, workload: Workload, setting: Setting) -
     sides = []
     for each in (workload.with_relative_positions(), workload):
         supernet = each.supernet(device)
-        evaluator = Evaluator(supernet, setting.dtype, setting.backend)
+        evaluator = Evaluator(supernet, setting.our_dtype, setting.backend)
         _check(name, evaluator, subnets[:1], images, ExtractedModels)
         sides.append(_evaluator_side(each, evaluator, subnets, images, share=True))
     details: dict[str, object] = {"subnets": len(subnets), "images": len(images)}

@@ -72,12 +72,14 @@ GROUPS: dict[str, dict[str, Builder]] = {
 ROWS = {name: builder for group in GROUPS.values() for name, builder in group.items()}
 
 
-def why_unavailable(name: str, device: torch.device) -> str | None:
-    needs_gpu = name in GROUPS["graphed"] and device.type != "cuda"
+def why_unavailable(name: str, setting: Setting) -> str | None:
+    if name in GROUPS["operators"] and setting.int8:
+        return f"{name} times a public operator, and those take float types only"
+    needs_gpu = name in GROUPS["graphed"] and setting.device.type != "cuda"
     return f"{name} times CUDA graphs, which need a GPU" if needs_gpu else None
 
 
-def row_names(requested: Sequence[str], device: torch.device) -> list[str]:
+def row_names(requested: Sequence[str], setting: Setting) -> list[str]:
     """The rows that these names of rows and groups stand for."""
     names: list[str] = []
     for name in requested:
@@ -88,7 +90,7 @@ def row_names(requested: Sequence[str], device: torch.device) -> list[str]:
             )
         names += GROUPS.get(name, [name])
     for name in names:
-        if reason := why_unavailable(name, device):
+        if reason := why_unavailable(name, setting):
             raise S4Error(reason)
     return list(dict.fromkeys(names))
 
@@ -96,7 +98,7 @@ def row_names(requested: Sequence[str], device: torch.device) -> list[str]:
 def named_setting(device: str, dtype: str, backend: str) -> Setting:
     """From a user's words. What the back end cannot run is refused before any work."""
     chosen = Backend(backend, named_device(device), named_dtype(dtype), None)
-    return Setting(chosen.device, chosen.dtype, backend)
+    return Setting(chosen.device, chosen.dtype, backend, chosen.int8)
 
 
 def prepare(name: str, setting: Setting) -> Contest:
@@ -114,7 +116,7 @@ def hardware(device: torch.device) -> dict[str, object]:
 
 def machine(setting: Setting) -> dict[str, object]:
     return hardware(setting.device) | {
-        "dtype": dtype_name(setting.dtype),
+        "dtype": dtype_name(setting.our_dtype),
         "backend": setting.backend,
         "torch": torch.__version__,
         "s4ext": __version__,

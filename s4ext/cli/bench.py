@@ -53,6 +53,8 @@ def bench(
     """Time the scoring of subnets on this machine, beside plain PyTorch or other engines."""
     if shapes and rows:
         raise S4Error("--shapes times shapes in place of rows: give it alone, or the rows alone")
+    if shapes and dtype == "int8":
+        raise S4Error("--shapes compares back ends, and only the native one runs in int8")
     if rows and "peers" in rows:
         named = [] if engines is None else _listed(engines)
         rows = [name for name in rows if name != "peers"]
@@ -76,7 +78,7 @@ def bench(
             )
         title = "{device}, {threads} threads, {dtype}".format_map(machine)
         return print_sections(shapes_table(title, timed))
-    names, results = suite.row_names(rows or ["evaluator"], setting.device), []
+    names, results = suite.row_names(rows or ["evaluator"], setting), []
     for number, name in enumerate(names, 1):
         progress.print(f"Timing {name} ({number} of {len(names)})")
         results.append(suite.prepare(name, setting).run(rounds))

@@ -204,7 +204,7 @@ def test_the_command_races_every_engine_in_every_type(capsys):
     for row in report["rows"]:
         sides = {(each["engine"], each["dtype"]) for each in row["results"]}
         assert sides >= {(e, t) for e in ("onnxruntime", "openvino") for t in ("fp32", "int8")}
-        assert {each["against"] for each in row["ratios"]} >= {"fp32", "any", "pytorch"}
+        assert {each["against"] for each in row["ratios"]} >= {"fp32", "int8", "any", "pytorch"}
         assert all(len(each["ratios"]) == 2 for each in row["ratios"])
 
 

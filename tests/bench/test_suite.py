@@ -8,7 +8,7 @@ import torch
 import s4ext
 from s4ext.bench import contest, operators, subnets, suite
 from s4ext.bench.baseline import PlainLoop, graphed
-from s4ext.bench.contest import Contest, Side
+from s4ext.bench.contest import Contest, Side, large_gemm
 from s4ext.bench.workloads import CIFAR, SMALL
 from s4ext.evaluation.plan import StepTable
 from s4ext.ops.kernels import Kernels
@@ -40,6 +40,31 @@ def test_a_row_follows_from_the_times(monkeypatch):
     assert (row.rate, row.baseline_rate, row.ratios, row.ratio) == (10, 4, [2, 6, 1.25], 2)
     assert (row.arithmetic_saved, row.share_of_product) == (2, 0.8)
     assert row.baseline_share_of_product == 0.64
+
+
+@pytest.mark.parametrize(("int8_flops", "peak"), [(400, 400), (10, 100)])
+def test_each_side_is_set_against_the_peak_of_its_type(monkeypatch, int8_flops, peak):
+    monkeypatch.setattr(
+        contest, "large_gemm", lambda setting: Side(list, 1, int8_flops if setting.int8 else 100)
+    )
+    monkeypatch.setattr(contest, "seconds", lambda *_: 1)
+    sides = Side(list, 1, 80, int8=True), Side(list, 1, 50)
+    row = Contest("row", "images", "them", replace(CPU, int8=True), *sides).run(rounds=1)
+    assert (row.share_of_product, row.baseline_share_of_product) == (80 / peak, 0.5)
+
+
+def test_the_peak_in_int8_multiplies_integers(monkeypatch):
+    monkeypatch.setitem(contest._GEMM_SIZE, "cpu", 32)
+    assert large_gemm(replace(CPU, int8=True)).work().dtype == torch.int32
+
+
+def test_in_int8_the_evaluator_alone_is_quantised(monkeypatch, capsys):
+    monkeypatch.setitem(suite.ROWS, "small-uniform", lambda *a: suite._uniform(TOY, *a))
+    arguments = ("small-uniform", "--dtype", "int8", "--rounds", "1", "--json")
+    report = json.loads(run_command(capsys, *arguments)[1])
+    assert report["machine"]["dtype"] == "int8" and "float" in report["rows"][0]["against"]
+    prepared = suite.prepare("small-uniform", suite.named_setting("cpu", "int8", "native"))
+    assert prepared.ours.int8 and not prepared.baseline.int8
 
 
 def test_the_baseline_is_scaled_by_arithmetic():
@@ -121,7 +146,9 @@ def test_the_command_prints_json_or_a_table(monkeypatch, capsys):
     ("arguments", "message"),
     [
         (["smal"], "small-random"),
-        (["--dtype", "int8"], "'int8'"),
+        (["--dtype", "int4"], "'int4'"),
+        (["operators", "--dtype", "int8"], "float types only"),
+        (["--shapes", "--dtype", "int8"], "only the native one"),
         (["--dtype", "fp16"], "float16"),
         (["--backend", "cublas"], "'cublas'"),
         (["graphed"], "need a GPU"),

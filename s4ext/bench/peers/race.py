@@ -16,7 +16,6 @@ from s4ext.bench.peers.task import Task
 from s4ext.bench.peers.timing import seconds_alone
 from s4ext.bench.peers.tuning import Trial, best_settings, reason_of
 from s4ext.bench.subnets import spread, unshared_flops
-from s4ext.devices import named_dtype
 from s4ext.errors import BackendError
 from s4ext.evaluation import Evaluator
 from s4ext.space import Subnet
@@ -119,9 +118,7 @@ class Race:
     ) -> _Lane:
         task, images = self._task, self._task.images[:count]
         # One subnet has nothing shared and every token computed, so that only the kernels count.
-        evaluator = Evaluator(
-            task.supernet, named_dtype(dtype), self._backend, share=len(subnets) > 1
-        )
+        evaluator = Evaluator(task.supernet, dtype, self._backend, share=len(subnets) > 1)
         data = (images, images.new_zeros(count, dtype=torch.int64))
         # Like the others, it prepares its weights once, as part of its set-up.
         stack.enter_context(evaluator.frozen())

@@ -69,7 +69,7 @@ def _refusals(types: Sequence[str], device: str, backend: str) -> dict[str, str]
     for dtype in types:
         try:
             named_setting(device, dtype, backend)
-        except S4Error as refusal:
+        except BackendError as refusal:
             refusals[dtype] = str(refusal)
     if len(refusals) == len(types):
         raise BackendError(refusals[types[0]])
