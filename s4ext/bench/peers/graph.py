@@ -86,7 +86,7 @@ class _Nodes:
 
 def _largest_weight(device: torch.device) -> int:
     """Without VNNI the engines' sums of two products saturate, and their manuals advise 7 bits."""
-    has = getattr(torch.cpu, "get_capabilities", dict)()
+    has: dict[str, bool] = getattr(torch.cpu, "get_capabilities", dict)()
     return 127 if device.type != "cpu" or has.get("avx512_vnni") or has.get("avx_vnni") else 63
 
 
@@ -167,7 +167,7 @@ class _Writer:
         if kind == "onnx":
             return node("Attention", q, k, v, q_num_heads=heads, kv_num_heads=heads, scale=1.0)
         if kind == "contrib":
-            options = {"num_heads": heads, "scale": 1.0, "domain": _MICROSOFT}
+            options: dict[str, Any] = {"num_heads": heads, "scale": 1.0, "domain": _MICROSOFT}
             return node("MultiHeadAttention", q, k, v, **options)
         head_dim = self._vit.head_dim
         if kind == "int8":
