@@ -57,6 +57,7 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--runtime", default="pytorch", choices=["pytorch", "onnxruntime"])
+    parser.add_argument("--dtype", default="fp32", choices=["fp32", "int8"])
     parser.add_argument("--space", default="supernet", choices=SPACES)
     parser.add_argument("--image-size", type=int, default=224)
     parser.add_argument("--device", default="cpu")
@@ -65,7 +66,7 @@ def main() -> None:
     parser.add_argument("--subnets", type=int, default=40)
     given = parser.parse_args()
     space = SPACES[given.space](given.image_size)
-    target = Target(given.runtime, given.device, given.batch_size, given.threads)
+    target = Target(given.runtime, given.device, given.batch_size, given.threads, given.dtype)
 
     start = time.perf_counter()
     table = profile(space, target)

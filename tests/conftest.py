@@ -9,6 +9,9 @@ from s4ext.cli import main
 from tests import pretend_gpu, targets
 from tests.pretend_gpu import left_out
 
+# Tests also import ONNX Runtime themselves.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -67,6 +67,10 @@ Runtime = Annotated[
     str | None,
     typer.Option("--runtime", metavar="NAME", help="What is timed: pytorch or onnxruntime."),
 ]
+LatencyDtype = Annotated[
+    str | None,
+    typer.Option("--latency-dtype", metavar="NAME", help="The export that is timed: fp32 or int8."),
+]
 LatencyTableFile = Annotated[
     str | None,
     typer.Option("--latency-table", metavar="FILE", help="The times from 's4ext profile'."),

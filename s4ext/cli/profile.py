@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from s4ext.space import SearchSpace
 
 _SOURCE_HELP = "A config or a preset; a supernet's or a run's folder; or a model to shrink."
+_INT8_HELP = "Time the int8 export, in ONNX Runtime."
 
 
 def _option(metavar: str, text: str, default: str | bool = False) -> Any:
@@ -29,6 +30,7 @@ def profile(
     source: Annotated[str, typer.Argument(metavar="SOURCE", help=_SOURCE_HELP)],
     out: Annotated[Path, _option("FILE", "Where the table goes.", True)] = Path("latency.json"),
     runtime: options.Runtime = None,
+    int8: Annotated[bool, typer.Option("--int8", help=_INT8_HELP)] = False,
     device: Annotated[str | None, _option("NAME", "cpu, cuda or cuda:N.", "cpu")] = None,
     batch_size: Annotated[int | None, _option("N", "The images in a call.", "1")] = None,
     threads: Annotated[int | None, _option("N", "Those of a call.", "PyTorch's")] = None,
@@ -47,6 +49,7 @@ def profile(
     _check_writable(out := out.expanduser())
     flags: dict[str, object] = {"target.runtime": runtime, "target.device": device}
     flags |= {"target.batch_size": batch_size, "target.threads": threads}
+    flags["target.dtype"] = "int8" if int8 else None
     kind = _kind_of(source, space)
     for name, given, owner in (
         ("--data", data, "config"),

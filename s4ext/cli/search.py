@@ -18,6 +18,7 @@ def search(
     ] = None,
     latency: options.Latency = None,
     runtime: options.Runtime = None,
+    latency_dtype: options.LatencyDtype = None,
     latency_table: options.LatencyTableFile = None,
     space: options.SpaceYaml = None,
     data: options.Data = None,
@@ -42,13 +43,16 @@ def search(
     flags = {"data": data, "seed": seed, "device": device, "evaluate.dtype": dtype}
     flags |= {"budget.params": params, "budget.macs": macs, "budget.latency": latency}
     flags |= {"target.runtime": runtime, "target.table": latency_table}
+    flags["target.dtype"] = latency_dtype
     with launched(rank_timeout) as (ranks, progress):
         saved = ranks.from_first(lambda: open_supernet(supernet, space))
         with naming_origins(None, overrides, flags, saved.settings):
             with ranks.together():
                 settings = options.load_settings(None, overrides, flags, saved.settings)
                 config = validated(ScoringConfig, settings)
-                options.refuse_idle_target(settings, overrides, runtime, latency_table)
+                options.refuse_idle_target(
+                    settings, overrides, runtime, latency_dtype, latency_table
+                )
             result = search_supernet(saved, config, split, progress, ranks)
     if not ranks.is_first:
         return

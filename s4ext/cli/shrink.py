@@ -25,6 +25,7 @@ def shrink(
     macs: Annotated[str | None, _option("SIZE", _SIZE_HELP.format("multiply-adds", "2G"))] = None,
     latency: options.Latency = None,
     runtime: options.Runtime = None,
+    latency_dtype: options.LatencyDtype = None,
     latency_table: options.LatencyTableFile = None,
     image_size: Annotated[int | None, _option("N", _IMAGE_SIZE_HELP)] = None,
     out: Annotated[Path | None, _option("DIR", "The run's folder.", "runs/MODEL-shrunk")] = None,
@@ -53,11 +54,12 @@ def shrink(
     flags |= {"budget.params": params, "budget.macs": macs, "image_size": image_size}
     flags |= {"budget.latency": latency, "target.runtime": runtime, "target.table": latency_table}
     flags |= {"epochs": epochs, "seed": seed, "device": device, "evaluate.dtype": dtype}
+    flags["target.dtype"] = latency_dtype
     flags["labels"] = False if no_labels else None
     with launched(rank_timeout, folder) as (ranks, progress):
         with ranks.together():
             settings = options.load_settings(None, overrides, flags, {})
-            options.refuse_idle_target(settings, overrides, runtime, latency_table)
+            options.refuse_idle_target(settings, overrides, runtime, latency_dtype, latency_table)
         result = shrink_job(settings, folder, progress, ranks)
     if not ranks.is_first:
         return

@@ -26,7 +26,8 @@ def print_summary(result: dict[str, Any], folder: Path) -> None:
     where = [f"The run is in {folder}.", f"The report is {folder / REPORT}"]
     if run.best:
         where[0] += f" In Python: model = s4ext.load_model({str(folder)!r})"
-        where.append(f"To export the model: s4ext export {shlex.quote(str(folder))}")
+        arguments = shlex.join([str(folder), *wording.export_flags(run.latency)])
+        where.append(f"To export the model: s4ext export {arguments}")
     outcome = _shrunk(run) if run.comparison else _found(run) if run.best else [wording.NO_MODEL]
     timed = [wording.latency_text(run.latency)] if run.latency else []
     path: list[Table | str] = [_path(run)] if run.spaces else []

@@ -129,6 +129,7 @@ class TargetConfig(Section):
     device: str | None = None
     batch_size: int | None = None
     threads: int | None = None
+    dtype: str | None = None
     table: str | None = Field(default=None, min_length=1)
 
     @model_validator(mode="after")
@@ -137,7 +138,11 @@ class TargetConfig(Section):
         return self
 
     def build(self) -> Target:
-        return Target(**self.model_dump(exclude={"table"}, exclude_none=True))
+        given = self.model_dump(exclude={"table"}, exclude_none=True)
+        if str(self.dtype).lower() == "int8":
+            # No other runtime has it.
+            given.setdefault("runtime", "onnxruntime")
+        return Target(**given)
 
 
 class ExploreConfig(Section):

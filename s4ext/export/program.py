@@ -5,10 +5,12 @@ from __future__ import annotations
 import copy
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from io import BytesIO
 from pathlib import Path
 
 import torch
+import torch.fx.config
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
@@ -101,6 +103,19 @@ def _noise(shape: Sequence[int], generator: torch.Generator) -> Tensor:
     return torch.randint(256, shape, dtype=torch.uint8, generator=generator)
 
 
+@contextmanager
+def without_stack_traces() -> Iterator[None]:
+    """PyTorch takes one for every sum of symbolic sizes, which is a third of an export's time."""
+    # Older releases lack the setting, and ignore it.
+    settings, name = vars(torch.fx.config), "do_not_emit_stack_traces"
+    before, settings[name] = settings.get(name, False), True
+    try:
+        yield
+    finally:
+        settings[name] = before
+
+
+@without_stack_traces()
 def trace(classifier: Classifier) -> ExportedProgram:
     shape = dict.fromkeys(classifier.free_axes, Dim.DYNAMIC)
     images = classifier.samples[0][0]

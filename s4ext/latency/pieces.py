@@ -22,6 +22,9 @@ from s4ext.supernet.network import LiveWeights
 class Piece(nn.Module):
     """Maps its `inputs` to a tuple of tensors. This one does next to nothing, to time a call."""
 
+    reads_pixels = False
+    """An int8 export multiplies those in float32."""
+
     def __init__(self, inputs: Sequence[Tensor] = ()) -> None:
         super().__init__()
         self.inputs = tuple(inputs) or (torch.zeros(1),)
@@ -33,6 +36,8 @@ class Piece(nn.Module):
 
 class Entrance(Piece):
     """What an export does before its first step: it normalises, and runs any front end."""
+
+    reads_pixels = True
 
     def __init__(self, family: Family, largest: Subnet, batch: int) -> None:
         super().__init__([sample_images(family, batch)])
@@ -65,6 +70,7 @@ class StepPiece(Piece):
         # Positive, since some are the sizes of tokens.
         super().__init__([1 + torch.rand(part.shape) for part in given])
         self.step, self._is_given = step, [part is not None for part in parts]
+        self.reads_pixels = x is first
         for name, shape in (step.shapes() | step.statistics()).items():
             weight = nn.Parameter(step.initial(name, shape), requires_grad=False)
             self.register_parameter(name.replace(".", "_"), weight)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -18,7 +18,7 @@ from s4ext.latency.kinds import Described, described
 from s4ext.latency.pieces import Entrance, Piece, exported_family, last_as_piece, steps_up_to
 from s4ext.latency.rounds import in_turns
 from s4ext.latency.stopwatch import loaded, running
-from s4ext.latency.table import FORMAT, KIND, LatencyTable, backbone_of
+from s4ext.latency.table import FORMATS, KIND, LatencyTable, backbone_of
 from s4ext.latency.target import Target, machine_of
 from s4ext.space import SearchSpace, Subnet
 from s4ext.steps.head import Head
@@ -108,8 +108,8 @@ def profile(
     measured = wholes[:, 1]
     contents = {
         "kind": KIND,
-        "format": FORMAT,
-        "target": asdict(target),
+        "format": FORMATS[target.dtype],
+        "target": target.stated(),
         "machine": machine_of(target),
         "backbone": backbone_of(family),
         "unit": max(round(measured[0] / _UNITS_IN_THE_LARGEST), 1),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import islice
+from itertools import compress, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Protocol
@@ -15,8 +15,8 @@ from torch.export import ExportedProgram
 
 from s4ext.devices import named_device
 from s4ext.errors import S4Error
-from s4ext.export.onnx_file import OPSET, as_onnx
-from s4ext.export.program import Classifier, trace
+from s4ext.export.onnx_file import as_onnx, convert, onnx_runtime, open_session
+from s4ext.export.program import Classifier, trace, without_stack_traces
 from s4ext.latency.pieces import Piece, sample_images
 from s4ext.latency.target import PROVIDERS, Target
 from s4ext.supernet import Model
@@ -36,6 +36,7 @@ class Runtime(Protocol):
         """With fixed shapes, which export several times as fast."""
 
 
+@without_stack_traces()
 def _traced(module: nn.Module, inputs: tuple[Any, ...]) -> ExportedProgram:
     # First for real, or the trace's fake tensors would stay in caches that all models share.
     module(*inputs)
@@ -88,9 +89,11 @@ class OnnxRuntime:
 
     def model(self, model: Model) -> Call:
         classifier = Classifier(model, resize=False)
+        converted = as_onnx(classifier, trace(classifier))
+        self._in_its_type(converted, [True])
         # Through a file, since large weights need one of their own.
         with TemporaryDirectory() as folder:
-            as_onnx(classifier, trace(classifier)).save(path := Path(folder, "model.onnx"))
+            converted.save(path := Path(folder, "model.onnx"))
             return self._loaded(path, [sample_images(model.family, self._target.batch_size)])
 
     def pieces(self, pieces: Iterable[Piece]) -> Iterator[Call]:
@@ -103,6 +106,15 @@ class OnnxRuntime:
                 group = []
         yield from self._split(group) if group else ()
 
+    def _in_its_type(self, converted: torch.onnx.ONNXProgram, are_pixels: Sequence[bool]) -> None:
+        """`are_pixels` has an entry for each of the graph's inputs."""
+        if self._target.dtype == "int8":
+            from s4ext.export.int8 import quantise
+            from s4ext.export.layers import layers_of
+
+            pixels = list(compress(converted.model.graph.inputs, are_pixels))
+            quantise(converted.model, layers_of(converted.model, pixels))
+
     def _split(self, pieces: Sequence[Piece]) -> Iterator[Call]:
         """One export, cut into a graph for each piece."""
         from onnx.helper import make_node
@@ -110,8 +122,8 @@ class OnnxRuntime:
 
         given = ([piece.inputs for piece in pieces],)
         program = _traced(_SideBySide(pieces), given)
-        converted = torch.onnx.export(program, opset_version=OPSET, verbose=False)
-        assert converted is not None
+        converted = convert(program)
+        self._in_its_type(converted, [each.reads_pixels for each in pieces for _ in each.inputs])
         whole = converted.model_proto
         # The extractor loses an output that is a constant, such as a learned query.
         constants = {each.name for each in whole.graph.initializer}
@@ -126,19 +138,14 @@ class OnnxRuntime:
             yield self._loaded(extractor.extract_model(*names).SerializeToString(), piece.inputs)
 
     def _loaded(self, graph: Path | bytes, inputs: Sequence[Tensor]) -> Call:
-        import onnxruntime
-
-        options, place = onnxruntime.SessionOptions(), (self._device.type, self._device.index or 0)
-        options.intra_op_num_threads, options.log_severity_level = self._target.threads, 3
-        # Or one session's idle threads would take the cores from the next that is timed.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
+        place = self._device.type, self._device.index or 0
         name = PROVIDERS[self._device.type]
         provider = name if self._device.type == "cpu" else (name, {"device_id": place[1]})
-        session = onnxruntime.InferenceSession(graph, options, providers=[provider])
+        session = open_session(graph, self._target.threads, provider)
         if session.get_providers()[0] != name:
             raise S4Error(f"ONNX Runtime cannot use {self._target.device}: see its message above")
         binding = session.io_binding()
-        values = [onnxruntime.OrtValue.ortvalue_from_numpy(x.numpy(), *place) for x in inputs]
+        values = [onnx_runtime().OrtValue.ortvalue_from_numpy(x.numpy(), *place) for x in inputs]
         for declared, value in zip(session.get_inputs(), values, strict=True):
             binding.bind_ortvalue_input(declared.name, value)
         for declared in session.get_outputs():

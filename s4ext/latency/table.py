@@ -6,7 +6,6 @@ import hashlib
 import json
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import fields
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -14,7 +13,15 @@ from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from s4ext.errors import NotTimedError, S4Error, check_format
 from s4ext.families import Family
@@ -28,7 +35,8 @@ from s4ext.steps.step import Step
 from s4ext.times import latency_limit, parse_time, share_in
 from s4ext.writing import replacing
 
-FORMAT = 1
+FORMATS = {"fp32": 1, "int8": 2}
+"""A release that knows no int8 refuses such a table, and still reads the others."""
 KIND: Literal["s4ext-latency"] = "s4ext-latency"
 
 _MOST_GAPS = 6
@@ -69,10 +77,15 @@ class _Contents(_Part):
     @classmethod
     def _is_complete(cls, target: Any) -> Any:
         """A default would pass for what was timed."""
-        if not isinstance(target, dict) or not all(
-            target.get(each.name) for each in fields(Target)
-        ):
+        if not isinstance(target, dict) or not all(map(target.get, Target().stated())):
             raise ValueError("a target needs all its settings")
+        return target
+
+    @field_validator("target")
+    @classmethod
+    def _has_its_type(cls, target: Target, known: ValidationInfo) -> Target:
+        if known.data.get("format") != FORMATS[target.dtype]:
+            raise ValueError("the format is that of another dtype")
         return target
 
 
@@ -99,7 +112,7 @@ class LatencyTable(StepTimes):
         if not isinstance(contents, Mapping) or contents.get("kind") != KIND:
             raise S4Error(f"{name} is no latency table: 's4ext profile' writes one")
         if isinstance(contents.get("format"), int):
-            check_format(name, contents["format"], FORMAT)
+            check_format(name, contents["format"], max(FORMATS.values()))
         try:
             self._contents = _Contents.model_validate(contents)
         except ValidationError as error:
@@ -133,7 +146,7 @@ class LatencyTable(StepTimes):
 
     def to_dict(self) -> dict[str, Any]:
         """The JSON form. "calibration" has the predicted and measured times of a few models."""
-        return self._contents.model_dump(mode="json")
+        return self._contents.model_dump(mode="json") | {"target": self.target.stated()}
 
     @cached_property
     def digest(self) -> str:

@@ -18,7 +18,8 @@ def halves(tokens: int, prefix: int) -> tuple[range, range]:
 
 
 def _widened(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    # An idle cast would still be traced, which slows every export.
+    return x if x.dtype in (torch.float32, torch.float64) else x.float()
 
 
 def _rows(x: Tensor, places: Tensor) -> Tensor:

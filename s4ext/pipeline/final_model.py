@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from s4ext.config.schema import ScoringConfig
+from s4ext.config.schema import CommonConfig, ScoringConfig
 from s4ext.data.load import decode_data
 from s4ext.data.split import Split
 from s4ext.data.splits import SPLITS
@@ -32,6 +32,22 @@ from s4ext.search.scoring import check_option
 from s4ext.seen import Seen
 from s4ext.supernet import Model, Supernet
 
+UNRECORDED = "there is no record of the model's training, so it may have seen these images"
+
+
+def read_final(
+    folder: Path, config: CommonConfig, split: str | None, progress: Progress
+) -> tuple[Model, Seen | None, Supernet | None]:
+    """With what it has seen, if that is known, and a shrunk model's supernet."""
+    model, header = load_model(folder), files.read_header(folder / files.JOURNAL)
+    if not header or header["command"].startswith("train"):
+        return model, stored_seen(folder, header["data"]) if header else None, None
+    saved = open_supernet(folder, None)
+    if saved.format_1:
+        # That lists the images which it has seen.
+        saved.images_to_score(data_source(config), split or "test", progress)
+    return model, saved.supernet.seen, saved.supernet if header["command"] == "shrink" else None
+
 
 def evaluate_model(
     folder: Path,
@@ -42,18 +58,7 @@ def evaluate_model(
     ranks: Ranks,
 ) -> Record:
     """A shrunk model is also compared with the original, which is its supernet's largest subnet."""
-
-    def read() -> tuple[Model, Seen | None, Supernet | None]:
-        model, header = load_model(folder), files.read_header(folder / files.JOURNAL)
-        if not header or header["command"].startswith("train"):
-            return model, stored_seen(folder, header["data"]) if header else None, None
-        saved = open_supernet(folder, None)
-        if saved.format_1:
-            # That lists the images which it has seen.
-            saved.images_to_score(data_source(config), split or "test", progress)
-        return model, saved.supernet.seen, saved.supernet if header["command"] == "shrink" else None
-
-    model, seen, original = ranks.from_first(read)
+    model, seen, original = ranks.from_first(partial(read_final, folder, config, split, progress))
     with ranks.together():
         if model.family.outputs_features or not labels:
             labelled: bool | None = False
@@ -71,8 +76,7 @@ def evaluate_model(
                 f"has {len(found.class_names):,}: pass data with the model's classes"
             )
         if not seen:
-            message = "there is no record of the model's training, so it may have seen these images"
-            warnings.warn(message, S4Warning, stacklevel=2)
+            warnings.warn(UNRECORDED, S4Warning, stacklevel=2)
         if split is None and "test" not in found.labels:
             found = replace(found, labels={"test": np.concatenate(list(found.labels.values()))})
         check_option("--split", split := split or "test", SPLITS)

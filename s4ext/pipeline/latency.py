@@ -66,7 +66,7 @@ def _made_once(
         return store.ranks.from_first(make).to_dict()
 
     inputs = {"family": stated_options(space.family), "space": space.to_dict(), "moves": moves}
-    inputs |= {"target": asdict(config.build()), "machine": machine}
+    inputs |= {"target": config.build().stated(), "machine": machine}
     with store.clock.stage(STAGE):
         return LatencyTable(store.stage("latency", inputs, compute, PROFILING).record)
 

@@ -59,7 +59,13 @@ def cost_text(cost: str, size: float | str, timed: bool = False) -> str:
 def target_text(target: Mapping[str, Any]) -> str:
     runtime, threads = _RUNTIMES[target["runtime"]], counted(target["threads"], "thread")
     machine = visible(target["machine"])
+    runtime += " (int8)" * (target.get("dtype") == "int8")
     return f"{runtime} at batch {target['batch_size']:,} with {threads}, on {machine}"
+
+
+def export_flags(latency: Mapping[str, Any] | None) -> list[str]:
+    """What `s4ext export` needs to write the model that was timed for this record."""
+    return ["--int8"] if latency and latency["target"].get("dtype") == "int8" else []
 
 
 def latency_text(latency: Mapping[str, Any]) -> str:

@@ -38,6 +38,7 @@ def _usage(run: Run, has_model: bool) -> tuple[str, str] | None:
         source = [supernet, "--subnet", json.dumps(subnet)]
     else:
         return None
+    source += wording.export_flags(run.latency)
     return f"import s4ext\n\n{loading}", shlex.join(["s4ext", "export", *source])
 
 

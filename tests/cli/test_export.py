@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import s4ext
+from s4ext.times import time_text
 from tests.export.models import pixels
 from tests.networks import small_supernet
 from tests.pipeline import tiny
@@ -35,6 +36,21 @@ def test_a_runs_final_model_is_exported_once(command):
     assert all(config[key] == result["best"][key] for key in ("subnet", "params", "macs"))
     program = torch.export.load(paths["pt2"]).module()
     torch.testing.assert_close(program(images), s4ext.load_model(run)(images))
+
+    status, output, errors = command("export", run, "--format=onnx", "--int8", "--out=8")
+    assert (status, "warning" in errors) == (0, False)
+    figures = json.loads(Path("8/int8.json").read_text())
+    tested = json.loads(command("evaluate", run, "--json")[1])
+    assert (figures["images"], figures["fp32"]["accuracy"]) == (
+        tested["images"],
+        tested["accuracy"],
+    )
+    assert figures["calibration_images"] == 32
+    for name in ("fp32", "int8"):
+        own = figures[name]
+        assert f"{name} {own['accuracy']:.1%} {time_text(own['microseconds'])}" in " ".join(
+            output.split()
+        )
 
     status, _, errors = command("export", run, "--format", "pt2")
     assert (status, "--overwrite" in errors) == (2, True)
@@ -76,6 +92,9 @@ def test_flags_reach_the_export(command, supernet):
         (["supernet", "--subnet", '{"depth": 1, "depth": 2}'], "depth is set twice"),
         (["supernet", "--subnet", json.dumps(SUBNET | {"embed_dim": 32})], "24, 54"),
         (["supernet", "--subnet", json.dumps(SUBNET), "--format", "tflite"], "pt2, onnx"),
+        (["supernet", "--subnet", json.dumps(SUBNET), "--int8", *QUICK], "int8 is for ONNX"),
+        (["supernet", "--subnet", json.dumps(SUBNET), "--int8", "--data", "lost"], "lost"),
+        (["supernet", "--subnet", json.dumps(SUBNET), "--data", "photos"], "is for --int8"),
     ],
 )
 def test_mistakes_are_named_and_write_nothing(command, supernet, arguments, message):

@@ -2,15 +2,16 @@
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 
 sys.modules["s4ext"] = sys.modules["timm"] = sys.modules["transformers"] = None
 
 
-def run_onnx(folder, inputs):
+def run_onnx(folder, inputs, name="model.onnx"):
     import onnxruntime
 
-    session = onnxruntime.InferenceSession(folder / "model.onnx")
+    session = onnxruntime.InferenceSession(folder / name)
     logits = [session.run(["logits"], {"images": images})[0].tolist() for images in inputs]
     config = session.get_modelmeta().custom_metadata_map["config.json"]
     return {"logits": logits, "config": json.loads(config)}
@@ -29,7 +30,8 @@ if __name__ == "__main__":
     import numpy as np
 
     results = {}
-    for name, run in [("onnx", run_onnx), ("pt2", run_program)]:
+    run_int8 = partial(run_onnx, name="model.int8.onnx")
+    for name, run in [("onnx", run_onnx), ("int8", run_int8), ("pt2", run_program)]:
         assert "torch" not in sys.modules
         results[name] = {
             folder.name: run(folder, np.load(folder / "inputs.npz").values())

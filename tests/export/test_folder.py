@@ -53,6 +53,16 @@ def test_the_onnx_file_is_valid_and_names_its_axes(exported):
     assert [each.shape for each in session.get_outputs()] == [["batch", 3]]
 
 
+def test_onnx_runtime_fuses_the_gelu(exported, tmp_path):
+    import onnx
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+    options.optimized_model_filepath = str(tmp_path / "fused.onnx")
+    onnxruntime.InferenceSession(exported["onnx"], options)
+    assert any("Gelu" in node.op_type for node in onnx.load(tmp_path / "fused.onnx").graph.node)
+
+
 def test_files_hold_no_pickle_and_no_local_path(exported):
     with zipfile.ZipFile(exported["pt2"]) as archive:
         members = [archive.read(name) for name in archive.namelist()]

@@ -1,4 +1,4 @@
-"""Every family's program and ONNX file give its logits where s4ext cannot be imported."""
+"""Every family's program and ONNX files give its logits where s4ext cannot be imported."""
 
 import json
 import subprocess
@@ -16,6 +16,7 @@ from s4ext.steps.step import Branch
 from tests.export.models import CLASS_NAMES, PREPROCESSING, pixels, small_model
 from tests.families.backbones import tiny_backbone
 
+onnx = pytest.importorskip("onnx")
 pytest.importorskip("onnxruntime")
 
 _vit = partial(s4ext.ViT, image_size=12, patch_size=4, num_classes=3, head_dim=8)
@@ -65,11 +66,20 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def results(models, tmp_path_factory):
+def root(models, tmp_path_factory):
     root = tmp_path_factory.mktemp("exports")
-    for name, model in models.items():
-        s4ext.export_model(model, root / name)
-        np.savez(root / name / "inputs.npz", *inputs_for(model))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("s4ext.export.int8.LEAST_WIDTH", 0)
+        patch.setattr("s4ext.export.layers._LEAST_INPUTS", 0)
+        for name, model in models.items():
+            with pytest.warns(s4ext.S4Warning, match="accuracy was not measured"):
+                s4ext.export_model(model, root / name, int8=True)
+            np.savez(root / name / "inputs.npz", *inputs_for(model))
+    return root
+
+
+@pytest.fixture(scope="module")
+def results(root):
     script = Path(__file__).with_name("standalone.py")
     done = subprocess.run([sys.executable, "-I", script, root], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -91,3 +101,18 @@ def test_logits_match_at_any_batch_and_image_size(models, results, name, kind):
         assert len(images) == 1 or (expected[0] - expected[1]).abs().max() > 1e-3
     assert result["config"]["class_names"] == list(CLASS_NAMES)
     assert result["config"]["preprocessing"]["std"] == list(PREPROCESSING["std"])
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_int8_is_close_at_any_batch_and_image_size(models, root, results, name):
+    result = results["int8"][name]
+    for images, logits in zip(inputs_for(models[name]), result["logits"], strict=True):
+        expected = models[name](images)
+        assert 0 < (torch.tensor(logits) - expected).norm() < 0.05 * expected.norm()
+    assert result["config"] == results["onnx"][name]["config"]
+    graph = onnx.load(root / name / "model.int8.onnx").graph
+    stored = {each.name for each in graph.initializer if len(each.dims) > 1}
+    readers = {node.op_type for node in graph.node if stored & set(node.input[1:2])}
+    assert "MatMulInteger" in readers
+    assert not readers & {"MatMul", "Gemm", "Conv"}
+    assert {node.domain for node in graph.node} == {""}

@@ -104,12 +104,41 @@ def test_a_table_from_another_machine_is_used_and_checked(job, machine, command)
     assert not (job / "refused").exists()
 
 
+def test_a_table_of_one_type_is_never_taken_for_another(job, machine, command):
+    assert "ONNX Runtime (int8) at" in command("profile", "tiny.yaml", "--int8", "--out", "8.json")
+    command("profile", "tiny.yaml", "--runtime", "onnx", "--out", "32.json")
+    quantised, plain = (json.loads((job / f"{bits}.json").read_text()) for bits in (8, 32))
+    assert (quantised["format"], quantised["target"]) == (2, plain["target"] | {"dtype": "int8"})
+    # As earlier releases wrote it, so that their runs keep their digests.
+    assert (plain["format"], len(plain["target"])) == (1, 4)
+    assert LatencyTable(plain).to_dict() == plain
+    for contents in (plain | {"format": 2}, quantised | {"format": 1}):
+        with pytest.raises(S4Error, match="damaged at target"):
+            LatencyTable(contents)
+    for table, own, wanted in (("8.json", "int8", "fp32"), ("32.json", "fp32", "int8")):
+        with pytest.raises(S4Error, match=f"timed with dtype {own}, not {wanted}"):
+            tiny.run(job, job / "out", *TIMED, f"target={{table: {table}, dtype: {wanted}}}")
+
+    latency = tiny.run(job, job / "out", *TIMED, "target.dtype=int8")["latency"]
+    assert (latency["target"]["runtime"], latency["target"]["dtype"]) == ("onnxruntime", "int8")
+    assert text(part(report(job / "out"), "export")).endswith(" --int8")
+    assert "needs --int8" in command("export", "out", "--format", "safetensors")
+    for flags, dtype in [((), "int8"), (("--latency-dtype", "fp32"), "fp32")]:
+        machine.exported.clear()
+        found = command("search", "out", "--runtime", "onnx", *flags, "--json")
+        assert found["latency"]["target"]["dtype"] == dtype
+        assert len(machine.exported) > 10, "a new table"
+
+
 def test_profile_refuses_before_it_times(job, machine, command):
     for arguments, message in [
         (("--out", "tiny.yaml"), "is no latency table"),
         (("--out", "tiny.yaml/table.json"), "cannot write"),
         (("--device", "cuda:99"), "has no cuda:99 to time"),
         (("--threads", "0"), "threads"),
+        (("--int8", "--runtime", "pytorch"), "int8 is exported for onnxruntime on the cpu"),
+        (("--int8", "--device", "cuda"), "int8 is exported for onnxruntime on the cpu"),
+        (("--set", "target.dtype=bf16"), "fp32 or int8"),
         (("--image-size", "16"), "is for a model"),
     ]:
         assert message in command("profile", "tiny.yaml", *arguments, status=2)
