@@ -43,6 +43,15 @@ S4EXT_DEVICE void store_global(void* to, const Vector& value) {
                "r"(value.word[0]), "r"(value.word[1]), "r"(value.word[2]), "r"(value.word[3]));
 }
 
+S4EXT_DEVICE void store_global_word(void* to, uint32_t value) {
+  asm volatile("st.global.b32 [%0], %1;" ::"l"(__cvta_generic_to_global(to)), "r"(value));
+}
+
+S4EXT_DEVICE void store_global_words(void* to, uint32_t first, uint32_t second) {
+  asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(__cvta_generic_to_global(to)), "r"(first),
+               "r"(second));
+}
+
 S4EXT_DEVICE Shared shared_memory() {
   extern __shared__ __align__(128) unsigned char memory[];
   return static_cast<Shared>(__cvta_generic_to_shared(memory));
@@ -61,6 +70,12 @@ S4EXT_DEVICE void store_shared(Shared to, const Vector& value) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(value.word[0]),
                "r"(value.word[1]), "r"(value.word[2]), "r"(value.word[3])
                : "memory");
+}
+
+S4EXT_DEVICE uint32_t load_shared_word(Shared from) {
+  uint32_t value;
+  asm volatile("ld.shared.b32 %0, [%1];" : "=r"(value) : "r"(from) : "memory");
+  return value;
 }
 
 S4EXT_DEVICE void store_shared_word(Shared to, uint32_t value) {
@@ -136,6 +151,17 @@ S4EXT_DEVICE float fast_rsqrt(float x) {
   return y;
 }
 
+S4EXT_DEVICE float max_or_nan(float a, float b) {
+  float larger;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
+  return larger;
+}
+
+// Digit i of `choice` says which of the eight bytes becomes byte i.
+S4EXT_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t choice) {
+  return __byte_perm(low, high, choice);
+}
+
 S4EXT_DEVICE uint32_t bits_of(float value) { return __float_as_uint(value); }
 S4EXT_DEVICE float float_of(uint32_t bits) { return __uint_as_float(bits); }
 
@@ -182,5 +208,14 @@ struct Fp16 {
         : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b0), "r"(b1));
   }
 };
+
+// c[16, 8] += a[16, 32] b[32, 8] in int8. A word holds four inputs where it held two elements.
+S4EXT_DEVICE void mma_int8(int (&c)[4], const Fragment& a, uint32_t b0, uint32_t b1) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+      : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b0), "r"(b1));
+}
 
 }  // namespace s4ext::cuda

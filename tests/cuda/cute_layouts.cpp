@@ -17,15 +17,15 @@ void for_each_element(int per_lane, Agrees agrees) {
 }
 
 // CuTe numbers the cells of a [m, k], b [n, k] and c [m, n] column by column.
-template <class Instruction>
+template <class Instruction, int Depth = 16, auto A = simt::mma_a, auto B = simt::mma_b>
 void compare_mma() {
   using Traits = cute::MMA_Traits<Instruction>;
-  for_each_element(8, [](int lane, int i) {
-    const simt::Cell cell = simt::mma_a(lane, i);
+  for_each_element(Depth / 2, [](int lane, int i) {
+    const simt::Cell cell = A(lane, i);
     return typename Traits::ALayout{}(lane, i) == cell.row + 16 * cell.column;
   });
-  for_each_element(4, [](int lane, int i) {
-    const simt::Cell cell = simt::mma_b(lane, i);
+  for_each_element(Depth / 4, [](int lane, int i) {
+    const simt::Cell cell = B(lane, i);
     return typename Traits::BLayout{}(lane, i) == cell.column + 8 * cell.row;
   });
   for_each_element(4, [](int lane, int i) {
@@ -50,6 +50,7 @@ void compare_ldmatrix(bool transposed) {
 int main() {
   compare_mma<cute::SM80_16x8x16_F32BF16BF16F32_TN>();
   compare_mma<cute::SM80_16x8x16_F32F16F16F32_TN>();
+  compare_mma<cute::SM80_16x8x32_S32S8S8S32_TN, 32, simt::mma_int8_a, simt::mma_int8_b>();
   compare_ldmatrix<cute::SM75_U32x4_LDSM_N>(false);
   compare_ldmatrix<cute::SM75_U16x8_LDSM_T>(true);
   std::printf("%d %d\n", compared, wrong);

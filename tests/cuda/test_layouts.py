@@ -20,4 +20,4 @@ def test_fragment_layouts_are_those_of_cute(tmp_path):
     includes = [f"-I{folder}" for folder in folders]
     subprocess.run(["nvcc", "-std=c++17", "-w", *includes, source, "-o", program], check=True)
     compared, wrong = map(int, subprocess.check_output([program]).split())
-    assert (compared, wrong) == (32 * (2 * (8 + 4 + 4) + 2 * 8), 0)
+    assert (compared, wrong) == (32 * (2 * (8 + 4 + 4) + (16 + 8 + 4) + 2 * 8), 0)

@@ -1,6 +1,7 @@
 #include "instructions.h"
 
 #include <cstring>
+#include <numeric>
 
 #include "layouts.h"
 #include "memory.h"
@@ -24,6 +25,11 @@ struct MatrixLoad {
 struct Product {
   uint16_t a[8], b[4];
   float c[4];
+};
+
+struct Int8Product {
+  int8_t a[16], b[8];
+  int c[4];
 };
 
 template <class Operand>
@@ -80,6 +86,35 @@ void execute_mma(void* const* operands, Site) {
   if (settings.recording) record().counts["multiply_adds"] += 16 * 8 * 16;
 }
 
+void execute_mma_int8(void* const* operands, Site) {
+  int8_t a[16][32], b[8][32];
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const Int8Product& own = of<Int8Product>(operands, lane);
+    for (int i = 0; i < 16; ++i) a[mma_int8_a(lane, i).row][mma_int8_a(lane, i).column] = own.a[i];
+    for (int i = 0; i < 8; ++i) b[mma_int8_b(lane, i).column][mma_int8_b(lane, i).row] = own.b[i];
+  }
+  if (context.running == Bug::wrong_sums) std::memset(b, 0, sizeof(b) / 2);
+  for (int lane = 0; lane < kLanes; ++lane) {
+    for (int i = 0; i < 4; ++i) {
+      const Cell cell = mma_c(lane, i);
+      int& sum = of<Int8Product>(operands, lane).c[i];
+      sum = std::inner_product(a[cell.row], a[cell.row] + 32, b[cell.column], sum);
+    }
+  }
+  if (settings.recording) record().counts["multiply_adds"] += 16 * 8 * 32;
+}
+
+template <class Operands, class Sum>
+void multiply(Collective execute, Sum (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2],
+              Site site) {
+  Operands own;
+  std::memcpy(own.a, a, sizeof(a));
+  std::memcpy(own.b, b, sizeof(b));
+  std::memcpy(own.c, c, sizeof(c));
+  warp_collective(execute, &own, site);
+  std::memcpy(c, own.c, sizeof(c));
+}
+
 }  // namespace
 
 void warp_barrier(Site site) {
@@ -103,13 +138,11 @@ void ldmatrix(uint32_t (&to)[4], uint32_t row, bool transposed, Site site) {
 }
 
 void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, bool bf16, Site site) {
-  Product own;
-  const uint32_t b[] = {b0, b1};
-  std::memcpy(own.a, a, sizeof(a));
-  std::memcpy(own.b, b, sizeof(b));
-  std::memcpy(own.c, c, sizeof(c));
-  warp_collective(bf16 ? execute_mma<from_bf16> : execute_mma<from_fp16>, &own, site);
-  std::memcpy(c, own.c, sizeof(c));
+  multiply<Product>(bf16 ? execute_mma<from_bf16> : execute_mma<from_fp16>, c, a, {b0, b1}, site);
+}
+
+void mma_int8(int (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, Site site) {
+  multiply<Int8Product>(execute_mma_int8, c, a, {b0, b1}, site);
 }
 
 }  // namespace simt

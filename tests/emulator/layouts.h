@@ -15,6 +15,12 @@ constexpr Cell mma_a(int lane, int i) {
 constexpr Cell mma_b(int lane, int i) { return {lane % 4 * 2 + i % 2 + i / 2 * 8, lane / 4}; }
 constexpr Cell mma_c(int lane, int i) { return {lane / 4 + i / 2 * 8, lane % 4 * 2 + i % 2}; }
 
+// mma.m16n8k32, in int8: a is [16, 32] and b is [32 deep, 8]. c is as above.
+constexpr Cell mma_int8_a(int lane, int i) {
+  return {lane / 4 + i / 4 % 2 * 8, lane % 4 * 4 + i % 4 + i / 8 * 16};
+}
+constexpr Cell mma_int8_b(int lane, int i) { return {lane % 4 * 4 + i % 4 + i / 4 * 16, lane / 4}; }
+
 // ldmatrix.x4: `row` is the lane that gave the row's address.
 constexpr Cell ldmatrix_source(int lane, int i, bool transposed) {
   const int whole = lane / 4, paired = lane % 4 * 2 + i % 2;

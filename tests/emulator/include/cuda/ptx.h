@@ -50,6 +50,15 @@ inline void store_global(void* to, const Vector& value, S4EXT_CALLER) {
   simt::write_global(to, &value, sizeof(value), site);
 }
 
+inline void store_global_word(void* to, uint32_t value, S4EXT_CALLER) {
+  simt::write_global(to, &value, sizeof(value), site);
+}
+
+inline void store_global_words(void* to, uint32_t first, uint32_t second, S4EXT_CALLER) {
+  const uint32_t words[] = {first, second};
+  simt::write_global(to, words, sizeof(words), site);
+}
+
 inline Shared shared_memory() { return simt::kSharedBase; }
 
 inline Vector load_shared(Shared from, S4EXT_CALLER) {
@@ -60,6 +69,12 @@ inline Vector load_shared(Shared from, S4EXT_CALLER) {
 
 inline void store_shared(Shared to, const Vector& value, S4EXT_CALLER) {
   simt::write_shared(to, &value, sizeof(value), site);
+}
+
+inline uint32_t load_shared_word(Shared from, S4EXT_CALLER) {
+  uint32_t value;
+  simt::read_shared(&value, from, sizeof(value), site);
+  return value;
 }
 
 inline void store_shared_word(Shared to, uint32_t value, S4EXT_CALLER) {
@@ -104,6 +119,15 @@ inline float fast_log2(float x) { return log2f(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
 inline float fast_rsqrt(float x) { return 1 / sqrtf(x); }
 
+inline float max_or_nan(float a, float b) { return a != a || a > b ? a : b; }
+
+inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t choice) {
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  uint32_t word = 0;
+  for (int i = 0; i < 4; ++i) word |= (bytes >> (choice >> 4 * i & 7) * 8 & 0xff) << 8 * i;
+  return word;
+}
+
 inline uint32_t bits_of(float value) { return std::bit_cast<uint32_t>(value); }
 inline float float_of(uint32_t bits) { return std::bit_cast<float>(bits); }
 
@@ -127,5 +151,9 @@ struct ElementType {
 
 struct Bf16 : ElementType<true> {};
 struct Fp16 : ElementType<false> {};
+
+inline void mma_int8(int (&c)[4], const Fragment& a, uint32_t b0, uint32_t b1, S4EXT_CALLER) {
+  simt::mma_int8(c, a.word, b0, b1, site);
+}
 
 }  // namespace s4ext::cuda
