@@ -49,13 +49,17 @@ constexpr int64_t kCutGroup = 256;  // in an OutputLayer, whose cuts share their
 constexpr int64_t kRowGroup = 512;  // in any other. Sums stay below 2^24, and so exact in fp32
 constexpr float kLeastSpan = 0x1p-100f;
 
+// The GPU has smaller groups in every layer, and codes from -127 to 127 with no zero point:
+//   step = max(max |x|, kLeastSpan) float(1 / 127)    code = round(x (1 / step)), rounded once
+constexpr int64_t kSignedGroup = 128;
+
 // An [out, in] matrix of which a call uses the top-left corner, and its optional bias.
 struct Layer {
   Rows weight;
   const void* bias = nullptr;
   bool packed = false;  // CPU only: `weight` holds panels (cpu/panels.h), `ld` elements apart
   // If present, `weight` is int8, and it and `factors` start on 16 bytes. The CPU's is packed. The
-  // GPU's rows are a multiple of 16 apart, and may be read up to the next such multiple.
+  // GPU's rows are a multiple of 16 apart. They and `factors` may be read on to such a multiple.
   Int8 int8 = {};
 
   bool is_int8() const { return int8.scales != nullptr; }

@@ -57,6 +57,7 @@ EMULATOR = _params("emulator", library.DTYPES["cuda"])
 GPU = _params("gpu", library.DTYPES["cuda"], needs_gpu)
 ALL = CPU + EMULATOR + GPU
 INT8 = [p for name in library.instruction_sets() for p in _params(name, library.DTYPES["cpu"])]
+INT8 += EMULATOR[:1] + GPU  # tests/cuda has the emulator's other type
 
 
 @contextlib.contextmanager

@@ -127,8 +127,7 @@ Layer Call::layer(std::string_view name, const View& weight, const OptionalView&
 // starts with its scales.
 Layer Call::int8_layer(std::string_view name, const View& weight, const void* bias,
                        int64_t out_features, int64_t in_features) {
-  constexpr int64_t kWord = 4, kAlignment = 16;
-  require(target_.has_int8, name, " is int8, which these kernels do not take");
+  constexpr int64_t kWord = 4, kAlignment = 16, kRowHeader = 128;
   extents_.push_back(extent(name, weight, ScalarType::Char));
   const bool packed = target_.panel_pair != 0;
   const bool has_layout =
@@ -137,13 +136,13 @@ Layer Call::int8_layer(std::string_view name, const View& weight, const void* bi
   require(has_layout && weight.is_contiguous() && extents_.back().begin % kAlignment == 0, name,
           " is int8 of shape ", weight.sizes, ", but was not quantised for these kernels");
   const int64_t outputs = packed ? (weight.size(0) - 1) * kPanelWidth : weight.size(0) - kWord;
-  const int64_t inputs = packed ? (weight.size(1) - 1) * kWord : weight.size(1) - kAlignment;
+  const int64_t inputs = packed ? (weight.size(1) - 1) * kWord : weight.size(1) - kRowHeader;
   require(outputs >= out_features && inputs >= in_features, name,
           " is quantised too small for the slice [", out_features, ", ", in_features, "]");
   const int64_t ld = weight.size(1) * (packed ? kPanelWidth * kWord : 1);
   const char* first = static_cast<const char*>(weight.data) + (packed ? 1 : kWord) * ld;
   const Int8 int8 = {reinterpret_cast<const float*>(first), static_cast<const float*>(weight.data)};
-  return {{first + (packed ? kPanelWidth * kWord : kAlignment), ld}, bias, packed, int8};
+  return {{first + (packed ? kPanelWidth * kWord : kRowHeader), ld}, bias, packed, int8};
 }
 
 void* Call::output(const Output& tensor, const std::vector<int64_t>& shape, ScalarType type) {

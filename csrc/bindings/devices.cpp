@@ -48,7 +48,7 @@ Target target_for(const Tensor& x, DType dtype) {
   }
   require(dtype != DType::fp16, "the CPU kernels take bfloat16 and float32, not float16");
   const cpu::TypedKernels& typed = cpu::active_instruction_set().for_type(dtype);
-  return {typed.kernels, nullptr, typed.panel_pair, true};
+  return {typed.kernels, nullptr, typed.panel_pair};
 }
 
 STABLE_TORCH_LIBRARY_FRAGMENT(s4ext, library) { library.def("built_with_cuda() -> bool"); }

@@ -11,7 +11,6 @@ struct Target {
   const Kernels& kernels;
   void* stream = nullptr;
   int panel_pair = 0;  // inputs that a packed weight interleaves; 0 where weights are never packed
-  bool has_int8 = false;
 };
 
 // Throws if no kernels serve this device and type.

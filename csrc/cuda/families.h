@@ -1,6 +1,7 @@
 // The kernel families, each with its parameters and its launcher. operators.cu composes them.
 #pragma once
 
+#include "cuda/codes.h"
 #include "cuda/divisor.h"
 #include "cuda/launch.h"
 
@@ -15,6 +16,25 @@ struct GemmParams {
 };
 
 void gemm(const GemmParams& params, const Launcher& launcher);
+
+// Two int8 weights count as one element, and a scale as two.
+struct Int8Layer {
+  Matrix weight, scales;
+  const Element* bias;
+};
+
+// The same in int8, where x was coded for these cuts. If `next` has factors, there is one cut, and
+// its GELU is written only as those codes.
+struct Int8GemmParams {
+  Codes x;
+  Int8Layer layer;
+  Epilogue epilogue;
+  Cuts cuts;
+  Coding next{};
+  int stages = 0;  // set by the launcher
+};
+
+void int8_gemm(Int8GemmParams params, const Launcher& launcher);
 
 // out = epilogue(norm(x) weight^T + bias)
 struct NormGemmParams {
@@ -121,6 +141,14 @@ struct NormParams {
 };
 
 void layer_norm(const NormParams& params, const Launcher& launcher);
+
+// The codes of norm?(row), for `rows` in groups of one and with no output of their own.
+struct QuantiseParams {
+  NormParams rows;
+  Coding to;
+};
+
+void quantise(const QuantiseParams& params, const Launcher& launcher);
 
 // The MergeArgs of kernels.h. Nothing needs any alignment.
 struct MergeParams {

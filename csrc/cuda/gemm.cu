@@ -13,10 +13,6 @@ struct GemmTraits {
   static constexpr int kStages = Stages;
   static constexpr int kOperandBytes = Size * Swizzled<kPanel>::kRowBytes;
   static constexpr int kStageBytes = 2 * kOperandBytes;
-
-  static int64_t blocks(const Epilogue& shape) {
-    return ceil_div(shape.rows, Size) * ceil_div(shape.columns, Size);
-  }
 };
 
 // 96 KB fit every supported card, and twice on an H100, where one block's stores then overlap the
@@ -28,11 +24,9 @@ template <class Type, class Traits>
 __global__ void __launch_bounds__(Traits::Tiles::kThreads)
     gemm_kernel(const __grid_constant__ GemmParams p) {
   using Tiles = typename Traits::Tiles;
-  // Neighbouring blocks take the same rows, which they then share in L2.
-  const unsigned across = unsigned(p.epilogue.columns + Tiles::kColumns - 1) / Tiles::kColumns;
-  const int64_t first_row = int64_t{block_index() / across} * Tiles::kRows;
-  const int first_column = block_index() % across * Tiles::kColumns;
-  const TileWriter<Type, Tiles, false> writer(p.epilogue, first_row, first_column);
+  const auto writer = TileWriter<Type, Tiles, false>::of_block(p.epilogue);
+  const int64_t first_row = writer.first_row;
+  const int first_column = writer.first_column;
   const int depth = p.cuts.depth[p.cuts.count - 1];
 
   int next = 0;
@@ -62,14 +56,15 @@ __global__ void __launch_bounds__(Traits::Tiles::kThreads)
 template <class Traits>
 void launch(const GemmParams& params, const Launcher& launcher) {
   launcher.with_type([&](auto type) {
-    launcher.launch(gemm_kernel<decltype(type), Traits>, Traits::blocks(params.epilogue),
-                    Traits::Tiles::kThreads, Traits::kStages * Traits::kStageBytes, params);
+    launcher.launch(gemm_kernel<decltype(type), Traits>,
+                    count_tiles<typename Traits::Tiles>(params.epilogue), Traits::Tiles::kThreads,
+                    Traits::kStages * Traits::kStageBytes, params);
   });
 }
 
 bool suits_large_tiles(const Epilogue& shape, const Launcher& launcher) {
   return shape.rows > SmallTiles::Tiles::kRows && shape.columns > SmallTiles::Tiles::kColumns &&
-         launcher.keeps_busy(LargeTiles::blocks(shape));
+         launcher.keeps_busy(count_tiles<LargeTiles::Tiles>(shape));
 }
 
 }  // namespace

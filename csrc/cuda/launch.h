@@ -48,8 +48,9 @@ class Launcher {
     return std::clamp<int64_t>((shared_limit_ - fixed_bytes) / stage_bytes, 0, kMaxStages);
   }
 
-  Element* allocate(int64_t elements) const {
-    return static_cast<Element*>(context_.allocate(elements * sizeof(Element)));
+  template <class Value = Element>
+  Value* allocate(int64_t count) const {
+    return static_cast<Value*>(context_.allocate(count * sizeof(Value)));
   }
 
   // Calls `body` with Bf16{} or Fp16{}.

@@ -1,6 +1,6 @@
-// Layer normalisation on its own. A team of eight lanes takes a row and reads it three times, the
-// later two from L1. For a mean over a group, a block measures 32 rows at a time, and then each
-// thread adds one vector of those rows in order.
+// Layer normalisation on its own, or on the way to int8. A team of eight lanes takes a row and
+// reads it three times, the later two from L1. For a mean over a group, a block measures 32 rows
+// at a time, and then each thread adds one vector of those rows in order.
 #include "cuda/families.h"
 #include "cuda/row_norm.h"
 
@@ -36,6 +36,32 @@ __global__ void __launch_bounds__(kThreads) row_norm_kernel(const __grid_constan
     store_partial(p.out + row * p.out_ld + column,
                   affine_at<Type>(column, p).apply(load_partial(x + column, count), moments),
                   count);
+  }
+}
+
+template <class Type>
+__global__ void __launch_bounds__(kThreads)
+    quantise_kernel(const __grid_constant__ QuantiseParams params) {
+  const NormParams& p = params.rows;
+  const int64_t row = int64_t{block_index()} * kTeams + team_index();
+  const bool exists = row < p.groups;
+  const Element* x = p.x + row * p.group_ld;
+  const Moments moments = p.norm.weight ? measure<Type>(x, exists, p) : Moments{};
+#pragma unroll 1
+  for (int group = 0; group < params.to.codes.groups; ++group) {
+    GroupShare<kTeam> share{};
+#pragma unroll
+    for (int v = 0; v < share.kVectors; ++v) {
+      const int column = group * kGroup + share.column(v);
+      if (!exists || column >= p.width) continue;
+      Vector inputs = load_partial(x + column, p.width - column);
+      float factors[kVector];
+      const float* from = params.to.factors + column;
+      unpack_floats(load_global(from), load_global(from + 4), factors);
+      if (p.norm.weight) inputs = affine_at<Type>(column, p).apply(inputs, moments);
+      share.template set<Type>(v, inputs, factors);
+    }
+    share.store(params.to, group, row, exists);
   }
 }
 
@@ -112,6 +138,13 @@ void layer_norm(const NormParams& params, const Launcher& launcher) {
       launcher.launch(mean_norm_kernel<Type>, params.groups, kThreads, kTeams * sizeof(Vector),
                       params);
     }
+  });
+}
+
+void quantise(const QuantiseParams& params, const Launcher& launcher) {
+  launcher.with_type([&]<class Type>(Type) {
+    launcher.launch(quantise_kernel<Type>, ceil_div(params.rows.groups, kTeams), kThreads, 0,
+                    params);
   });
 }
 

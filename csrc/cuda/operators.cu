@@ -17,9 +17,45 @@ Epilogue plain_epilogue(int64_t rows, int columns) {
   return epilogue;
 }
 
+Int8Layer int8_layer(const Layer& layer) {
+  const int64_t ld = layer.weight.ld / sizeof(Element);
+  return {
+      {elements(layer.weight.data), ld}, {elements(layer.int8.scales), ld}, elements(layer.bias)};
+}
+
+// Scratch for the inputs of an int8 layer with these cuts.
+Coding coding_for(const Layer& layer, int64_t rows, const Cuts& cuts, const Launcher& launcher) {
+  const int groups = ceil_div(cuts.deepest(), kGroup);
+  rows = round_up(rows, sizeof(Vector) / sizeof(float));
+  const int64_t count = (groups + cuts.count - 1) * rows;
+  return {{launcher.allocate(count * kGroup / 2), launcher.allocate<float>(count), rows, groups},
+          layer.int8.factors,
+          cuts};
+}
+
+Codes codes_of(Rows input, int64_t rows, const Norm& norm, const Layer& layer, const Cuts& cuts,
+               const Launcher& launcher) {
+  const int width = cuts.deepest();
+  const Coding to = coding_for(layer, rows, cuts, launcher);
+  quantise({{elements(input.data), 0, input.ld, rows, 1, width, aligned(norm, width, launcher),
+             nullptr, 0},
+            to},
+           launcher);
+  return to.codes;
+}
+
+void apply_int8(Rows input, const Norm& norm, const Layer& layer, const Epilogue& epilogue,
+                const Cuts& cuts, const Launcher& launcher) {
+  int8_gemm({codes_of(input, epilogue.rows, norm, layer, cuts, launcher), int8_layer(layer),
+             epilogue, cuts},
+            launcher);
+}
+
 // out = epilogue(norm?(x) W^T + b), into aligned and padded rows.
 void apply_layer(Rows input, int width, const Norm& norm, const Layer& layer,
                  const Epilogue& epilogue, void* out, const Launcher& launcher) {
+  const Cuts whole{1, {width}, {out}};
+  if (layer.is_int8()) return apply_int8(input, norm, layer, epilogue, whole, launcher);
   const int64_t rows = epilogue.rows;
   const Matrix weight = aligned(layer.weight, epilogue.columns, width, launcher);
   const Element* bias = elements(layer.bias);
@@ -36,8 +72,7 @@ void apply_layer(Rows input, int width, const Norm& norm, const Layer& layer,
                launcher);
     input = {normed, ld};
   }
-  gemm({aligned(input, rows, width, launcher), weight, bias, epilogue, {1, {width}, {out}}},
-       launcher);
+  gemm({aligned(input, rows, width, launcher), weight, bias, epilogue, whole}, launcher);
 }
 
 // Calls `run` with as many cuts at a time as a launch takes. A cut's depth is its size in `unit`s.
@@ -59,13 +94,32 @@ void for_each_batch(const std::vector<Cut>& cuts, int64_t unit, const Epilogue& 
   }
 }
 
-// The last layer of an MLP or of attention: one product for all the cuts that share a layer.
-void project(Matrix x, const std::vector<OutputLayer>& layers, const Epilogue& epilogue,
-             int64_t unit, const Launcher& launcher) {
+// The first `count` parts of each row, which are `padded` apart, side by side.
+Rows without_padding(Matrix x, int64_t rows, int count, int unit, int padded,
+                     const Launcher& launcher) {
+  if (unit == padded) return {x.data, x.ld};
+  Element* to = launcher.allocate(rows * count * unit);
+  copy_rows({x.data, to, x.ld, unit, rows * count, unit, false, {}, {count, padded}, count},
+            launcher);
+  return {to, int64_t{count} * unit};
+}
+
+// The last layer of an MLP or of attention: one product for all the cuts that share a layer. Each
+// `unit` of x is `padded`, as are those of a 16-bit weight. An int8 layer's groups have no padding.
+void project(Matrix x, const std::vector<OutputLayer>& layers, const Epilogue& epilogue, int unit,
+             int padded, const Launcher& launcher) {
   for (const OutputLayer& own : layers) {
-    const int depth = narrow(own.cuts.back().size * unit);
+    const int size = narrow(own.cuts.back().size);
+    if (own.layer.is_int8()) {
+      const Rows input = without_padding(x, epilogue.rows, size, unit, padded, launcher);
+      for_each_batch(own.cuts, unit, epilogue, launcher, [&](const Cuts& batch) {
+        apply_int8(input, {}, own.layer, epilogue, batch, launcher);
+      });
+      continue;
+    }
+    const int depth = narrow(int64_t{size} * padded);
     const Matrix weight = aligned(own.layer.weight, epilogue.columns, depth, launcher);
-    for_each_batch(own.cuts, unit, epilogue, launcher, [&](const Cuts& batch) {
+    for_each_batch(own.cuts, padded, epilogue, launcher, [&](const Cuts& batch) {
       gemm({x, weight, elements(own.layer.bias), epilogue, batch}, launcher);
     });
   }
@@ -111,6 +165,19 @@ Matrix hidden_layer(const MlpArgs& args, Matrix x, const Launcher& launcher) {
   return {hidden, ld};
 }
 
+// Both layers in int8. The hidden layer passes through memory only as codes.
+void int8_mlp(const MlpArgs& args, const Epilogue& epilogue, const Launcher& launcher) {
+  const OutputLayer& last = args.fc2.front();
+  const Cuts whole{1, {epilogue.columns}, {}};
+  const Codes x = codes_of(args.x, args.rows, args.norm, args.fc1, whole, launcher);
+  for_each_batch(last.cuts, 1, epilogue, launcher, [&](const Cuts& batch) {
+    const Coding hidden = coding_for(last.layer, args.rows, batch, launcher);
+    int8_gemm({x, int8_layer(args.fc1), plain_epilogue(args.rows, batch.deepest()), whole, hidden},
+              launcher);
+    int8_gemm({hidden.codes, int8_layer(last.layer), epilogue, batch}, launcher);
+  });
+}
+
 void mlp(const MlpArgs& args, Context& context) {
   const Launcher launcher(args.dtype, context);
   const int width = narrow(args.width), hidden = narrow(args.hidden);
@@ -118,8 +185,11 @@ void mlp(const MlpArgs& args, Context& context) {
   Epilogue epilogue = plain_epilogue(args.rows, width);
   if (args.add_input) epilogue.residual = x;
 
-  if (args.is_plain_gelu() && args.fc2.size() == 1 && suits_fused_mlp(args.rows, width, launcher)) {
-    const OutputLayer& last = args.fc2.front();
+  const OutputLayer& last = args.fc2.front();
+  const bool can_fuse =
+      args.is_plain_gelu() && args.fc2.size() == 1 && args.fc1.is_int8() == last.layer.is_int8();
+  if (can_fuse && args.fc1.is_int8()) return int8_mlp(args, epilogue, launcher);
+  if (can_fuse && suits_fused_mlp(args.rows, width, launcher)) {
     const Matrix fc1 = aligned(args.fc1.weight, hidden, width, launcher);
     const Matrix fc2 = aligned(last.layer.weight, width, hidden, launcher);
     const RowNorm norm = aligned(args.norm, width, launcher);
@@ -129,16 +199,21 @@ void mlp(const MlpArgs& args, Context& context) {
           launcher);
     });
   }
-  project(hidden_layer(args, x, launcher), args.fc2, epilogue, 1, launcher);
+  project(hidden_layer(args, x, launcher), args.fc2, epilogue, 1, 1, launcher);
 }
 
-// Heads that are no multiple of a vector are padded in the weights, with zeros. The activations,
-// which are far larger, then have aligned heads with no copy.
+// Whether the rows of `qkv`, after with_padded_heads(), are q, k and v of whole padded heads.
+bool has_padded_qkv(const AttentionArgs& args) {
+  return args.key_dim == args.head_dim && (args.head_dim % kVector == 0 || !args.qkv.is_int8());
+}
+
+// Heads that are no multiple of a vector are padded in the 16-bit weights, with zeros. The
+// activations, which are far larger, then have aligned heads with no copy.
 AttentionArgs with_padded_heads(AttentionArgs args, const Launcher& launcher) {
   if (args.head_dim % kVector == 0) return args;
   const int heads = narrow(args.heads), head_dim = args.head_dim;
   const int width = narrow(args.width);
-  if (args.key_dim == head_dim) {
+  if (has_padded_qkv(args)) {
     const Rows qkv = args.qkv.weight;
     const Matrix padded_qkv = padded_copy({qkv.data, head_dim * qkv.ld}, 3 * int64_t{heads}, {},
                                           {head_dim, qkv.ld}, width, launcher, kVector);
@@ -146,6 +221,7 @@ AttentionArgs with_padded_heads(AttentionArgs args, const Launcher& launcher) {
                 aligned({args.qkv.bias, head_dim}, 3 * int64_t{heads}, head_dim, launcher).data};
   }
   for (auto& [layer, cuts] : args.proj) {
+    if (layer.is_int8()) continue;
     const int own = narrow(cuts.back().size);
     const Matrix padded = padded_copy(layer.weight, width, {}, {own, head_dim}, head_dim, launcher);
     layer.weight = {padded.data, own * padded.ld};
@@ -164,7 +240,8 @@ WindowParams window_params(const AttentionArgs& args, int padded, const Launcher
                       .size = Divisor(windows.size),
                       .across = Divisor(ceil_div(windows.map_side, windows.size))};
   if (args.qkv.bias && windows.map_side % windows.size != 0) {
-    const Element* token = aligned({args.qkv.bias, 0}, 1, 3 * heads * padded, launcher).data;
+    const int part = has_padded_qkv(args) ? padded : args.head_dim;
+    const Element* token = aligned({args.qkv.bias, part}, 3 * heads, part, launcher).data;
     params.padding_key = token + padded;
     params.padding_value = token + 2 * padded;
   }
@@ -186,15 +263,15 @@ const Element* normalised_heads(const AttentionArgs& args, const Element* qkv, i
   return normed;
 }
 
-// Writes [rows, heads, q/k/v, padded]. Thin queries and keys are projected as they are, and then
-// copied out to full heads with zeros.
+// Writes [rows, heads, q/k/v, padded]. Other heads are projected as they are, and then copied out
+// to those with zeros.
 void project_heads(const AttentionArgs& args, Matrix x, int padded, Element* qkv,
                    const Launcher& launcher) {
   const int heads = narrow(args.heads), key_dim = args.key_dim, head_dim = args.head_dim;
-  const int each = key_dim < head_dim ? args.head_rows() : 3 * padded;
+  const int each = has_padded_qkv(args) ? 3 * padded : args.head_rows();
   const Epilogue epilogue =
       plain_epilogue(args.images * args.tokens, narrow(int64_t{heads} * each));
-  Element* out = key_dim < head_dim ? launcher.allocate(epilogue.rows * epilogue.out_ld) : qkv;
+  Element* out = has_padded_qkv(args) ? qkv : launcher.allocate(epilogue.rows * epilogue.out_ld);
   apply_layer({x.data, x.ld}, narrow(args.width), args.norm, args.qkv, epilogue, out, launcher);
   for (int part = 0; out != qkv && part < 3; ++part) {
     const int columns = part < 2 ? key_dim : head_dim;
@@ -265,7 +342,7 @@ void attention(const AttentionArgs& given, Context& context) {
   const Matrix mixed = mix_values(args, x, padded, launcher);
   Epilogue epilogue = plain_epilogue(args.images * args.queries, width);
   if (args.add_input) epilogue.residual = query_rows(args, x, launcher);
-  project(mixed, args.proj, epilogue, padded, launcher);
+  project(mixed, args.proj, epilogue, args.head_dim, padded, launcher);
 }
 
 void attend(const AttendArgs& args, Context& context) {

@@ -1,10 +1,11 @@
 // A warp's sums of a product, from the bias to the stored result.
 //
-// Every product kernel builds a sum the same way: it starts at the bias and takes the inputs 16 at
+// Every 16-bit product builds a sum the same way: it starts at the bias and takes the inputs 16 at
 // a time, in order, with zeros after the last. So the choice of kernel or tile never changes a bit.
 #pragma once
 
 #include "cuda/tiling.h"
+#include "kernels.h"
 
 namespace s4ext::cuda {
 
@@ -140,6 +141,11 @@ class Sums {
   Group groups_[kDown][Tiles::kGroups];
 };
 
+template <class Tiles>
+int64_t count_tiles(const Epilogue& shape) {
+  return ceil_div(shape.rows, Tiles::kRows) * ceil_div(shape.columns, Tiles::kColumns);
+}
+
 // Finishes and stores the tile at (first_row, first_column). A `Plain` epilogue is known to have
 // no GELU, no fp32 output and no residual that repeats.
 template <class Type, class Tiles, bool Plain>
@@ -156,6 +162,13 @@ struct TileWriter {
         residual_phase(Plain || first_row < epilogue.residual_rows || !epilogue.residual.data
                            ? first_row
                            : first_row % epilogue.residual_rows) {}
+
+  // For a grid of count_tiles() blocks. Neighbours take the same rows, and so share them in L2.
+  static S4EXT_DEVICE TileWriter of_block(const Epilogue& epilogue) {
+    const unsigned across = unsigned(epilogue.columns + Tiles::kColumns - 1) / Tiles::kColumns;
+    return {epilogue, int64_t{block_index() / across} * Tiles::kRows,
+            int(block_index() % across * Tiles::kColumns)};
+  }
 
   S4EXT_DEVICE int rows() const { return rows_within(epilogue.rows - first_row, Tiles::kRows); }
 
@@ -174,19 +187,18 @@ struct TileWriter {
     };
 #pragma unroll
     for (int m = 0; m < Tiles::kSquaresDown; ++m) {
-      // All of a row's loads start before the first is needed.
       Vector residual[Tiles::kSquaresAcross] = {};
-      if (epilogue.residual.data) {
-        const Element* upper = residual_row(row_of(m, false));
-        const Element* lower = residual_row(row_of(m, true));
-#pragma unroll
-        for (int n = 0; n < Tiles::kSquaresAcross; ++n) {
-          const Element* from = (Tiles::in_lower_half(n) ? lower : upper) + column_of(n);
-          if (exists(m, n)) residual[n] = load_global(from);
-        }
-      }
 #pragma unroll
       for (int g = 0; g < Tiles::kGroups; ++g) {
+        if (2 * g % kLoadsAtOnce == 0 && epilogue.residual.data) {
+          const Element* upper = residual_row(row_of(m, false));
+          const Element* lower = residual_row(row_of(m, true));
+#pragma unroll
+          for (int n = 2 * g; n < 2 * g + kLoadsAtOnce; ++n) {
+            const Element* from = (Tiles::in_lower_half(n) ? lower : upper) + column_of(n);
+            if (exists(m, n)) residual[n] = load_global(from);
+          }
+        }
         const auto group = group_at(m, g);
 #pragma unroll
         for (int n = 2 * g; n < 2 * g + (Tiles::is_wide(g) ? 2 : 1); ++n) {
@@ -200,6 +212,9 @@ struct TileWriter {
   }
 
  private:
+  // So many of a row's residuals start to load before the first is needed. Eight would spill.
+  static constexpr int kLoadsAtOnce = Tiles::kSquaresAcross == 8 ? 4 : Tiles::kSquaresAcross;
+
   S4EXT_DEVICE const Element* residual_row(int row) const {
     int64_t index = residual_phase + row;
     if (!Plain && index >= epilogue.residual_rows) {

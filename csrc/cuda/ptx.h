@@ -33,6 +33,10 @@ S4EXT_DEVICE float shuffle_xor(float value, int mask) {
 S4EXT_DEVICE Element load_global_element(const Element* from) { return __ldg(from); }
 S4EXT_DEVICE void store_global_element(Element* to, Element value) { *to = value; }
 
+S4EXT_DEVICE uint32_t load_global_word(const void* from) {
+  return __ldg(static_cast<const uint32_t*>(from));
+}
+
 S4EXT_DEVICE Vector load_global(const void* from) {
   const uint4 value = __ldg(static_cast<const uint4*>(from));
   return {{value.x, value.y, value.z, value.w}};
@@ -209,13 +213,16 @@ struct Fp16 {
   }
 };
 
-// c[16, 8] += a[16, 32] b[32, 8] in int8. A word holds four inputs where it held two elements.
-S4EXT_DEVICE void mma_int8(int (&c)[4], const Fragment& a, uint32_t b0, uint32_t b1) {
+// c[16, 8] + a[16, 32] b[32, 8], from int8 to int32. A word of a or b holds four inputs.
+S4EXT_DEVICE Vector mma_int8(const Vector& c, const Fragment& a, uint32_t b0, uint32_t b1) {
+  Vector d;
   asm volatile(
       "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
-      : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b0), "r"(b1));
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %11, %12, %13};"
+      : "=r"(d.word[0]), "=r"(d.word[1]), "=r"(d.word[2]), "=r"(d.word[3])
+      : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b0), "r"(b1),
+        "r"(c.word[0]), "r"(c.word[1]), "r"(c.word[2]), "r"(c.word[3]));
+  return d;
 }
 
 }  // namespace s4ext::cuda

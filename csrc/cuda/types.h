@@ -53,6 +53,8 @@ struct Cuts {
   int count = 0;
   int depth[kCapacity] = {};
   void* out[kCapacity] = {};
+
+  int deepest() const { return depth[count - 1]; }
 };
 
 }  // namespace s4ext::cuda

@@ -47,6 +47,9 @@ _SHAPES = {
     "merged mean": CallShape.of("norm", _TOKENS, token_sizes=True),
     "attend": CallShape.of("attend", _TOKENS, keys=21, head_dim=36),
     "depthwise": CallShape.of("depthwise", _MAP, gelu=True),
+    "int8 linear": CallShape.of("linear", _TOKENS, outputs=756, bias=True, int8=True),
+    "int8 mlp": CallShape.of("mlp", _TOKENS, hidden=756, int8=True, **_FUSED),
+    "int8 attention": CallShape.of("attention", _TOKENS, heads=3, head_dim=64, int8=True, **_FUSED),
 }
 _FEW_IMAGES = 3
 # A GPU takes other kernels once there is a tile of this many rows for each multiprocessor.

@@ -64,9 +64,10 @@ class Trial:
         few = torch.arange(self._images, device=device)
         self._drawn: dict[bool, list[Tensor]] = {True: [], False: []}
         self._forms: dict[bool, list[tuple[Tensor, float]]] = {}
+        reference = Int8Reference(signed=device.type == "cuda") if shape.is_int8 else PYTORCH
         for plain in (True, False) if shape.operator in _WITH_TWO_FORMS else (True,):
             exact = self._work(PYTORCH, torch.float64, few, plain)()
-            rounded = self._work(Int8Reference() if shape.is_int8 else PYTORCH, dtype, few, plain)()
+            rounded = self._work(reference, dtype, few, plain)()
             self._forms[plain] = _with_allowed_errors(exact, rounded, dtype)
 
     def check(self, ops: Operators, batch: int) -> tuple[float, float]:

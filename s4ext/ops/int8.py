@@ -12,11 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from s4ext.errors import S4Error
-from s4ext.ops.operands import ROW_MULTIPLE, Layer, Layers, Stencil
+from s4ext.ops.operands import Layer, Layers, Stencil
 from s4ext.ops.pytorch import PyTorchOperators, leading, patches
 
 ROW_GROUP = 512
 CUT_GROUP = 256
+SIGNED_GROUP = 128
+_LEAST_SPAN = 2.0**-100
+_LINE = 128  # the bytes that a GPU copies from a row at once
 _PANEL_WIDTH = 16
 _WORD = 4
 
@@ -24,14 +27,14 @@ _WORD = 4
 def quantise_rows(weight: Tensor, smoothing: Tensor | None = None) -> Tensor:
     """An [out, in] matrix as int8 rows, for the GPU and for `Int8Reference`.
 
-    Each row starts with 16 bytes that hold its scale. Four more rows hold 1 / `smoothing`.
+    Each row starts with 128 bytes that hold its scale. Four more rows hold 1 / `smoothing`.
     """
     values, scales, factors = _quantise(weight, smoothing)
     outputs, inputs = values.shape
-    rows = values.new_zeros(_WORD + outputs, ROW_MULTIPLE + inputs + -inputs % ROW_MULTIPLE)
+    rows = values.new_zeros(_WORD + outputs, _LINE + inputs + -inputs % _LINE)
     words = rows.view(torch.float32)
     words.view(-1)[:inputs], words[_WORD:, 0] = factors, scales
-    rows[_WORD:, ROW_MULTIPLE : ROW_MULTIPLE + inputs] = values
+    rows[_WORD:, _LINE : _LINE + inputs] = values
     return rows
 
 
@@ -77,7 +80,7 @@ def round_tokens(x: Tensor, group: int) -> Tensor:
     parts = []
     for part in x.float().split(group, -1):
         low = part.amin(-1, keepdim=True).clamp(max=0)
-        span = (part.amax(-1, keepdim=True).clamp(min=0) - low).clamp(min=2.0**-100)
+        span = (part.amax(-1, keepdim=True).clamp(min=0) - low).clamp(min=_LEAST_SPAN)
         step = span / torch.full_like(span, 255)
         zero = (-low * (1 / step)).round()
         codes = ((part.double() * (1 / step) + zero).float().round()).clamp(0, 255)
@@ -85,8 +88,23 @@ def round_tokens(x: Tensor, group: int) -> Tensor:
     return torch.cat(parts, -1)
 
 
+def round_tokens_signed(x: Tensor) -> Tensor:
+    """The same by the GPU's rule."""
+    parts = []
+    for part in x.float().split(SIGNED_GROUP, -1):
+        step = part.abs().amax(-1, keepdim=True).clamp(min=_LEAST_SPAN) * (1 / 127)
+        parts.append((part.double() * (1 / step)).round() * step)
+    return torch.cat(parts, -1)
+
+
 class Int8Reference(PyTorchOperators):
-    """Takes int8 layers beside float ones. It is slow, and sums in float64."""
+    """Takes int8 layers beside float ones. It is slow, and sums in float64.
+
+    It rounds tokens as the CPU kernels do, or, if `signed`, as the CUDA kernels do.
+    """
+
+    def __init__(self, *, signed: bool = False) -> None:
+        self._signed = signed
 
     def prepare_int8(self, weight: Tensor, smoothing: Tensor | None = None) -> Tensor:
         return quantise_rows(weight, smoothing)
@@ -100,8 +118,9 @@ class Int8Reference(PyTorchOperators):
         if layer.weight.dtype != torch.int8:
             return super()._project(x, layer, out_features)
         inputs, words = x.shape[-1], layer.weight.view(torch.float32)
-        values = leading(layer.weight[_WORD:, ROW_MULTIPLE:], out_features, inputs)
-        rounded = round_tokens(x.float() * words.view(-1)[:inputs], group)
+        values = leading(layer.weight[_WORD:, _LINE:], out_features, inputs)
+        smoothed = x.float() * words.view(-1)[:inputs]
+        rounded = round_tokens_signed(smoothed) if self._signed else round_tokens(smoothed, group)
         y = rounded @ values.double().T * words[_WORD : _WORD + out_features, 0]
         return (y if layer.bias is None else y + leading(layer.bias, out_features)).to(x.dtype)
 

@@ -38,7 +38,7 @@ def print_resources(target):
 
 def print_traffic(target):
     rows = []
-    for name, call in traffic.CALLS.items():
+    for name, call in (traffic.CALLS | traffic.INT8_CALLS).items():
         counted = traffic.measure(call(target))
         ratios = (f"{size / counted.minimum:.2f}" for size in (counted.moved, counted.requested))
         conflicts = counted.total("bank_conflicts")

@@ -106,6 +106,35 @@ def test_windows_on_many_images_have_the_bits_of_one(target, many_rows):
     assert_same_bits(torch.stack(case.run(images=slice(-1, None))), torch.stack(many)[:, -1:])
 
 
+def int8_layer(case, outputs, inputs):
+    weight, bias = map(case.target.put, case.random_layer(outputs, inputs))
+    return Layer(case.target.kernels.prepare_int8(weight, case.random(inputs).exp()), bias)
+
+
+def test_an_int8_mlp_has_the_bits_of_its_layers_one_by_one(target):
+    """So it is as exact as `linear`, which tests/ops compares with the reference code by code."""
+    case, kernels = MlpCase(target, 131, 136, [1, 100, 128, 129, 145, 256, 300]), target.kernels
+    x, norm = case.input(case.x), case.norm(case.pre_norm)
+    fc1, fc2 = int8_layer(case, 300, 136), int8_layer(case, 136, 300)
+    hidden = kernels.linear(kernels.norm(x[:, None], norm), fc1, 300, gelu=True)
+    for layers in (fc2, [fc2] * len(case.hidden)):
+        outs = kernels.mlp(x, fc1, layers, case.hidden, norm=norm, add_input=True)
+        for size, out in zip(case.hidden, outs, strict=True):
+            assert_same_bits(out, kernels.linear(hidden[:, :size], fc2, 136, residual=x))
+
+
+@pytest.mark.parametrize("head_dim", [64, 28])
+def test_int8_attention_has_the_bits_of_its_layers_one_by_one(target, head_dim):
+    case, kernels = AttentionCase(target, 2, 9, 24, [1, 2, 5], head_dim), target.kernels
+    x, inner = case.input(case.x), 5 * head_dim
+    qkv, proj = int8_layer(case, 3 * inner, 24), int8_layer(case, 24, inner)
+    parts = kernels.linear(x, qkv, 3 * inner).unflatten(-1, (5, 3, head_dim)).unbind(-2)
+    mixed = kernels.attend(*(part.flatten(-2) for part in parts), head_dim)
+    outs = kernels.attention(x, qkv, proj, case.heads, head_dim)
+    for heads, out in zip(case.heads, outs, strict=True):
+        assert_same_bits(out, kernels.linear(mixed[..., : heads * head_dim], proj, 24))
+
+
 def spread_out(target, tensor):
     """The same rows, so far apart that the last starts beyond 2^32 elements."""
     stride = -(-(1 << 29) // (len(tensor) - 1)) * 8
@@ -130,9 +159,11 @@ def test_offsets_are_64_bit(target, far):
 
     def every_operator(x, weight):
         layer, images = Layer(weight), x.unflatten(0, (2, 9))
+        int8 = Layer(kernels.prepare_int8(weight))
         return [
             kernels.linear(x, layer, 48),
             kernels.linear(x[:, 1:], Layer(weight[:, 1:]), 24, norm=norm, residual=x),
+            *kernels.mlp(x, int8, int8, [24], norm=norm, add_input=True),
             kernels.norm(images, norm),
             kernels.norm(x[:, None], norm),
             kernels.norm(images, None),

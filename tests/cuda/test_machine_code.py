@@ -9,7 +9,14 @@ from tests.cuda.workloads import record_all
 if reason := machine_code.why_unreadable():
     pytest.skip(reason, allow_module_level=True)
 
-ON_TENSOR_CORES = ("gemm", "norm_gemm", "fused_mlp", "attention")
+ON_TENSOR_CORES = ("gemm", "norm_gemm", "fused_mlp", "attention", "int8_gemm")
+WRITE_CODES = ("quantise", "int8_gemm")
+
+
+def product_of(kernel):
+    if kernel.startswith("int8"):
+        return "IMMA.16832.S8.S8"
+    return "HMMA.16816.F32.BF16" if "Bf16" in kernel else "HMMA.16816.F32"
 
 
 def test_every_architecture_has_the_kernels_that_the_emulator_runs():
@@ -30,13 +37,16 @@ def test_products_use_tensor_cores_and_16_byte_accesses():
     for (architecture, kernel), opcodes in counted.items():
         where = f"{kernel} on {architecture}"
         assert any(opcode.startswith("LDG") and ".128" in opcode for opcode in opcodes), where
-        assert opcodes["STG.E.128"], where
+        stores = {opcode for opcode in opcodes if opcode[:3] == "STG"}
+        if kernel.startswith(WRITE_CODES):
+            assert stores >= {"STG.E.64", "STG.E"}, where  # eight codes, and a step
+            stores -= {"STG.E.64", "STG.E"}
+        assert "STG.E.128" in stores or kernel.startswith("quantise"), where
         if kernel.startswith(ON_TENSOR_CORES):
-            product = "HMMA.16816.F32.BF16" if "Bf16" in kernel else "HMMA.16816.F32"
-            assert {opcode for opcode in opcodes if "MMA." in opcode[:5]} == {product}, where
+            assert {each for each in opcodes if "MMA." in each[:5]} == {product_of(kernel)}, where
             assert opcodes["LDSM.16.M88.4"], where
             assert any(opcode.startswith("LDGSTS.E.BYPASS.128") for opcode in opcodes), where
-            assert {opcode for opcode in opcodes if opcode[:3] == "STG"} == {"STG.E.128"}, where
+            assert stores == {"STG.E.128"}, where
 
 
 def test_launches_stay_within_the_bounds_that_nvcc_was_given(emulated):

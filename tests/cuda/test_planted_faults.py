@@ -80,6 +80,22 @@ def test_faults_are_also_reported_in_windows_and_in_attend(emulated, name, plant
             case.run()
 
 
+@pytest.mark.parametrize("card", ["sm_80", "sm_90"], ids=["two stages", "three stages"])
+def test_faults_are_also_reported_in_int8(emulated, card):
+    case = WORKLOADS["int8 mlp"](emulated)
+    with emulator.card(emulator.CARDS[card]):
+        with emulator.recording() as launches:
+            case.run()
+        (barrier,), (wait,) = launches[-1].barriers, launches[-1].waits
+        for site in (barrier, wait):
+            with (
+                pytest.raises(RuntimeError, match="a race with"),
+                emulator.fault(site),
+                emulator.recording(),
+            ):
+                case.run()
+
+
 def changes_the_result(target, site, schedule):
     card, case = first_to_reach(target, site)
     with emulator.card(card), emulator.schedule(schedule):

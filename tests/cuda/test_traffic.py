@@ -6,6 +6,7 @@ from tests import emulator, targets
 from tests.cuda import traffic
 from tests.cuda.workloads import record_all
 from tests.ops.cases import AttentionCase, MlpCase
+from tests.ops.int8_cases import in_int8
 
 
 def between_launches(rows, width, inner):
@@ -45,6 +46,25 @@ def test_bytes_moved_are_the_minimum(emulated, name):
     assert counted.total("narrow_written_bytes") == 0
     assert {each.kernel for each in counted.launches if each.narrow_read_bytes} <= {"copy_kernel"}
     assert counted.total("bank_conflicts") == 0
+
+
+def test_an_int8_mlp_moves_its_hidden_layer_only_as_codes(emulated):
+    rows, width, hidden = 256, 128, 512
+    counted = traffic.measure(in_int8(MlpCase(emulated, rows, width, [hidden])))
+    stream = 3 * 2 * rows * width  # x is read twice
+    codes = 2 * rows * (width + hidden) * (1 + 4 / 128)  # written and read, with their steps
+    weights = 2 * width * hidden + (32 + 4 + 2) * (width + hidden)  # a scale costs a sector
+    assert len(counted.launches) == 3
+    assert counted.moved == pytest.approx(stream + codes + weights, rel=0.002)
+    assert counted.total("multiply_adds") == 2 * rows * width * hidden
+
+
+def test_an_int8_sibling_costs_only_its_unfinished_group(emulated):
+    together, widest = (
+        traffic.measure(in_int8(MlpCase(emulated, 32, 128, sizes))).total("multiply_adds")
+        for sizes in ([128, 192, 256], [256])
+    )
+    assert together - widest == 32 * 128 * 128
 
 
 def test_siblings_cost_the_arithmetic_of_the_widest(emulated):

@@ -13,6 +13,7 @@ from tests.ops.cases import (
     MlpCase,
     WindowCase,
 )
+from tests.ops.int8_cases import in_int8
 
 WIDTH, HIDDEN, HEADS, HEAD_DIM = 384, 1536, 6, 64
 ROWS = 394  # ViT-S, with two images of 197 tokens
@@ -30,6 +31,10 @@ CALLS = {
     "attend": lambda target: AttendCase(target, 2, 784, 49, 2, 32),
     "depthwise": lambda target: DepthwiseCase(target, 1, 28, 1024),
 }
+INT8_CALLS = {
+    f"{name}, int8": lambda target, call=CALLS[name]: in_int8(call(target))
+    for name in ("linear", "mlp", "mlp, 3 siblings", "attention")
+}
 
 
 @dataclass(frozen=True)
@@ -37,7 +42,7 @@ class Traffic:
     """In bytes. `moved` counts a sector once for each launch that reads it, plus all writes."""
 
     launches: list[emulator.Launch]
-    minimum: int  # every input and every output once
+    minimum: int  # every input and every output once, in 16 bits
 
     def total(self, *counts):
         return sum(getattr(launch, count) for launch in self.launches for count in counts)

@@ -19,6 +19,7 @@ from tests.ops.cases import (
     WindowCase,
     normalised,
 )
+from tests.ops.int8_cases import in_int8
 from tests.reference import assert_within_tolerance
 
 # One width for each variant of the fused MLP.
@@ -43,6 +44,10 @@ class NormCase(Case):
 
 def _call(case, *sizes, **options):
     return lambda target, **more: case(target, *sizes, **options, **more)
+
+
+def _int8(workload):
+    return lambda target, **more: in_int8(workload(target, **more))
 
 
 _linear, _norm, _mlp, _attention = (
@@ -84,6 +89,9 @@ WORKLOADS = {
     "thin keys": _call(ThinCase, [1, 2], 32, 8),
     "thin keys, misaligned": _call(ThinCase, [1, 3], 20, 7, layout="misaligned"),
     "merge": _call(MergeCase, 2, 39, 20, 36, 1, 5, layout="misaligned"),
+    "int8 linear": _int8(_linear(130, 401, 139, fused=True, residual_rows=13, layout="misaligned")),
+    "int8 mlp": _int8(_mlp(35, 40, [45, 128, 140, 141, 300])),
+    "int8 windows, head 28": _int8(_windows(1, 4, 3, 1, 20, [1, 5], 28)),
     "depthwise": _depthwise(2, 9, 72),
     "depthwise, misaligned": _depthwise(3, 2, 13, fused=False, layout="misaligned"),
 }

@@ -141,7 +141,7 @@ void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, bool b
   multiply<Product>(bf16 ? execute_mma<from_bf16> : execute_mma<from_fp16>, c, a, {b0, b1}, site);
 }
 
-void mma_int8(int (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, Site site) {
+void mma_int8(uint32_t (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, Site site) {
   multiply<Int8Product>(execute_mma_int8, c, a, {b0, b1}, site);
 }
 

@@ -20,6 +20,6 @@ void warp_barrier(Site site);
 float shuffle_xor(float value, int mask, Site site);
 void ldmatrix(uint32_t (&to)[4], uint32_t row, bool transposed, Site site);
 void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, bool bf16, Site site);
-void mma_int8(int (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, Site site);
+void mma_int8(uint32_t (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1, Site site);
 
 }  // namespace simt

@@ -73,4 +73,4 @@ def test_the_hardware_check_covers_every_path_and_finds_a_wrong_kernel(monkeypat
     assert {f"cpu {name}" for name in library.instruction_sets()} <= {c.target for c in results}
     break_mlp(monkeypatch)
     failed = {check.operator for check in checks.check_kernels() if not check.passed}
-    assert failed == {"mlp", "gated mlp"}
+    assert failed == {"mlp", "gated mlp", "int8 mlp"}

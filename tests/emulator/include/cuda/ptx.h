@@ -40,6 +40,12 @@ inline void store_global_element(Element* to, Element value, S4EXT_CALLER) {
   simt::write_global(to, &value, sizeof(value), site);
 }
 
+inline uint32_t load_global_word(const void* from, S4EXT_CALLER) {
+  uint32_t value;
+  simt::read_global(&value, from, sizeof(value), site);
+  return value;
+}
+
 inline Vector load_global(const void* from, S4EXT_CALLER) {
   Vector value;
   simt::read_global(&value, from, sizeof(value), site);
@@ -152,8 +158,9 @@ struct ElementType {
 struct Bf16 : ElementType<true> {};
 struct Fp16 : ElementType<false> {};
 
-inline void mma_int8(int (&c)[4], const Fragment& a, uint32_t b0, uint32_t b1, S4EXT_CALLER) {
-  simt::mma_int8(c, a.word, b0, b1, site);
+inline Vector mma_int8(Vector c, const Fragment& a, uint32_t b0, uint32_t b1, S4EXT_CALLER) {
+  simt::mma_int8(c.word, a.word, b0, b1, site);
+  return c;
 }
 
 }  // namespace s4ext::cuda
