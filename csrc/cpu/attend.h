@@ -13,10 +13,12 @@ void attend(const AttendArgs& args, Context& context) {
     float* size_terms;
   };
   // Enough that packing a head's keys once more for each item costs nothing.
-  constexpr int64_t kItemBlocks = 128;
+  constexpr int64_t kItemBlocks = 48;
   const int64_t head_dim = args.head_dim, width = args.heads * head_dim;
   const int64_t blocks = ceil_div(args.queries, kQueryBlock);
   const int64_t units = args.images * args.heads * blocks;
+  // Then a product can read q where it lies: it reads whole words, and at least a tile of rows.
+  const bool is_operand = std::is_same_v<T, Op> && head_dim % kPair<Op> == 0;
   for_each_item(
       context, units, item_size(units, kItemBlocks, 1, context),
       [&](Arena& arena) {
@@ -41,9 +43,14 @@ void attend(const AttendArgs& args, Context& context) {
             if (s.size_terms)
               write_size_terms<T>(args.sizes, image, args.keys, head_dim, s.size_terms);
           }
-          stage_rows(q.from(first), count, head_dim, Norm{}, s.staged);
+          Matrix<Op> queries = s.staged;
+          if (is_operand && count >= kTileRows) {
+            queries = {reinterpret_cast<Op*>(const_cast<T*>(q.row(first))), q.ld};
+          } else {
+            stage_rows(q.from(first), count, head_dim, Norm{}, queries);
+          }
           prefetch_rows(q, first + count, std::min(first + 2 * count, args.queries), head_dim);
-          s.head.score_from(s.size_terms, s.staged, count);
+          s.head.score_from(s.size_terms, queries, count);
           prefetch_rows(out, first, first + count, head_dim);
           s.head.softmax(count);
           s.head.mix(count, out.from(first));

@@ -21,24 +21,27 @@ S4EXT_INLINE Floats polynomial(Floats x, const float (&highest_first)[kTerms]) {
   return value;
 }
 
-// 2^x for x up to about 0. It stops falling at 2^-64, before slow denormals can arise from it.
+// 2^(scale x) for x up to about 0. It stops falling at 2^-64, before slow denormals can arise from
+// it. AVX-512's own instructions for the fraction and the power are slower than these.
 template <class Op>
-S4EXT_INLINE Floats exp2(Floats x) {
+S4EXT_INLINE Floats exp2(Floats x, float scale = 1) {
   // Chebyshev interpolants on [-1/2, 1/2], with relative errors of 1e-4 and 1e-7.
   static constexpr float kCoarse[] = {0.0558382829f, 0.242639479f, 0.693136734f, 0.999924557f};
   static constexpr float kFine[] = {0.00133908634f, 0.00967603192f, 0.0555035711f,
                                     0.240221075f,   0.693147188f,   1.00000008f};
-  x = max(splat(-64), x);
-  const Floats f = fraction(x);
-  return scale_by_whole(std::is_same_v<Op, Bf16> ? polynomial(f, kCoarse) : polynomial(f, kFine), x,
-                        f);
+  constexpr float kBiased = kRounder + 127;  // the low bits are then a float's exponent
+  x = max(splat(-64 / scale), x);
+  const Floats rounded = fma(x, splat(scale), splat(kBiased));
+  const Floats f = fma(x, splat(scale), kBiased - rounded);
+  const auto power = (Floats)((Words)rounded << 23);
+  return power * (std::is_same_v<Op, Bf16> ? polynomial(f, kCoarse) : polynomial(f, kFine));
 }
 
 S4EXT_INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffff); }
 
 // exp(-a^2 / 2)
 S4EXT_INLINE Floats bell_curve(Floats a) {
-  return exp2<float>(a * a * (-std::numbers::log2e_v<float> / 2));
+  return exp2<float>(-a * a, std::numbers::log2e_v<float> / 2);
 }
 
 // Q(a), the normal distribution's upper tail, to within 1e-7 for a >= 0: formula 7.1.26 of
@@ -61,25 +64,25 @@ class Gelu {
   }
 };
 #else
-// Q as 16 polynomial pieces, to within 5e-6 for bf16 and 2e-7 for fp32. Each coefficient is one
-// permutation of a register.
+// Q as 32 polynomial pieces, to within 1e-5 for bf16 and 2e-7 for fp32. Each coefficient is one
+// permutation of two registers.
 template <class Op>
 class Gelu {
  public:
   S4EXT_INLINE Floats operator()(Floats x) const {
     const Floats a = min(splat((kPieces - 1) * kPieceWidth), magnitude(x));
     const auto piece = (Ints)fma(a, splat(1 / kPieceWidth), splat(kRounder));
-    Floats minus_tail = permute(table_->terms[kTerms - 1], piece);
+    Floats minus_tail = look_up(table_->terms[kTerms - 1], piece);
     S4EXT_UNROLL
     for (int i = kTerms - 2; i >= 0; --i) {
-      minus_tail = fma(minus_tail, a, permute(table_->terms[i], piece));
+      minus_tail = fma(minus_tail, a, look_up(table_->terms[i], piece));
     }
     return fma(a, minus_tail, max(Floats{}, x));
   }
 
  private:
-  static constexpr int kPieces = 16, kTerms = std::is_same_v<Op, Bf16> ? 4 : 5;
-  static constexpr float kPieceWidth = 0.36f;
+  static constexpr int kPieces = 32, kTerms = std::is_same_v<Op, Bf16> ? 3 : 4;
+  static constexpr float kPieceWidth = 0.17f;
 
   struct alignas(64) Table {
     float terms[kTerms][kPieces];

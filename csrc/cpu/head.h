@@ -4,8 +4,8 @@
 namespace s4ext::cpu {
 namespace {
 
-// Queries whose scores are held at once: few enough for the first-level cache.
-constexpr int64_t kQueryBlock = 3 * kTileRows;
+// Queries whose scores are held at once: enough to repay fetching the keys, or all of a window's.
+constexpr int64_t kQueryBlock = 9 * kTileRows;
 
 // Writes exp2(scale * (score - largest)) for a tile of queries, and the reciprocal of each sum.
 // The largest scores go to `peaks`, unless that is null.
@@ -29,14 +29,28 @@ S4EXT_INLINE void softmax_tile(Matrix<float> scores, int64_t keys, float scale, 
     S4EXT_UNROLL
     for (int r = 0; r < kRows; ++r) peaks[r] = shift[r][0];
   }
+  const auto weigh = S4EXT_VISITOR(int r, int64_t key) {
+    return exp2<Op>(load(scores.row(r) + key, kLanes) - shift[r], scale);
+  };
+  int64_t key = 0;
+#ifdef S4EXT_BF16_DOT
+  // Two vectors are rounded for the price of one.
+  for (; key + 2 * kLanes <= keys; key += 2 * kLanes) {
+    S4EXT_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      TileRow<2> pair = {{weigh(r, key), weigh(r, key + kLanes)}, kLanes};
+      sum[r] += pair.values[0] + pair.values[1];
+      pair.store_padded(weights.row(r) + key);
+    }
+  }
+#endif
   for_each_vector(
-      keys, S4EXT_VISITOR(int64_t key, int lanes) {
+      keys - key, S4EXT_VISITOR(int64_t further, int lanes) {
         S4EXT_UNROLL
         for (int r = 0; r < kRows; ++r) {
-          const Floats exponent = (load(scores.row(r) + key, kLanes) - shift[r]) * scale;
-          const Floats weight = first_lanes(exp2<Op>(exponent), lanes, 0);
+          const Floats weight = first_lanes(weigh(r, key + further), lanes, 0);
           sum[r] += weight;
-          store(weights.row(r) + key, weight, kLanes);
+          store(weights.row(r) + key + further, weight, kLanes);
         }
       });
   S4EXT_UNROLL

@@ -246,11 +246,11 @@ S4EXT_INLINE void with_strip_width(int64_t vectors, const Arguments&... argument
   multiply_strip<kVectors>(arguments...);
 }
 
-// The width of the next strip, with so many columns left. A last strip of one vector would wait on
-// its own sums: it takes one from the strip before.
+// The width of the next strip, with so many columns left. Strips are as even as can be, since a
+// narrow one waits on its own sums.
 S4EXT_INLINE int64_t strip_vectors(int64_t columns) {
-  const int64_t left = ceil_div(columns, kLanes);
-  return std::min<int64_t>(left, kTileVectors - (kTileVectors > 2 && left == kTileVectors + 1));
+  const int64_t left = ceil_div(columns, kLanes), strips = ceil_div(left, kTileVectors);
+  return std::min<int64_t>(left, kTileVectors - (left <= strips * (kTileVectors - 1)));
 }
 
 // Calls emit(cut, row, column, tile_row) for all of bias + a b^T, at each cut. The last tile moves

@@ -44,21 +44,10 @@ S4EXT_INLINE void store(Bf16* to, Floats v, int count) {
   _mm256_mask_storeu_epi16(to, lane_mask(count), rounded);
 }
 
-// table[index % 16] for a table of 16.
-S4EXT_INLINE Floats permute(const float* table, Ints index) {
-  return _mm512_permutexvar_ps((__m512i)index, _mm512_loadu_ps(table));
-}
-
-// table[index] for a table of 32.
+// table[index % 32] for a table of 32.
 S4EXT_INLINE Floats look_up(const float* table, Ints index) {
   return _mm512_permutex2var_ps(_mm512_loadu_ps(table), (__m512i)index,
                                 _mm512_loadu_ps(table + kLanes));
-}
-
-// x less its nearest integer n, and v * 2^n.
-S4EXT_INLINE Floats fraction(Floats x) { return _mm512_reduce_ps(x, _MM_FROUND_NO_EXC); }
-S4EXT_INLINE Floats scale_by_whole(Floats v, Floats x, Floats fraction) {
-  return _mm512_scalef_ps(v, x - fraction);
 }
 
 }  // namespace

@@ -86,11 +86,5 @@ S4EXT_INLINE Floats look_up(const float* table, Ints index) {
   return values;
 }
 
-// x less its nearest integer n, and v * 2^n for n in [-126, 127].
-S4EXT_INLINE Floats fraction(Floats x) { return x - ((x + kRounder) - kRounder); }
-S4EXT_INLINE Floats scale_by_whole(Floats v, Floats x, Floats) {
-  return v * (Floats)(((Words)(x + kRounder) + 127) << 23);
-}
-
 }  // namespace
 }  // namespace s4ext::cpu

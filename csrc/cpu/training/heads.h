@@ -7,7 +7,7 @@ namespace s4ext::cpu {
 namespace {
 
 // The queries whose weights the backward pass holds at once.
-constexpr int64_t kQueryRun = 12 * kQueryBlock;
+constexpr int64_t kQueryRun = 4 * kQueryBlock;
 
 // For a block of queries: from their scores and the gradient of their weights, in fp32, to the
 // weights and the gradient of the scores, as operands.
@@ -36,7 +36,7 @@ struct SoftmaxBackward {
           for (int r = 0; r < kCount; ++r) {
             float* score = scores.row(top + r) + key;
             const Floats shifted = first_lanes(load(score, kLanes) - largest[top + r], lanes, 0);
-            const Floats power = exp2<Op>(shifted * (scale * std::numbers::log2e_v<float>));
+            const Floats power = exp2<Op>(shifted, scale * std::numbers::log2e_v<float>);
             const Floats weight = power * reciprocals[top + r];
             const Floats of_weight = load(of_weights.row(top + r) + key, kLanes);
             means[r] = fma(weight, first_lanes(of_weight, lanes, 0), means[r]);
