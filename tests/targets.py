@@ -61,6 +61,16 @@ INT8 += EMULATOR[:1] + GPU  # tests/cuda has the emulator's other type
 
 
 @contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextlib.contextmanager
 def open_target(kind, dtype):
     if kind == "emulator":
         from tests import emulator

@@ -1,6 +1,5 @@
 """The training kernels: results and gradients against float64, on slices of tensors of NaN."""
 
-from contextlib import contextmanager
 from functools import partial
 
 import pytest
@@ -15,7 +14,7 @@ from s4ext.ops.operands import ACTIVATIONS, BatchNorm, Layer, Norm, Stencil
 from s4ext.ops.training import TrainingOperators
 from s4ext.training.muon import each_orthogonalised, orthogonalised
 from tests import reference
-from tests.targets import FLOAT_SETS
+from tests.targets import FLOAT_SETS, threads
 
 EPS, MARGIN = 1e-5, 3
 FP32 = TrainingOperators(bf16=False)
@@ -28,16 +27,6 @@ def dtype(request, monkeypatch):
     monkeypatch.setattr(training, "HAS_AMX", False)
     with library.using_instruction_set(request.param[0]):
         yield request.param[1]
-
-
-@contextmanager
-def threads(count):
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def drawn(*shapes):
