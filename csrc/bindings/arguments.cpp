@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cpu/panels.h"
+
 namespace s4ext::bindings {
 namespace {
 
@@ -123,8 +125,8 @@ Layer Call::layer(std::string_view name, const View& weight, const OptionalView&
   return {{weight.data, weight.size(1) * kPanelWidth * pair}, bias_data, true};
 }
 
-// The layouts are those of s4ext/ops/int8.py. The factors come first, and then each row or panel
-// starts with its scales.
+// The layouts are those of cpu/panels.h and s4ext/ops/int8.py. The factors come first, and then
+// each row or panel starts with its scales.
 Layer Call::int8_layer(std::string_view name, const View& weight, const void* bias,
                        int64_t out_features, int64_t in_features) {
   constexpr int64_t kWord = 4, kAlignment = 16, kRowHeader = 128;
@@ -136,8 +138,8 @@ Layer Call::int8_layer(std::string_view name, const View& weight, const void* bi
   require(has_layout && weight.is_contiguous() && extents_.back().begin % kAlignment == 0, name,
           " is int8 of shape ", weight.sizes, ", but was not quantised for these kernels");
   const int64_t outputs = packed ? (weight.size(0) - 1) * kPanelWidth : weight.size(0) - kWord;
-  const int64_t inputs = packed ? (weight.size(1) - 1) * kWord : weight.size(1) - kRowHeader;
-  require(outputs >= out_features && inputs >= in_features, name,
+  const int64_t needed = packed ? cpu::int8_panel_depth(in_features) : kRowHeader + in_features;
+  require(outputs >= out_features && weight.size(1) >= needed, name,
           " is quantised too small for the slice [", out_features, ", ", in_features, "]");
   const int64_t ld = weight.size(1) * (packed ? kPanelWidth * kWord : 1);
   const char* first = static_cast<const char*>(weight.data) + (packed ? 1 : kWord) * ld;

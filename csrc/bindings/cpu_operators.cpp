@@ -4,6 +4,7 @@
 
 #include "bindings/arguments.h"
 #include "cpu/dispatch.h"
+#include "cpu/int8/contract.h"
 #include "cpu/panels.h"
 
 namespace s4ext::bindings {
@@ -20,6 +21,21 @@ Tensor pack(Tensor weight) {
       weight, {cpu::panel_count(outputs), cpu::panel_depth(inputs, pair), kPanelWidth, pair},
       panel_type(pair));
   typed.pack(rows, outputs, inputs, panels.mutable_data_ptr(), call);
+  return panels;
+}
+
+Tensor pack_int8(Tensor weight, Tensor smoothing) {
+  Call call(weight);
+  require(call.dtype() == DType::fp32, "int8 is packed from float32");
+  const Rows rows = call.matrix("weight", view_of(weight), 0, 0);
+  const int64_t outputs = checked_size("the rows of weight", weight.size(0));
+  const int64_t inputs = checked_size("the columns of weight", weight.size(1));
+  const auto* by = static_cast<const float*>(call.vector("smoothing", view_of(smoothing), inputs));
+  Tensor panels = torch::stable::new_empty(
+      weight,
+      {1 + cpu::panel_count(outputs), cpu::int8_panel_depth(inputs), kPanelWidth, cpu::kWordInputs},
+      ScalarType::Char);
+  cpu::active_int8_kernels().pack(rows, outputs, inputs, by, panels.mutable_data_ptr(), call);
   return panels;
 }
 
@@ -42,12 +58,16 @@ void select_instruction_set(std::string name) {
 
 STABLE_TORCH_LIBRARY_FRAGMENT(s4ext, library) {
   library.def("pack(Tensor weight) -> Tensor");
+  library.def("pack_int8(Tensor weight, Tensor smoothing) -> Tensor");
   library.def("instruction_sets() -> str");
   library.def("instruction_set() -> str");
   library.def("select_instruction_set(str name) -> ()");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(s4ext, CPU, library) { library.impl("pack", TORCH_BOX(&pack)); }
+STABLE_TORCH_LIBRARY_IMPL(s4ext, CPU, library) {
+  library.impl("pack", TORCH_BOX(&pack));
+  library.impl("pack_int8", TORCH_BOX(&pack_int8));
+}
 
 STABLE_TORCH_LIBRARY_IMPL(s4ext, CompositeExplicitAutograd, library) {
   library.impl("instruction_sets", TORCH_BOX(&instruction_sets));

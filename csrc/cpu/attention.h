@@ -101,11 +101,10 @@ class Attention {
     if (all_queries()) {
       layers_.for_each_head(inputs, s.projected, attend_all);
     } else {
-      gather_queries(s.reading.staged, images, s.staged_queries);
-      const Inputs<Op> query_inputs =
-          layers_.read(s.staged_queries, images * queries, s.query_codes);
       gather_queries(x, images, s.residual);
       x = {s.residual.data, s.residual.ld};
+      const Inputs<Op> query_inputs =
+          layers_.read(x, images * queries, s.staged_queries, s.query_codes);
       for (int64_t head = 0; head < layers_.heads(); ++head) {
         const int64_t column = head * args_.head_rows(), key_dim = args_.key_dim;
         const Matrix<Op> q = layers_.project(query_inputs, column, key_dim, s.projected_queries);
@@ -162,8 +161,7 @@ class Attention {
   }
 
   Inputs<Op> read(const Reading& own, int64_t first_row, int64_t rows) const {
-    stage_rows(matrix_of<T>(args_.x).from(first_row), rows, args_.width, args_.norm, own.staged);
-    return layers_.read(own.staged, rows, own.codes);
+    return layers_.read(matrix_of<T>(args_.x).from(first_row), rows, own.staged, own.codes);
   }
 
   // What all heads of these images share.
@@ -198,11 +196,10 @@ class Attention {
     }
   }
 
-  template <class Source, class Element>
-  void gather_queries(Matrix<Source> from, int64_t images, Matrix<Element> to) const {
+  void gather_queries(Matrix<const T> from, int64_t images, Matrix<T> to) const {
     for (int64_t row = 0; row < images * args_.queries; ++row) {
       const int64_t token = row / args_.queries * args_.tokens + row % args_.queries;
-      std::memcpy(to.row(row), from.row(token), args_.width * sizeof(Element));
+      std::memcpy(to.row(row), from.row(token), args_.width * sizeof(T));
     }
   }
 

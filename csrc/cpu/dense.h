@@ -46,6 +46,7 @@ struct Inputs {
 template <class T>
 class Dense {
   using Op = Operand<T>;
+  static constexpr int64_t kAllInputs = std::numeric_limits<int64_t>::max();
 
  public:
   // `cuts` are numbers of inputs.
@@ -68,8 +69,22 @@ class Dense {
     return kernels_ ? kernels_->scratch_bytes(int8_, rows) : 0;
   }
 
-  Inputs<Op> read(Matrix<Op> x, int64_t rows, void* codes) const {
-    if (kernels_) kernels_->quantise(int8_, any_rows(x), rows, codes);
+  bool is_int8() const { return kernels_ != nullptr; }
+
+  // Takes norm?(x). A float layer copies that into `staged`.
+  Inputs<Op> read(Matrix<const T> x, const Norm& norm, int64_t rows, Matrix<Op> staged,
+                  void* codes) const {
+    if (kernels_) {
+      kernels_->quantise(int8_, any_rows(x), norm, rows, 0, cuts_.back(), codes);
+    } else {
+      stage_rows(x, rows, cuts_.back(), norm, staged);
+    }
+    return {staged, rows, codes};
+  }
+
+  // Takes an operand as it is. An int8 layer may take it in `part`s of whole groups.
+  Inputs<Op> read(Matrix<Op> x, int64_t rows, void* codes, Columns part = {0, kAllInputs}) const {
+    if (kernels_) kernels_->quantise(int8_, any_rows(x), {}, rows, part.begin, part.end, codes);
     return {x, rows, codes};
   }
 

@@ -53,6 +53,23 @@ S4EXT_INLINE Floats normal_tail(Floats a, Floats bell) {
   return polynomial(t, kTail) * bell;
 }
 
+// The terms of the polynomial through these points, lowest first, by expanding Lagrange's form.
+template <size_t kTerms>
+std::array<double, kTerms> interpolate(const double (&nodes)[kTerms],
+                                       const double (&values)[kTerms]) {
+  std::array<double, kTerms> sum = {};
+  for (size_t i = 0; i < kTerms; ++i) {
+    double basis[kTerms] = {values[i]};
+    for (size_t j = 0; j < kTerms; ++j) {
+      for (int k = kTerms - 1; k >= 0 && j != i; --k) {
+        basis[k] = ((k ? basis[k - 1] : 0) - nodes[j] * basis[k]) / (nodes[i] - nodes[j]);
+      }
+    }
+    for (size_t k = 0; k < kTerms; ++k) sum[k] += basis[k];
+  }
+  return sum;
+}
+
 // gelu(x) = max(x, 0) - |x| Q(|x|)
 #ifndef S4EXT_AVX512
 template <class Op>
@@ -88,25 +105,18 @@ class Gelu {
     float terms[kTerms][kPieces];
   };
 
-  // Interpolates -Q at each piece's Chebyshev nodes, by expanding Lagrange's polynomials. The last
-  // piece stays 0, since it serves all larger inputs too.
+  // Interpolates -Q at each piece's Chebyshev nodes. The last piece stays 0, since it serves all
+  // larger inputs too.
   static Table fit() {
     Table table{};
     for (int piece = 0; piece < kPieces - 1; ++piece) {
-      double nodes[kTerms], sum[kTerms] = {};
+      double nodes[kTerms], values[kTerms];
       for (int i = 0; i < kTerms; ++i) {
         nodes[i] = (piece + std::cos((i + 0.5) * std::numbers::pi / kTerms) / 2) * kPieceWidth;
+        values[i] = -std::erfc(nodes[i] / std::numbers::sqrt2) / 2;
       }
-      for (int i = 0; i < kTerms; ++i) {
-        double basis[kTerms] = {-std::erfc(nodes[i] / std::numbers::sqrt2) / 2};
-        for (int j = 0; j < kTerms; ++j) {
-          for (int k = kTerms - 1; k >= 0 && j != i; --k) {
-            basis[k] = ((k ? basis[k - 1] : 0) - nodes[j] * basis[k]) / (nodes[i] - nodes[j]);
-          }
-        }
-        for (int k = 0; k < kTerms; ++k) sum[k] += basis[k];
-      }
-      for (int k = 0; k < kTerms; ++k) table.terms[k][piece] = static_cast<float>(sum[k]);
+      const auto terms = interpolate(nodes, values);
+      for (int k = 0; k < kTerms; ++k) table.terms[k][piece] = static_cast<float>(terms[k]);
     }
     return table;
   }

@@ -62,12 +62,11 @@ void linear(const LinearArgs& args, Context& context) {
         for (int64_t row = 0; row < rows && residual.data; ++row) {
           residual_places[row] = (first + row) % args.residual_rows;
         }
-        if (is_operand && rows >= kTileRows) {
-          staged = {reinterpret_cast<Op*>(const_cast<T*>(x.row(first))), x.ld};
-        } else {
-          stage_rows(x.from(first), rows, inputs, args.norm, staged);
-        }
-        layer.apply(layer.read(staged, rows, codes), {0, outputs},
+        const Matrix<Op> in_place = {reinterpret_cast<Op*>(const_cast<T*>(x.row(first))), x.ld};
+        const Inputs<Op> read = is_operand && rows >= kTileRows
+                                    ? layer.read(in_place, rows, codes)
+                                    : layer.read(x.from(first), args.norm, rows, staged, codes);
+        layer.apply(read, {0, outputs},
                     LinearOutput<T>{args.out, first, outputs, args.out_fp32, args.gelu, residual,
                                     residual_places});
       });

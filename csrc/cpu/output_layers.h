@@ -25,6 +25,11 @@ class OutputLayers {
     return most;
   }
 
+  // The layer, if there is just one and it is int8.
+  const Dense<T>* lone_int8() const {
+    return layers_.size() == 1 && layers_[0].layer.is_int8() ? &layers_[0].layer : nullptr;
+  }
+
   // The last three are as in IntoOutputs.
   template <class Places>
   void write(Matrix<Operand<T>> inner, int64_t rows, void* codes, int64_t first_row,

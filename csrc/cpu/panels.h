@@ -19,4 +19,14 @@ constexpr int64_t panel_ld(int64_t inputs, int pair) {
   return panel_depth(inputs, pair) * kPanelWidth * pair;
 }
 
+// In int8 a word is four inputs. A panel then starts with a word of scales, and ends with running
+// sums of its weights: the last word sums kSummedInputs, the one before it twice as many, and so
+// on. A panel's room before the first holds the factors.
+constexpr int kWordInputs = 4;
+constexpr int64_t kSummedInputs = 64;
+
+constexpr int64_t int8_panel_depth(int64_t inputs) {
+  return (1 + ceil_div(inputs, kWordInputs) + ceil_div(inputs, kSummedInputs)) | 1;
+}
+
 }  // namespace s4ext::cpu

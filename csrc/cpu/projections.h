@@ -33,6 +33,12 @@ class Projections {
     return arena.take<char>(std::max(qkv_.code_bytes(rows), proj_.code_bytes(rows)));
   }
 
+  // Takes rows through the norm.
+  Inputs<Op> read(Matrix<const T> x, int64_t rows, Matrix<Op> staged, char* codes) const {
+    return qkv_.read(x, args_.norm, rows, staged, codes);
+  }
+
+  // Takes rows that have been through it.
   Inputs<Op> read(Matrix<Op> staged, int64_t rows, char* codes) const {
     return qkv_.read(staged, rows, codes);
   }

@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from s4ext.errors import S4Error
@@ -20,7 +19,6 @@ CUT_GROUP = 256
 SIGNED_GROUP = 128
 _LEAST_SPAN = 2.0**-100
 _LINE = 128  # the bytes that a GPU copies from a row at once
-_PANEL_WIDTH = 16
 _WORD = 4
 
 
@@ -38,24 +36,8 @@ def quantise_rows(weight: Tensor, smoothing: Tensor | None = None) -> Tensor:
     return rows
 
 
-def quantise_panels(weight: Tensor, smoothing: Tensor | None = None) -> Tensor:
-    """The same as the panels of `csrc/cpu/panels.h`, for the CPU."""
-    values, scales, factors = _quantise(weight, smoothing)
-    outputs, inputs = values.shape
-    more_outputs = -outputs % _PANEL_WIDTH
-    words = F.pad(values, (0, -inputs % _WORD, 0, more_outputs)).view(torch.int32)
-    words = words.unflatten(0, (-1, _PANEL_WIDTH)).mT
-    count, depth, _ = words.shape
-    panels = words.new_zeros(1 + count, (1 + depth) | 1, _PANEL_WIDTH)
-    panels[1:, 1 : 1 + depth] = words
-    floats = panels.view(torch.float32)
-    floats.view(-1)[:inputs] = factors
-    floats[1:, 0] = F.pad(scales, (0, more_outputs)).view(count, -1)
-    return panels[..., None].view(torch.int8)
-
-
-def _quantise(weight: Tensor, smoothing: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-    """The values, each output's scale, and what multiplies each input."""
+def checked(weight: Tensor, smoothing: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Both in fp32, contiguous and on the weight's device."""
     if weight.dim() != 2 or not weight.numel() or not weight.is_floating_point():
         raise S4Error(f"int8 needs a matrix of floats, not {weight.dtype} of {list(weight.shape)}")
     weight = weight.detach().float()
@@ -65,14 +47,19 @@ def _quantise(weight: Tensor, smoothing: Tensor | None) -> tuple[Tensor, Tensor,
             f"the smoothing of {weight.shape[1]} inputs cannot have shape {list(smoothing.shape)}"
         )
     smoothing = smoothing.to(weight)
-    factors = 1 / smoothing
-    if not ((factors > 0) & factors.isfinite()).all():
+    if not (smoothing.min() >= torch.finfo(torch.float32).tiny and smoothing.max() < torch.inf):
         raise S4Error("the smoothing must be positive and finite")
-    smoothed = (weight * smoothing).contiguous()
+    return weight.contiguous(), smoothing.contiguous()
+
+
+def _quantise(weight: Tensor, smoothing: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """The values, each output's scale, and what multiplies each input."""
+    weight, smoothing = checked(weight, smoothing)
+    smoothed = weight * smoothing
     scales = torch.maximum(smoothed.amax(1), -smoothed.amin(1)) / 127
     # A row that is not finite keeps that in its scale.
     values = smoothed.div_(scales[:, None]).nan_to_num_(0, 0, 0).round_().clamp_(-127, 127)
-    return values.to(torch.int8), scales, factors
+    return values.to(torch.int8), scales, 1 / smoothing
 
 
 def round_tokens(x: Tensor, group: int) -> Tensor:

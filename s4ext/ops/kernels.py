@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from s4ext.errors import S4Error
-from s4ext.ops.int8 import quantise_panels, quantise_rows
+from s4ext.ops.int8 import checked, quantise_rows
 from s4ext.ops.library import OPERATORS
 from s4ext.ops.operands import (
     ACTIVATIONS,
@@ -45,6 +45,7 @@ class Kernels:
         self._namespace, operators = namespace, getattr(torch.ops, namespace)
         self._operators = {name: getattr(operators, f"{name}_out").default for name in OPERATORS}
         self._pack = getattr(operators, "pack", None)
+        self._pack_int8 = getattr(operators, "pack_int8", None)
         self._run_program = operators.run_program.default
 
     def __reduce__(self) -> tuple[type[Kernels], tuple[str]]:
@@ -78,8 +79,9 @@ class Kernels:
 
         Input i is divided by `smoothing[i]`, and column i of the weight multiplied by it.
         """
-        is_packed = self._pack is not None and weight.is_cpu
-        return (quantise_panels if is_packed else quantise_rows)(weight, smoothing)
+        if self._pack_int8 is not None and weight.is_cpu:
+            return self._pack_int8(*checked(weight, smoothing))
+        return quantise_rows(weight, smoothing)
 
     def linear(
         self,

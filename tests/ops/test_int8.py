@@ -70,6 +70,15 @@ def test_zeros_and_extreme_sizes(target):
     torch.testing.assert_close(out, x.float() @ weight.T, rtol=1e-5, atol=1e-38)
 
 
+def test_gelu_errs_far_less_than_a_step(target):
+    x = target.put(torch.cat([torch.linspace(-6, 6, 1001), torch.tensor([-1e4, 1e4, torch.nan])]))
+    one = Layer(target.kernels.prepare_int8(target.put(torch.ones(1, 1))))
+    out = target.kernels.linear(x[:, None], one, 1, gelu=True, out_fp32=True)[:, 0]
+    exact = torch.nn.functional.gelu(x.double())
+    torch.testing.assert_close(out.double(), exact, rtol=1e-6, atol=4e-4, equal_nan=True)
+    assert out[-3].abs() < 1e-6
+
+
 def test_smoothing_tames_an_outlier(target):
     generator = torch.Generator().manual_seed(0)
     x, weight, sizes = *torch.randn(2, 20, 64, generator=generator), torch.ones(64)
@@ -123,8 +132,10 @@ def test_int8_and_float_layers_mix(target, which):
     check(in_int8(ATTENTION["plain"](target), which))
 
 
-def test_a_sibling_and_a_row_have_the_bits_of_a_call_of_their_own(target):
-    case = in_int8(MlpCase(target, 200, 54, [1, 63, 128, 255, 256, 257, 258, 512, 770]))
+@pytest.mark.parametrize("refit", [False, True])
+def test_a_sibling_and_a_row_have_the_bits_of_a_call_of_their_own(target, refit):
+    sizes = [63, 300] if refit else [1, 63, 128, 255, 256, 257, 258, 512, 770]
+    case = in_int8(MlpCase(target, 200, 54, sizes, refit=refit))
     for hidden, together in zip(case.hidden, case.run(), strict=True):
         assert_same_bits(case.run([hidden], rows=slice(150, 151))[0], together[150:151])
 

@@ -61,9 +61,14 @@ struct Int8Outputs {
 };
 
 struct Int8Kernels {
+  // Quantises an fp32 matrix of [outputs, inputs] into panels (panels.h).
+  void (*pack)(Rows weight, int64_t outputs, int64_t inputs, const float* smoothing, void* panels,
+               Context&);
   size_t (*scratch_bytes)(const Int8Layer&, int64_t rows);
-  // Leaves the rows' codes in the scratch, for any number of calls of `multiply`.
-  void (*quantise)(const Int8Layer&, AnyRows x, int64_t rows, void* scratch);
+  // Leaves the codes of norm?(x) in the scratch, for any number of calls of `multiply`. x holds the
+  // inputs [begin, end), which are whole groups. A norm takes all inputs, and has the type of x.
+  void (*quantise)(const Int8Layer&, AnyRows x, const Norm&, int64_t rows, int64_t begin,
+                   int64_t end, void* scratch);
   // For the outputs [begin, end). `begin` is a multiple of the float kernels' lanes.
   void (*multiply)(const Int8Layer&, void* scratch, int64_t rows, int64_t begin, int64_t end,
                    const Int8Outputs&);

@@ -7,7 +7,6 @@
 namespace s4ext::cpu {
 namespace {
 
-constexpr int kWordInputs = 4;
 constexpr int kBlockVectors = 4;  // `store_codes` takes so many, and rounds and clamps them
 constexpr int kBlockInputs = kBlockVectors * kLanes;
 using Block = Floats[kBlockVectors];

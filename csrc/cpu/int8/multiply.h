@@ -5,26 +5,46 @@
 namespace s4ext::cpu {
 namespace {
 
-template <int kRows, int kVectors>
-S4EXT_INLINE void dot_tile(Matrix<uint32_t> codes, const uint32_t* const (&weights)[kVectors],
-                           int64_t words, Dots (&dots)[kRows][kVectors]) {
-#pragma GCC unroll 2
-  for (int64_t word = 0; word < words; ++word) {
+// Adds the first `words` of a run. It takes two at a time: an odd one out meets codes of 0.
+template <int kVectors>
+S4EXT_INLINE void add_run(const uint32_t* codes, const uint32_t* (&weights)[kVectors],
+                          int64_t words, Dots (&dots)[kTileRows][kVectors]) {
+  for (const uint32_t* end = codes + words * kParts; codes < end; codes += 2 * kParts) {
     S4EXT_UNROLL
-    for (int part = 0; part < kParts; ++part) {
+    for (int part = 0; part < 2 * kParts; ++part) {
       Words w[kVectors];
       S4EXT_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        w[v] = part_of(load_vector<Words>(weights[v] + word * kPanelWidth), part);
+        w[v] = part_of(load_vector<Words>(weights[v] + part / kParts * kPanelWidth), part % kParts);
       }
       S4EXT_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        const Words x = broadcast_word(codes.row(r) + word * kParts + part);
+      for (int r = 0; r < kTileRows; ++r) {
+        const Words x = broadcast_word(codes + r * kRunWords + part);
         S4EXT_UNROLL
         for (int v = 0; v < kVectors; ++v) dots[r][v] = add_dot(dots[r][v], x, w[v]);
       }
     }
+    S4EXT_UNROLL
+    for (int v = 0; v < kVectors; ++v) weights[v] += 2 * kPanelWidth;
   }
+}
+
+// The sum of a group's weights, for the vector of outputs at `column`.
+S4EXT_INLINE Floats sum_of_weights(const Panels<uint32_t>& panels, int64_t column,
+                                   const Group& group) {
+  // Word 0 of `panels` is the one after the scales.
+  const int64_t end_word = panels.ld / kPanelWidth - 1;
+  const auto before = S4EXT_VISITOR(int64_t input) {
+    if (input == 0) return Ints{};
+    return load_vector<Ints>(panels.at(column, end_word - input / kSummedInputs));
+  };
+  const int64_t end = group.begin + group.count, summed = end / kSummedInputs * kSummedInputs;
+  Ints sum = before(summed) - before(group.begin);
+  for (int64_t input = summed; input < end; ++input) {
+    const auto word = load_vector<Words>(panels.at(column, input / kWordInputs));
+    sum += (Ints)(word << (24 - input % kWordInputs * 8)) >> 24;
+  }
+  return __builtin_convertvector(sum, Floats);
 }
 
 // Fetches the weights that come next, a share with each tile.
@@ -53,119 +73,150 @@ class Upcoming {
   int64_t index_, end_, ld_, share_;
 };
 
-// One cut's results, for one strip.
+// A strip of the outputs or of the residual.
+struct Strip {
+  char* data;
+  int64_t row_bytes;
+  bool is_bf16;
+  const int64_t* places;
+
+  Strip(AnyRows rows, int64_t first_row, int64_t column, const int64_t* places)
+      : data(static_cast<char*>(const_cast<void*>(rows.data))),
+        is_bf16(rows.is_bf16),
+        places(places) {
+    const int64_t bytes = is_bf16 ? sizeof(Bf16) : sizeof(float);
+    row_bytes = rows.ld * bytes;
+    if (data) data += first_row * row_bytes + column * bytes;
+  }
+
+  template <class Visit>
+  S4EXT_INLINE void at(int64_t row, bool fetches, const Visit& visit) const {
+    char* start = data + (places ? places[row] : row) * row_bytes;
+    const auto typed = S4EXT_VISITOR(auto* values) {
+      // The next strip's part of the row, which would else wait on memory.
+      if (fetches) prefetch_tile_row(values + kStripColumns);
+      visit(values);
+    };
+    is_bf16 ? typed(reinterpret_cast<Bf16*>(start)) : typed(reinterpret_cast<float*>(start));
+  }
+};
+
+// Turns one group's dot products, for one strip, into totals and then into a cut's results.
 template <int kVectors>
-class Results {
+class Finish {
  public:
-  Results(const Int8Layer& layer, Columns strip, const Int8Outputs& to)
-      : to_(to), column_(strip.begin) {
-    const Panels<float> scales = {const_cast<float*>(layer.layer.int8.scales),
-                                  layer.layer.weight.ld / kWordInputs};
-    biases_ = {{}, lanes_within(strip.end - strip.begin - (kVectors - 1) * kLanes)};
+  Finish(const Int8Layer& layer, const Panels<uint32_t>& panels, const Group& group,
+         const Coding* codings, float* totals, Columns strip, const Int8Outputs& to)
+      : is_first_(group.begin == 0),
+        is_built_on_(group.is_built_on),
+        with_gelu_(to.with_gelu),
+        fetches_(!to.is_cached),
+        codings_(codings),
+        totals_(totals),
+        out_({group.cut == Group::kNoCut ? nullptr : to.cuts[group.cut].out, to.ld, to.is_bf16},
+             to.first_row, strip.begin - to.first_column, to.places),
+        residual_(to.residual, 0, strip.begin, to.residual_places) {
+    const Panels<float> scales = {const_cast<float*>(layer.layer.int8.scales), panels.ld};
     for (int v = 0; v < kVectors; ++v) {
-      scales_[v] = load_vector<Floats>(scales.at(column_ + v * kLanes));
+      minus_sums_[v] = -sum_of_weights(panels, strip.begin + v * kLanes, group);
+      scales_[v] = load_vector<Floats>(scales.at(strip.begin + v * kLanes));
     }
+    biases_ = {{}, lanes_within(strip.end - strip.begin - (kVectors - 1) * kLanes)};
     if (!layer.layer.bias) return;
     with_type(
         {layer.layer.bias, 0, layer.has_bf16_bias},
-        S4EXT_VISITOR(auto bias) { biases_.add(bias.data + column_); });
+        S4EXT_VISITOR(auto bias) { biases_.add(bias.data + strip.begin); });
   }
 
-  void choose(int64_t cut) { out_ = to_.cuts[cut].out; }
-
-  S4EXT_INLINE void expect(int64_t first, int64_t end) const {
-    for (int64_t row = first; row < end && !to_.is_cached; ++row) {
-      at_residual(row, S4EXT_VISITOR(auto* residual) { prefetch_tile_row(residual); });
-      at_output(row, S4EXT_VISITOR(auto* out) { prefetch_tile_row(out); });
-    }
-  }
-
-  S4EXT_INLINE void write(int64_t row, const Floats (&totals)[kVectors]) const {
-    TileRow<kVectors> values = biases_;
+  S4EXT_INLINE void operator()(int64_t row, const Dots (&dots)[kVectors]) const {
+    const auto [step, zero] = codings_[row];
+    float* totals = totals_ + row * kStripColumns;
+    TileRow<kVectors> sums = biases_;
     S4EXT_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      values.values[v] = fma(totals[v], scales_[v], biases_.values[v]);
+      const Floats dot = fma(splat(zero), minus_sums_[v], __builtin_convertvector(dots[v], Floats));
+      sums.values[v] =
+          is_first_ ? dot * step : fma(dot, splat(step), load_vector<Floats>(totals + v * kLanes));
     }
-    if (to_.with_gelu) values.apply(gelu_);
-    at_residual(row, S4EXT_VISITOR(auto* residual) { values.add(residual); });
-    at_output(row, S4EXT_VISITOR(auto* out) { values.store_to(out); });
+    if (is_built_on_) {
+      S4EXT_UNROLL
+      for (int v = 0; v < kVectors; ++v) store_vector(totals + v * kLanes, sums.values[v]);
+    }
+    if (!out_.data) return;
+    S4EXT_UNROLL
+    for (int v = 0; v < kVectors; ++v)
+      sums.values[v] = fma(sums.values[v], scales_[v], biases_.values[v]);
+    if (with_gelu_) sums.apply(gelu_);
+    if (residual_.data)
+      residual_.at(row, fetches_, S4EXT_VISITOR(auto* residual) { sums.add(residual); });
+    out_.at(row, fetches_, S4EXT_VISITOR(auto* out) { sums.store_to(out); });
   }
 
  private:
-  template <class Visit>
-  S4EXT_INLINE void at_residual(int64_t row, const Visit& visit) const {
-    if (!to_.residual.data) return;
-    const int64_t place = to_.residual_places ? to_.residual_places[row] : row;
-    with_type(to_.residual, S4EXT_VISITOR(auto residual) { visit(residual.row(place) + column_); });
-  }
-
-  template <class Visit>
-  S4EXT_INLINE void at_output(int64_t row, const Visit& visit) const {
-    const int64_t place = to_.first_row + (to_.places ? to_.places[row] : row);
-    const int64_t index = place * to_.ld + column_ - to_.first_column;
-    if (to_.is_bf16) return visit(static_cast<Bf16*>(out_) + index);
-    visit(static_cast<float*>(out_) + index);
-  }
-
-  Int8Outputs to_;
-  int64_t column_;
-  void* out_ = nullptr;
-  Floats scales_[kVectors];
+  bool is_first_, is_built_on_, with_gelu_, fetches_;
+  const Coding* codings_;
+  float* totals_;
+  Strip out_, residual_;
+  Floats minus_sums_[kVectors], scales_[kVectors];
   TileRow<kVectors> biases_;
-  Gelu<Bf16> gelu_;
+  CoarseGelu gelu_;
 };
 
+// A tile's rows are finished between the runs of the next tile, on ports that the dot product
+// leaves idle.
 template <int kVectors>
-__attribute__((noinline)) void multiply_codes(const Int8Layer& layer, void* scratch, int64_t rows,
-                                              Columns strip, const Int8Outputs& to) {
+__attribute__((noinline)) void multiply_group(const uint32_t* codes, int64_t rows,
+                                              const uint32_t* const (&strip)[kVectors],
+                                              int64_t words, Upcoming upcoming,
+                                              const Finish<kVectors>& finish) {
+  constexpr int64_t kRun = kRunInputs / kWordInputs;
+  const int64_t rows_per_run = ceil_div(kTileRows, ceil_div(words, kRun));
+  Dots waiting[kTileRows][kVectors];
+  const Dots(*next)[kVectors] = waiting;
+  int64_t finished = 0;
+  for (int64_t first = 0; first < rows; first += kTileRows, next = waiting) {
+    upcoming.fetch();
+    Dots dots[kTileRows][kVectors];
+    const uint32_t* weights[kVectors];
+    S4EXT_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      weights[v] = strip[v];
+      S4EXT_UNROLL
+      for (int r = 0; r < kTileRows; ++r) dots[r][v] = Dots{};
+    }
+    for (int64_t left = words; left > 0; left -= kRun, codes += kTileRows * kRunWords) {
+      add_run(codes, weights, std::min(left, kRun), dots);
+      for (const int64_t end = std::min(first, finished + rows_per_run); finished < end;)
+        finish(finished++, *next++);
+    }
+    S4EXT_UNROLL
+    for (int r = 0; r < kTileRows; ++r) {
+      S4EXT_UNROLL
+      for (int v = 0; v < kVectors; ++v) waiting[r][v] = dots[r][v];
+    }
+  }
+  while (finished < rows) finish(finished++, *next++);
+}
+
+template <int kVectors>
+void multiply_codes(const Int8Layer& layer, void* scratch, int64_t rows, Columns strip,
+                    const Int8Outputs& to) {
   const Panels<uint32_t> panels = {
       static_cast<uint32_t*>(const_cast<void*>(layer.layer.weight.data)),
       layer.layer.weight.ld / kWordInputs};
-  Results<kVectors> results(layer, strip, to);
   Arena arena(scratch);
-  const Matrix<float> totals = {take_totals(arena, layer, rows), kStripColumns};
-  for (size_t index = 0; index < layer.groups.size(); ++index) {
-    const Group group = layer.groups[index];
-    const bool is_last = index + 1 == layer.groups.size(), reports = group.cut != Group::kNoCut;
-    Upcoming upcoming(panels, is_last ? strip.end : strip.begin,
-                      layer.groups[is_last ? 0 : index + 1], rows);
+  float* totals = take_totals(arena, layer, rows);
+  for (const Group& group : layer.groups) {
+    const bool is_last = &group == &layer.groups.back();
+    const Upcoming upcoming(panels, is_last ? strip.end : strip.begin,
+                            is_last ? layer.groups[0] : (&group)[1], rows);
     const Codes codes(arena, group, rows);
-    const int64_t words = ceil_div(group.count, kWordInputs);
     const uint32_t* weights[kVectors];
     for (int v = 0; v < kVectors; ++v) {
       weights[v] = panels.at(strip.begin + v * kLanes, group.begin / kWordInputs);
     }
-    Dots sums[1][kVectors] = {};
-    dot_tile({codes.ones, 0}, weights, words, sums);
-    Floats minus_sums[kVectors];
-    S4EXT_UNROLL
-    for (int v = 0; v < kVectors; ++v) minus_sums[v] = -__builtin_convertvector(sums[0][v], Floats);
-    if (reports) results.choose(group.cut);
-
-    for (int64_t first = 0; first < rows; first += kTileRows) {
-      upcoming.fetch();
-      if (reports) results.expect(first, std::min(first + kTileRows, rows));
-      Dots dots[kTileRows][kVectors] = {};
-      dot_tile(codes.words.from(first), weights, words, dots);
-      S4EXT_UNROLL
-      for (int r = 0; r < kTileRows; ++r) {
-        const int64_t row = first + r;
-        const auto [step, zero] = codes.codings[row];
-        Floats total[kVectors];
-        S4EXT_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          total[v] = fma(splat(zero), minus_sums[v], __builtin_convertvector(dots[r][v], Floats));
-          total[v] = group.begin == 0 ? total[v] * step
-                                      : fma(total[v], splat(step),
-                                            load_vector<Floats>(totals.row(row) + v * kLanes));
-        }
-        if (group.is_built_on) {
-          S4EXT_UNROLL
-          for (int v = 0; v < kVectors; ++v) store_vector(totals.row(row) + v * kLanes, total[v]);
-        }
-        if (reports && row < rows) results.write(row, total);
-      }
-    }
+    multiply_group(codes.words, rows, weights, ceil_div(group.count, kWordInputs), upcoming,
+                   Finish<kVectors>(layer, panels, group, codes.codings, totals, strip, to));
   }
 }
 

@@ -11,18 +11,19 @@ struct Coding {
   float step, zero;
 };
 
+// A tile's rows take turns with runs of so many inputs, so that one pointer walks them all.
+constexpr int64_t kRunInputs = 64, kRunWords = code_words(kRunInputs);
+
 // One group's part of the scratch, for whole tiles of rows.
 struct Codes {
-  Matrix<uint32_t> words;
-  uint32_t* ones;  // a row whose dot product is the sum of the group's weights
+  int64_t row_words;
+  uint32_t* words;  // [tile, run, row, word]
   Coding* codings;
 
-  Codes(Arena& arena, const Group& group, int64_t rows) {
-    const int64_t ld = code_words(round_up(group.count, kBlockInputs));
-    ones = arena.take<uint32_t>(ld);
-    words = {arena.take<uint32_t>(round_up(rows, kTileRows) * ld), ld};
-    codings = arena.take<Coding>(round_up(rows, kTileRows));
-  }
+  Codes(Arena& arena, const Group& group, int64_t rows)
+      : row_words(ceil_div(group.count, kRunInputs) * kRunWords),
+        words(arena.take<uint32_t>(round_up(rows, kTileRows) * row_words)),
+        codings(arena.take<Coding>(round_up(rows, kTileRows))) {}
 };
 
 // The scratch starts with a strip's sums over the groups so far.
@@ -55,55 +56,92 @@ struct Range {
   }
 };
 
-// What becomes the code 0, and so fills a row's last word.
+// What becomes the code 0, and so fills a row's last run.
 constexpr float kPadding = -std::numeric_limits<float>::infinity();
 
-S4EXT_INLINE void encode(const float* values, int64_t count, float inverse, float zero,
-                         uint32_t* to) {
-  for (int64_t input = 0; input < count; input += kBlockInputs, to += code_words(kBlockInputs)) {
+S4EXT_INLINE void encode_run(const float* values, float inverse, float zero, uint32_t* to) {
+  S4EXT_UNROLL
+  for (int64_t input = 0; input < kRunInputs; input += kBlockInputs) {
     Block block;
     S4EXT_UNROLL
     for (int v = 0; v < kBlockVectors; ++v) {
       block[v] = fma(load_vector<Floats>(values + input + v * kLanes), splat(inverse), splat(zero));
     }
-    store_codes(to, block);
+    store_codes(to + code_words(input), block);
   }
 }
 
-template <class Element>
-void quantise_group(Matrix<const Element> x, int64_t rows, const float* factors, int64_t count,
-                    const Codes codes) {
-  alignas(kCacheLine) float smoothed[kTileRows][kLargestGroup];
-  for (float* row : smoothed) std::fill(row + count, row + round_up(count, kBlockInputs), kPadding);
-  std::fill_n(smoothed[0], count, 1);
-  encode(smoothed[0], count, 1, 0, codes.ones);
-  for (int64_t first = 0; first < rows; first += kTileRows) {
-    const Element* from[kTileRows];
-    tile_rows(x, first, rows, from);
-    Range ranges[kTileRows];
-    for_each_vector(
-        count, S4EXT_VISITOR(int64_t input, int lanes) {
-          const Floats factor = load(factors + input, lanes);
-          S4EXT_UNROLL
-          for (int r = 0; r < kTileRows; ++r) {
-            const Floats value = load(from[r] + input, lanes) * factor;
-            ranges[r].add((Ints)value, (Words)value);
-            store_vector(smoothed[r] + input, first_lanes(value, lanes, kPadding));
-          }
-        });
-    float inverses[kTileRows];
+// One group of the tile at row `first`. `visit(emit)` calls emit(r, input, lanes, values) for it.
+template <class Visit>
+S4EXT_INLINE void quantise_tile(int64_t count, const Codes& codes, int64_t first,
+                                const Visit& visit) {
+  // Rows that lay a power of two apart would share their sets of the cache.
+  alignas(kCacheLine) float smoothed[kTileRows][kLargestGroup + kPanelWidth];
+  for (int64_t input = round_up(count, kLanes); input % kRunInputs; input += kLanes) {
+    for (float* row : smoothed) store_vector(row + input, splat(kPadding));
+  }
+  Range ranges[kTileRows];
+  visit(S4EXT_VISITOR(int r, int64_t input, int lanes, Floats values) {
+    ranges[r].add((Ints)values, (Words)values);
+    store_vector(smoothed[r] + input, first_lanes(values, lanes, kPadding));
+  });
+  float inverses[kTileRows], zeros[kTileRows];
+  S4EXT_UNROLL
+  for (int r = 0; r < kTileRows; ++r) {
+    ranges[r].join_lanes();
+    const float low = ((Floats)ranges[r].low)[0], span = ((Floats)ranges[r].high)[0] - low;
+    // The last term makes an infinite span NaN.
+    const float step = std::max(span, kLeastSpan) / 255 + (span - span);
+    inverses[r] = 1 / step;
+    zeros[r] = -low * inverses[r] + kRounder - kRounder;
+    codes.codings[first + r] = {step, zeros[r]};
+  }
+  uint32_t* to = codes.words + first * codes.row_words;
+  for (int64_t input = 0; input < count; input += kRunInputs) {
     S4EXT_UNROLL
-    for (int r = 0; r < kTileRows; ++r) {
-      ranges[r].join_lanes();
-      const float low = ((Floats)ranges[r].low)[0], span = ((Floats)ranges[r].high)[0] - low;
-      // The last term makes an infinite span NaN.
-      const float step = std::max(span, kLeastSpan) / 255 + (span - span);
-      inverses[r] = 1 / step;
-      codes.codings[first + r] = {step, -low * inverses[r] + kRounder - kRounder};
+    for (int r = 0; r < kTileRows; ++r, to += kRunWords) {
+      encode_run(smoothed[r] + input, inverses[r], zeros[r], to);
     }
-    for (int r = 0; r < kTileRows; ++r) {
-      encode(smoothed[r], count, inverses[r], codes.codings[first + r].zero,
-             codes.words.row(first + r));
+  }
+}
+
+template <bool kNormalises, class T>
+void quantise_rows(const Int8Layer& layer, Matrix<const T> x, const Norm norm, int64_t rows,
+                   Columns inputs, void* scratch) {
+  for (int64_t first = 0; first < rows; first += kTileRows) {
+    const T* from[kTileRows];
+    tile_rows(x, first, rows, from);
+    Floats mean[kTileRows], scale[kTileRows] = {};
+    if constexpr (kNormalises) measure_tile(from, inputs.end, norm, mean, scale);
+    Arena arena(scratch);
+    take_totals(arena, layer, rows);
+    for (const Group group : layer.groups) {
+      const Codes codes(arena, group, rows);
+      if (group.begin < inputs.begin) continue;
+      if (group.begin >= inputs.end) break;
+      const float* factors = layer.layer.int8.factors + group.begin;
+      quantise_tile(
+          group.count, codes, first, S4EXT_VISITOR(const auto& emit) {
+            for_each_vector(
+                group.count, S4EXT_VISITOR(int64_t input, int lanes) {
+                  const int64_t column = group.begin - inputs.begin + input;
+                  Floats factor = load(factors + input, lanes), bias;
+                  if constexpr (kNormalises) {
+                    bias = load(static_cast<const T*>(norm.bias) + column, lanes) * factor;
+                    factor *= load(static_cast<const T*>(norm.weight) + column, lanes);
+                  }
+                  S4EXT_UNROLL
+                  for (int r = 0; r < kTileRows; ++r) {
+                    const Floats value = load(from[r] + column, lanes);
+                    if constexpr (kNormalises) {
+                      prefetch(from[r], column + 2 * kTileRows * x.ld);
+                      emit(r, input, lanes, fma((value - mean[r]) * scale[r], factor, bias));
+                    } else {
+                      emit(r, input, lanes, value * factor);
+                    }
+                  }
+                });
+          });
     }
   }
 }
@@ -115,17 +153,14 @@ S4EXT_INLINE void with_type(AnyRows rows, const Visit& visit) {
   visit(matrix_of<float>(Rows{rows.data, rows.ld}));
 }
 
-inline void quantise(const Int8Layer& layer, AnyRows x, int64_t rows, void* scratch) {
-  Arena arena(scratch);
-  take_totals(arena, layer, rows);
-  for (const Group& group : layer.groups) {
-    const Codes codes(arena, group, rows);
-    const float* factors = layer.layer.int8.factors + group.begin;
-    with_type(
-        x, S4EXT_VISITOR(auto matrix) {
-          quantise_group(matrix.from(0, group.begin), rows, factors, group.count, codes);
-        });
-  }
+inline void quantise(const Int8Layer& layer, AnyRows x, const Norm& norm, int64_t rows,
+                     int64_t begin, int64_t end, void* scratch) {
+  with_type(
+      x, S4EXT_VISITOR(auto matrix) {
+        if (norm.weight)
+          return quantise_rows<true>(layer, matrix, norm, rows, {begin, end}, scratch);
+        quantise_rows<false>(layer, matrix, norm, rows, {begin, end}, scratch);
+      });
 }
 
 }  // namespace
