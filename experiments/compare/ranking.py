@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import asdict
+from functools import partial
 from itertools import combinations
 
 import numpy as np
@@ -19,19 +20,30 @@ from s4ext.seeding import derive_seed, seeded
 SUBNETS = 20
 _NEAR = 0.05
 _DRAWS_A_SUBNET = 10
+_SAMPLINGS = "anchored", "single"
+# Not 0, on whose subnets anchored sampling was chosen.
+_SEED_OF_THE_DRAWS = 1
 
 
 def measure(start: Start) -> Arms:
     """How the first supernet ranks 20 subnets of its space, and 20 near the budget."""
-    config, supernet = start.config, start.first_supernet().to(named_device(start.config.device))
+    config, evaluators, arms = start.config, {}, {}
+    for sampling in _SAMPLINGS:
+        supernet = start.first_supernet({"train.sampling": sampling})
+        supernet.to(named_device(config.device))
+        evaluators[sampling] = s4ext.Evaluator(supernet, torch.float32)
     data = s4ext.load_data(config.data, preprocessing=supernet.preprocessing, seed=config.seed)
-    evaluator, arms = s4ext.Evaluator(supernet, torch.float32), {}
     for name, subnets in ranked_sets(supernet.space, config.budget.params).items():
         record = {
             "subnets": [subnet.to_dict() for subnet in subnets],
             "params": supernet.family.count_params(subnets).tolist(),
-            "accuracy": evaluator.accuracy(subnets, data.val).tolist(),
-            "loss": evaluator.loss(subnets, data.val).tolist(),
+            "inherited": {
+                sampling: {
+                    "accuracy": evaluator.accuracy(subnets, data.val).tolist(),
+                    "loss": evaluator.loss(subnets, data.val).tolist(),
+                }
+                for sampling, evaluator in evaluators.items()
+            },
             "alone": [_alone(start, supernet, subnet, data) for subnet in subnets],
         }
         arms[name] = [record]
@@ -44,10 +56,8 @@ def ranked_sets(space: s4ext.SearchSpace, most: int | None) -> dict[str, list[s4
     if most:
         least = round(most * (1 - _NEAR) / (1 + _NEAR))
         budgets["near the budget"] = s4ext.Budget(params=most, min_params=least)
-    return {
-        name: list(dict.fromkeys(space.sample(_DRAWS_A_SUBNET * SUBNETS, 0, budget)))[:SUBNETS]
-        for name, budget in budgets.items()
-    }
+    draw = partial(space.sample, _DRAWS_A_SUBNET * SUBNETS, _SEED_OF_THE_DRAWS)
+    return {name: list(dict.fromkeys(draw(budget)))[:SUBNETS] for name, budget in budgets.items()}
 
 
 def _alone(
@@ -71,10 +81,12 @@ def table(results: Results) -> list[str]:
             truth = alone.mean(0)
             where: Row = {"Start": start, "Subnets": name}
             scores = {
-                "inherited loss": -np.array([seed["loss"] for seed in seeds]),
-                "inherited accuracy": np.array([seed["accuracy"] for seed in seeds]),
-                "parameter count": np.array([seeds[0]["params"]]),
+                f"inherited {metric}, {sampling}": sign
+                * np.array([seed["inherited"][sampling][metric] for seed in seeds])
+                for sampling in _SAMPLINGS
+                for metric, sign in (("accuracy", 1), ("loss", -1))
             }
+            scores["parameter count"] = np.array([seeds[0]["params"]])
             for by, own in scores.items():
                 each = taus(own, truth)
                 tau = with_interval(each.mean(), resampled_taus(own, truth))

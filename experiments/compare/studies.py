@@ -21,6 +21,7 @@ _BRIEF = _FIXED | {"search.generations": 1}
 _TRAINING, _SCORING = ("train_supernets", "retrain"), ("explore", "search")
 _OPTIONS: dict[str, Record] = {
     "defaults": {},
+    "uniform draws": {"train.sampling": "single"},
     "cold supernets": {"explore.warm_start": False},
     "winner from scratch": {"retrain.finetune": False},
     "by loss": {"search.metric": "loss"},
@@ -39,8 +40,8 @@ class Start:
     def run(self, changes: Record) -> Record:
         return s4ext.run(overridden(self.settings, (), changes), out=self.folder)
 
-    def first_supernet(self) -> s4ext.Supernet:
-        self.run(_BRIEF | {"retrain.epochs": 1})
+    def first_supernet(self, changes: Record) -> s4ext.Supernet:
+        self.run(_BRIEF | {"retrain.epochs": 1} | changes)
         return s4ext.Supernet.load(self.folder / "supernets/1")
 
 
@@ -62,7 +63,7 @@ def options(start: Start) -> Arms:
 
 def _alone(start: Start, rival: Record) -> Record:
     """The settings that train the start space's centre for as long as the rival's whole run."""
-    centre = start.first_supernet().space.center.to_dict()
+    centre = start.first_supernet({}).space.center.to_dict()
     space = {k: [[v] for v in own] if isinstance(own, list) else own for k, own in centre.items()}
     epochs = round(rival["epochs"] * rival["seconds"] / rival["training_seconds"])
     # Its supernet is that model, so the one epoch there is not lost.

@@ -31,6 +31,7 @@ from s4ext.space.costs import LATENCY
 from s4ext.space.values import is_collection
 from s4ext.times import latency_limit
 from s4ext.training.recipe import MAX_EPOCHS, Recipe
+from s4ext.training.sampling import Sampling
 from s4ext.validation import validated
 
 FORMAT = 1
@@ -198,6 +199,7 @@ class EvaluateConfig(Section):
 
 @dataclass(frozen=True, kw_only=True)
 class Retraining(Recipe):
+    sampling: Sampling = "single"
     finetune: bool | None = None
     """Whether to start from inherited weights. None does so wherever there are any."""
 

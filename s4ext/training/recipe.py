@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import ConfigDict, Field, model_validator
 
 from s4ext.errors import S4Error
+from s4ext.training.sampling import Sampling
 from s4ext.validation import validated
 
 MAX_EPOCHS = 1_000_000
@@ -31,7 +32,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     },
 }
 
-_WITH_ADAMW: dict[str, Any] = {"optimizer": "adamw", "lr": 2e-3}
+_WITH_ADAMW: dict[str, Any] = {"optimizer": "adamw", "lr": 2e-3, "sampling": "single"}
 """The defaults that follow that optimizer."""
 UNSTATED: dict[str, Any] = {"optimizer": "adamw", "relative_lr": False}
 """What trainings had before there were these settings."""
@@ -67,7 +68,7 @@ class Recipe:
     clip_grad: Annotated[float, Field(ge=0, le=1e6)] = 1.0
     label_smoothing: _Share = 0.1
     drop_path: _Share = 0.0
-    sampling: Literal["single", "sandwich"] = "single"
+    sampling: Sampling = "anchored"
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     flip: bool = False
     shift: Annotated[float, Field(ge=0, le=0.5)] = 0.0

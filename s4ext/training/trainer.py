@@ -34,6 +34,7 @@ from s4ext.training.heap import reuse_freed_memory
 from s4ext.training.muon import SlicedMuon
 from s4ext.training.precision import trains_in_bf16
 from s4ext.training.recipe import Recipe, make_recipe
+from s4ext.training.sampling import subnets_by_step
 
 # Looking at the loss waits for the device, so it happens only this often.
 _STEPS_BETWEEN_CHECKS = 50
@@ -210,13 +211,12 @@ class Trainer:
         started, steps = time.perf_counter(), len(self._batches)
         total_loss = torch.zeros((), device=self._device)
         batches = self._batches.epoch(derive_seed(self._seed, epoch, _ORDER))
-        subnets = self._subnets(derive_seed(self._seed, epoch, _SUBNETS), steps)
+        numbers = range(epoch * steps, (epoch + 1) * steps)
+        subnets = self._subnets(numbers, derive_seed(self._seed, epoch, _SUBNETS))
         with seeded(
             derive_seed(self._seed, epoch, _AUGMENTATION + self._ranks.index), self._device
         ):
-            for step, (batch, paths) in enumerate(
-                zip(batches, subnets, strict=True), epoch * steps
-            ):
+            for step, batch, paths in zip(numbers, batches, subnets, strict=True):
                 inputs, targets = self._inputs(*batch)
                 with deterministic(self._device):
                     total_loss += self._step(inputs, targets, paths)
@@ -229,15 +229,11 @@ class Trainer:
         self._checked_sum("weights", torch.nn.utils.get_total_norm(self._parameters), epoch)
         return Epoch(loss, rate, time.perf_counter() - started)
 
-    def _subnets(self, seed: int, steps: int) -> Iterator[Sequence[Subnet]]:
+    def _subnets(self, steps: range, seed: int) -> Iterator[Sequence[Subnet]]:
         """The subnets that each step trains."""
         if isinstance(self._network, Model):
-            return iter([[self._network.subnet]] * steps)
-        space = self._network.space
-        if self._recipe.sampling == "single":
-            return ([subnet] for subnet in space.sample(steps, seed))
-        ends, drawn = [space.largest, space.smallest], space.sample(2 * steps, seed)
-        return ([*ends, drawn[2 * i], drawn[2 * i + 1]] for i in range(steps))
+            return iter([[self._network.subnet]] * len(steps))
+        return subnets_by_step(self._network.space, self._recipe.sampling, steps, seed)
 
     def _inputs(
         self, images: Tensor, labels: Tensor, aspects: Floats | None

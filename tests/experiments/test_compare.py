@@ -64,7 +64,8 @@ def test_a_model_of_one_size_gets_more_epochs_than_the_whole_search(job, found):
 
 
 def test_an_option_changes_only_what_follows_it(found):
-    (default,), (cold,), (scratch,), *_ = found["options"].values()
+    (default,), (uniform,), (cold,), (scratch,), *_ = found["options"].values()
+    assert default["iterations"][0] != uniform["iterations"][0]
     assert default["iterations"][0] == cold["iterations"][0]
     assert default["iterations"][1]["gradient"] != cold["iterations"][1]["gradient"]
     assert default["iterations"] == scratch["iterations"]
@@ -75,25 +76,29 @@ def test_the_ranked_subnets_are_the_start_spaces_with_its_own_images(job, found,
     tiny.run(job, tmp_path, *SETTINGS, "explore.method=fixed")
     supernet, val = s4ext.Supernet.load(tmp_path / "supernets/1"), s4ext.load_data(job / "data").val
     (across,), (near,) = found["ranking"].values()
+    inherited = across["inherited"]["anchored"]
+    assert inherited != across["inherited"]["single"]
     assert all(8000 * 0.95 / 1.05 <= params <= 8000 for params in near["params"])
     for i, subnet in enumerate(across["subnets"]):
         extracted = supernet.extract(s4ext.Subnet(**subnet)).eval()
         assert across["params"][i] == sum(each.numel() for each in extracted.parameters())
         logits = extracted(val.images)
         hits, loss = logits.argmax(1) == val.labels, F.cross_entropy(logits, val.labels)
-        assert across["accuracy"][i] == pytest.approx(hits.double().mean().item())
-        assert across["loss"][i] == pytest.approx(loss.item(), rel=1e-4)
+        assert inherited["accuracy"][i] == pytest.approx(hits.double().mean().item())
+        assert inherited["loss"][i] == pytest.approx(loss.item(), rel=1e-4)
 
 
 def test_tau_is_the_share_of_agreeing_pairs_less_the_others():
     def seed(loss, alone):
-        own = {"params": [1, 2, 4, 3], "accuracy": [4, 3, 2, 1], "loss": loss}
+        scores = {"accuracy": [4, 3, 2, 1], "loss": loss}
+        inherited = {"anchored": scores, "single": scores | {"accuracy": [1, 2, 3, 4]}}
+        own = {"params": [1, 2, 4, 3], "inherited": inherited}
         return own | {"alone": [{"test": accuracy} for accuracy in alone]}
 
     seeds = [seed([4, 3, 2, 1], [1, 3, 2, 8]), seed([3, 4, 2, 1], [1, 2, 6, 8])]
     rows = ranking.table({"a": {"all": seeds}})[0].splitlines()[4:]
     assert [row.split(" | ")[-1] for row in rows] == [
-        *("1.00, 0.67 |", "-1.00, -1.00 |"),
+        *("-1.00, -1.00 |", "1.00, 0.67 |", "1.00, 1.00 |", "1.00, 0.67 |"),
         *("0.67 |", "0.67 |"),
     ]
 

@@ -42,7 +42,9 @@ def watch_calls(network):
     return calls
 
 
-@pytest.mark.parametrize(("sampling", "epochs"), [("single", 12), ("sandwich", 5)])
+@pytest.mark.parametrize(
+    ("sampling", "epochs"), [("anchored", 12), ("single", 12), ("sandwich", 5)]
+)
 def test_every_subnet_learns(sampling, epochs):
     network, held_out = supernet(), coloured(200, seed=1)
     subnets, evaluator = network.space.all_subnets(), s4ext.Evaluator(network, backend="native")
@@ -127,10 +129,24 @@ def test_a_relative_rate_follows_each_layers_scale():
 def test_single_path_draws_from_the_whole_space():
     network = supernet()
     calls = watch_calls(network)
-    s4ext.train(network, coloured(40), epochs=2, batch_size=2)
+    s4ext.train(network, coloured(40), epochs=2, batch_size=2, sampling="single")
     subnets = [subnet for _, subnet in calls]
     assert len(subnets) == 40 and subnets[:20] != subnets[20:]
     assert {(s.embed_dim, s.depth) for s in subnets} == {(8, 1), (8, 2), (16, 1), (16, 2)}
+
+
+def test_by_default_every_other_step_is_widest_and_every_fourth_largest_across_epochs():
+    def trained_on(**settings):
+        calls = watch_calls(network := supernet())
+        s4ext.train(network, coloured(6), epochs=12, batch_size=2, **settings)
+        return [subnet for _, subnet in calls]
+
+    anchored, uniform = trained_on(), trained_on(optimizer="adamw")
+    assert anchored[::2] == uniform[::2]
+    assert anchored[1::4] == [supernet().space.largest] * 9
+    assert {subnet.embed_dim for subnet in uniform[3::4]} == {8, 16}
+    widened = [subnet.to_dict() | {"embed_dim": 16} for subnet in uniform[3::4]]
+    assert [subnet.to_dict() for subnet in anchored[3::4]] == widened
 
 
 def test_sandwich_runs_both_ends_and_two_random_subnets_on_one_batch():
