@@ -36,8 +36,9 @@ def _tests() -> Step:
     return Step("tests", command, 150, {"OMP_NUM_THREADS": "2", "OMP_WAIT_POLICY": "passive"})
 
 
-def _bench(name: str, backend: str, *rows: str) -> list[Step]:
-    return [Step(f"bench-{name}", [*S4EXT, "bench", *rows, "--backend", backend, *ON_CARD], 180)]
+def _bench(name: str, backend: str, *rows: str, dtype: str = "auto") -> list[Step]:
+    options = ["--backend", backend, "--dtype", dtype, *ON_CARD]
+    return [Step(f"bench-{name}", [*S4EXT, "bench", *rows, *options], 180)]
 
 
 def _scores(name: str, job: Path, device: str, settings: str) -> Step:
@@ -57,6 +58,7 @@ def _after_the_build(config: str, job: Path) -> list[list[Step]]:
         [
             _scores("cpu", job, "cpu", "backend: torch, dtype: fp32"),
             _scores("native", job, "cuda", "backend: native"),
+            _scores("int8", job, "cuda", "backend: native, dtype: int8"),
         ],
         _bench("eager", "auto", "small-random"),
         _bench("compiled", "auto", "small-random-compiled"),
@@ -68,6 +70,7 @@ def _after_the_build(config: str, job: Path) -> list[list[Step]]:
             *map(_sanitizer, ("memcheck", "racecheck", "synccheck")),
         ],
         _bench("native", "native", "small-random"),
+        _bench("int8", "native", "small-random", dtype="int8"),
         *([_bench("triton", "triton", "small-random")] if has_triton else []),
         _bench("torch", "torch", "small-random"),
         _bench("auto", "auto", "small-one", "cifar-random"),

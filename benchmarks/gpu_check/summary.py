@@ -14,12 +14,13 @@ _BASELINES = {"eager": "eager", "compiled": "compiled", "graphed": "CUDA-graph"}
 _CONTENDERS = ("native", "triton", "torch")
 # Rounding to 16 bits turns a few close calls. A faulty kernel turns far more.
 _ALLOWED_SHARE, _ALLOWED_IMAGES = 0.01, 2
+_ROUGHNESS = {"native": 1, "auto": 1, "int8": 2}
 
 
-def _against_cpu(scores: dict[str, Any], on_cpu: dict[str, Any]) -> dict[str, Any]:
+def _against_cpu(scores: dict[str, Any], on_cpu: dict[str, Any], roughness: int) -> dict[str, Any]:
     pairs = zip(scores["subnets"], on_cpu["subnets"], strict=True)
     largest = max(abs(ours["accuracy"] - theirs["accuracy"]) for ours, theirs in pairs)
-    allowed = max(_ALLOWED_SHARE, _ALLOWED_IMAGES / scores["images"])
+    allowed = roughness * max(_ALLOWED_SHARE, _ALLOWED_IMAGES / scores["images"])
     return {
         "backend": scores["backend"],
         "largest_difference": largest,
@@ -43,8 +44,8 @@ def summarise(results: Results) -> dict[str, Any]:
             "seconds": results["job"]["seconds"],
         },
         "against_cpu": {
-            name: _against_cpu(figures[f"scores-{name}"], figures["scores-cpu"])
-            for name in ("native", "auto")
+            name: _against_cpu(figures[f"scores-{name}"], figures["scores-cpu"], roughness)
+            for name, roughness in _ROUGHNESS.items()
             if {f"scores-{name}", "scores-cpu"} <= figures.keys()
         },
         "subnet_images_per_second": headline.get("rate"),
@@ -52,6 +53,9 @@ def summarise(results: Results) -> dict[str, Any]:
         "share_of_matrix_rate": headline.get("share_of_product"),
         "matrix_gflops": headline.get("product_gflops"),
         "rates_alone": {name: rows[name]["rate"] for name in _CONTENDERS if name in rows},
+        "int8_over_native": rows["int8"]["rate"] / rows["native"]["rate"]
+        if {"int8", "native"} <= rows.keys()
+        else None,
         "shapes": figures.get("shapes", {}).get("shapes", []),
         "aims": AIMS,
     }
@@ -73,6 +77,7 @@ def _speed_lines(summary: dict[str, Any]) -> Iterator[str]:
     yield _line("  that rate, in GFLOP/s", summary["matrix_gflops"], "{:,.0f}")
     for name, rate in summary["rates_alone"].items():
         yield _line(f"  subnet-images a second on {name} alone", rate, "{:,.0f}")
+    yield _line("  native in int8, over native in 16 bits", summary["int8_over_native"], "{:.2f}x")
 
 
 def _shape_lines(shapes: list[dict[str, Any]]) -> Iterator[str]:

@@ -84,6 +84,8 @@ def test_the_summary_sets_each_figure_beside_its_aim(tmp_path, capsys):
         printing("bench-eager", {"rows": [row]}),
         printing("bench-compiled", {"rows": [row | {"ratio": 1.2}]}),
         printing("bench-torch", {"rows": [row | {"rate": 20000}]}),
+        printing("bench-native", {"rows": [row | {"rate": 25000}]}),
+        printing("bench-int8", {"rows": [row | {"rate": 35000}]}),
         printing("shapes", {"shapes": shapes}),
     ]
     assert check([steps], tmp_path, 600, "a card")
@@ -97,13 +99,20 @@ def test_the_summary_sets_each_figure_beside_its_aim(tmp_path, capsys):
         "over CUDA-graph PyTorch not measured",
         "share of the card's matrix rate 50% aim 60%: MISSED",
         "subnet-images a second on torch alone 20,000",
+        "native in int8, over native in 16 bits 1.40x",
         "mlp, 2 shapes 300 (1) FAILED 250 (1)",
     }
 
 
-@pytest.mark.parametrize(("accuracy", "passes"), [(0.79, True), (0.789, False), (0.82, False)])
-def test_scores_that_differ_from_the_cpus_fail_the_check(tmp_path, accuracy, passes):
-    steps = [scores("cpu", 0.7, 0.8), scores("native", 0.7, 0.8), scores("auto", 0.7, accuracy)]
+@pytest.mark.parametrize(
+    ("name", "accuracy", "passes"),
+    [
+        *(("auto", 0.79, True), ("auto", 0.789, False), ("auto", 0.82, False)),
+        *(("int8", 0.78, True), ("int8", 0.779, False)),
+    ],
+)
+def test_scores_that_differ_from_the_cpus_fail_the_check(tmp_path, name, accuracy, passes):
+    steps = [scores("cpu", 0.7, 0.8), scores("native", 0.7, 0.8), scores(name, 0.7, accuracy)]
     assert check([steps], tmp_path, 600, "") is report(tmp_path)["passed"] is passes
 
 

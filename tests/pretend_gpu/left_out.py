@@ -4,11 +4,13 @@ import re
 
 _REPEATS = "would repeat the emulator's own test"
 _SCRATCH = "would not count the kernels' scratch memory"
+_SLOW = "takes seconds, and another test runs Shunted in int8"
 _BY_NAME = {
     r"on_the_current_stream": "needs work that is queued on streams",
     r"test_the_limit_is_obeyed_where_it_binds\[cuda.*-(native|auto)-": _SCRATCH,
     r"test_a_gpu_that_is_nearly_full": "would take many minutes over its 8,192 images",
     r"(change_no_bit|odd_shapes_meet_the_tolerance)\[.*gpu-": _REPEATS,
+    r"(other_subnets_and_images_change_no_bit\[shunted|walks_in_cpp\[shunted by)": _SLOW,
 }
 
 
