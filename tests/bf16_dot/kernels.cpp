@@ -1,6 +1,5 @@
 // The kernels of cpu/isa_avx512_bf16.cpp with their three bf16 instructions done in software, so
 // that a CPU with plain AVX-512 can test them.
-#include <cstdlib>
 #include <stdexcept>
 
 #include "bindings/devices.h"
@@ -40,8 +39,9 @@ S4EXT_INLINE __m512 dot(__m512 sum, Pairs a, Pairs b) {
 
 #include "cpu/all_kernels.h"
 
-// The bindings let no int8 layer through to these kernels.
-const s4ext::cpu::Int8Kernels& s4ext::cpu::active_int8_kernels() { std::abort(); }
+const s4ext::cpu::Int8Kernels& s4ext::cpu::active_int8_kernels() {
+  throw std::invalid_argument("these kernels take no int8 layers");
+}
 
 namespace s4ext::bindings {
 

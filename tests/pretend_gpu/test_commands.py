@@ -20,6 +20,7 @@ from tests.pretrained.originals import transformers_model
 
 NATIVE = "--set=evaluate.backend=native"
 KERNELS = {"norm_gemm", "attention", "gemm", "fused_mlp"}
+INT8_KERNELS = {"quantise", "int8_gemm", "attention"}
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +55,7 @@ def test_a_killed_run_resumes_to_the_same_end(job, finished, tmp_path):
     assert tiny.outcome(tmp_path) == tiny.outcome(finished[0])
 
 
-@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@pytest.mark.parametrize("dtype", ["bf16", "fp16", "int8"])
 def test_evaluate(job, finished, tmp_path, dtype):
     arguments = ["evaluate", finished[0] / "out", "--random", 4, f"--set=evaluate.dtype={dtype}"]
     ended = fashion.s4ext(tmp_path, *arguments, NATIVE, "--device", "cuda", "--json")
@@ -63,8 +64,9 @@ def test_evaluate(job, finished, tmp_path, dtype):
     )
     supernet = open_supernet(finished[0] / "out", None).supernet
     assert_agrees(scores, supernet, subnets, s4ext.load_data(job / "data").val)
-    assert kernels(ended.calls) >= KERNELS
-    assert any(dtype.capitalize() in name for call in ended.calls for name in call["kernels"])
+    assert kernels(ended.calls) >= (INT8_KERNELS if dtype == "int8" else KERNELS)
+    stream = "Fp16" if dtype == "fp16" else "Bf16"
+    assert any(stream in name for call in ended.calls for name in call["kernels"])
 
 
 def test_search(job, finished, tmp_path):
