@@ -56,7 +56,8 @@ def _quantise(weight: Tensor, smoothing: Tensor | None) -> tuple[Tensor, Tensor,
     """The values, each output's scale, and what multiplies each input."""
     weight, smoothing = checked(weight, smoothing)
     smoothed = weight * smoothing
-    scales = torch.maximum(smoothed.amax(1), -smoothed.amin(1)) / 127
+    largest = torch.maximum(smoothed.amax(1), -smoothed.amin(1))
+    scales = largest / torch.full_like(largest, 127)  # By a plain number, a GPU divides inexactly.
     # A row that is not finite keeps that in its scale.
     values = smoothed.div_(scales[:, None]).nan_to_num_(0, 0, 0).round_().clamp_(-127, 127)
     return values.to(torch.int8), scales, 1 / smoothing
