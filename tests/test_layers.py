@@ -23,7 +23,7 @@ LAYERS = [
     "families",
     "steps",
     "ops space ranks preprocessing image_processor",
-    "devices geometry hub seeding seen times writing yaml_text",
+    "devices geometry hub seeding seen times timm_layout writing yaml_text",
     "errors",
 ]
 FILES = {

@@ -243,6 +243,10 @@ class Evaluator:
         return self._current_backend().dtype
 
     @property
+    def _native(self) -> bool:
+        return self._current_backend().contenders == ["native"]
+
+    @property
     def _outputs(self) -> int:
         return self.supernet.family.num_classes
 
@@ -291,7 +295,7 @@ class Evaluator:
         if not (self.supernet.front_end and self._share):
             return None
         limit = self._memory(self._session()).for_features
-        return FeatureSource(self.supernet, source, self._float_dtype, limit)
+        return FeatureSource(self.supernet, source, self._float_dtype, limit, native=self._native)
 
     def _by_image(
         self,
@@ -369,7 +373,7 @@ class Evaluator:
             elif metric.reads_labels:
                 label_range = torch.stack(torch.cat([label_range, targets]).aminmax())
             if images.features is None:
-                batch = self.supernet.first_input(batch, dtype)
+                batch = self.supernet.first_input(batch, dtype, self._native)
             groups = walker(batch)
             del batch
             for first, logits in zip(range(0, len(results), LEAVES_AT_ONCE), groups, strict=True):
@@ -427,7 +431,8 @@ class DataScorer(Scorer):
         return twin
 
     def _current_features(self) -> FeatureSource | None:
-        if self._features is None or not self._features.is_current(self._evaluator._float_dtype):
+        dtype, native = self._evaluator._float_dtype, self._evaluator._native
+        if self._features is None or not self._features.is_current(dtype, native):
             self._features = None  # Frees their memory first.
             self._features = self._evaluator._features(self._source)
         return self._features

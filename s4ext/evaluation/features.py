@@ -146,6 +146,7 @@ class FeatureSource(ImageSource):
     """Reads a network's features in place of the images, and computes each image's only once.
 
     `ahead` computes them all now. Those batches are always the same, so they can be whole ones.
+    `native` lets the front end use the kernels.
     """
 
     def __init__(
@@ -155,13 +156,14 @@ class FeatureSource(ImageSource):
         dtype: torch.dtype,
         limit_bytes: int,
         ahead: bool = False,
+        native: bool = False,
     ) -> None:
         assert network.front_end
-        self._ahead = ahead
+        self._ahead, self._native = ahead, native
         self._network, self._source, self._dtype = network, source, dtype
         self._device = next(network.parameters()).device
         self._shape = shape = network.front_end.shape
-        self._key = self._key_for(dtype)
+        self._key = self._key_for(dtype, native)
         kept = _KEPT.get()
         stores = {} if kept is None else kept
         if self._key in stores and any(map(int.__lt__, stores[self._key].shape, shape)):
@@ -186,16 +188,16 @@ class FeatureSource(ImageSource):
                     )
             store.drop_excess()
 
-    def _key_for(self, dtype: torch.dtype) -> Hashable:
+    def _key_for(self, dtype: torch.dtype, native: bool) -> Hashable:
         network = self._network
         assert network.front_end
         device = next(network.parameters()).device
         inputs = id(self._source), network.preprocessing, dtype, device
-        return network.front_end.identity, inputs, self._ahead
+        return network.front_end.identity, inputs, self._ahead, native
 
-    def is_current(self, dtype: torch.dtype) -> bool:
+    def is_current(self, dtype: torch.dtype, native: bool) -> bool:
         """Whether the network would still compute these features."""
-        return self._key == self._key_for(dtype)
+        return self._key == self._key_for(dtype, native)
 
     def __len__(self) -> int:
         return len(self._source)
@@ -206,7 +208,8 @@ class FeatureSource(ImageSource):
         else:
             positions = indices.cpu().numpy()
         with self._store.lock:
-            self._add(positions, self._store.front_end.in_groups)
+            front_end = self._store.front_end
+            self._add(positions, front_end.natively if self._native else front_end.in_groups)
             features, labels = self._store.read(positions)
             self._store.drop_excess()
         return leading(features, len(features), *self._shape), labels

@@ -5,18 +5,21 @@ from __future__ import annotations
 import copy
 import hashlib
 import json
+import warnings
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 
-from s4ext.errors import S4Error
+from s4ext.errors import S4Error, S4Warning
 from s4ext.families.backbone_sources import Source, find_source
 from s4ext.families.family import nearest_multiples
+from s4ext.families.native_backbone import NativeBackbone, UnusualBlocks
 from s4ext.geometry import Geometry
 from s4ext.steps.front_end import FrontEnd
 
@@ -93,6 +96,18 @@ class _Pretrained:
                 self._copies[key] = copy.deepcopy(self._model).to(*key)
         return torch.stack(list(self._source.tokens(self._copies[key], images, layers))[::-1], 1)
 
+    @cached_property
+    def native(self) -> NativeBackbone | None:
+        config = self._config
+        try:
+            with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
+                shape = len(config.mean), config.image_size, config.image_size
+                return NativeBackbone(self._source, self._model, config.layers, shape)
+        except UnusualBlocks as reason:
+            message = f"backbone {config.name} runs on PyTorch, which is slower: {reason}"
+            warnings.warn(message, S4Warning, stacklevel=2)
+            return None
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _pretrained, (self._config, self.digest)
 
@@ -153,6 +168,11 @@ class Backbone(FrontEnd):
                 raise S4Error("this network was made on the meta device: load a state into it")
             return images.new_empty((images.shape[0], *self.shape))
         return self._weights(images, self._layers)
+
+    def natively(self, images: Tensor) -> Tensor:
+        if images.is_cpu and len(images) and self._weights and (native := self._weights.native):
+            return native(images, self._layers)
+        return self.in_groups(images)
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor(list(self.digest), dtype=torch.uint8, device="cpu")

@@ -22,6 +22,7 @@ from s4ext.image_processor import (
     processor_statistics,
     timm_geometry,
 )
+from s4ext.timm_layout import from_transformers
 
 _WRAPPED = "timm_model."
 # Parts of a transformers model that no layer's tokens depend on. A checkpoint may lack them.
@@ -62,6 +63,12 @@ class Source(ABC):
     @abstractmethod
     def tokens(self, model: Any, images: Tensor, layers: int | None) -> Sequence[Tensor]:
         """The outputs of the last `layers` layers, or of all, before any final norm."""
+
+    @abstractmethod
+    def heads(self, model: Any) -> int: ...
+
+    def timm_name(self, name: str) -> str:
+        return name
 
 
 class _Timm(Source):
@@ -106,6 +113,9 @@ class _Timm(Source):
             images, layers, return_prefix_tokens=True, output_fmt="NLC", intermediates_only=True
         )
         return [each if isinstance(each, Tensor) else torch.cat(each[::-1], 1) for each in outputs]
+
+    def heads(self, model: Any) -> int:
+        return model.blocks[0].attn.num_heads
 
 
 class _Transformers(Source):
@@ -159,6 +169,12 @@ class _Transformers(Source):
             options["interpolate_pos_encoding"] = True
         outputs = model(pixel_values=images, **options).hidden_states[1:]
         return outputs[-layers:] if layers else outputs
+
+    def heads(self, model: Any) -> int:
+        return model.config.num_attention_heads
+
+    def timm_name(self, name: str) -> str:
+        return from_transformers(name)
 
 
 @contextmanager

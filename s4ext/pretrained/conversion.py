@@ -9,13 +9,11 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
 from s4ext.errors import S4Error
 from s4ext.families import Swin, ViT
 from s4ext.pretrained.original import (
     BLOCK,
-    TABLE,
     Architecture,
     Original,
     blocks_in,
@@ -25,11 +23,7 @@ from s4ext.pretrained.original import (
 )
 from s4ext.space import Subnet
 from s4ext.space.values import plain
-
-Tensors = dict[str, Tensor]
-
-_SCALED_LAYERS = {"ls1.gamma": "attn.proj", "ls2.gamma": "mlp.fc2"}
-_LEAVES = ("weight", "bias")
+from s4ext.timm_layout import LEAVES, TABLE, Tensors, add_missing_biases, convert_block
 
 
 def from_timm_layout(state: Tensors, architecture: Architecture, origin: str) -> Original:
@@ -52,7 +46,7 @@ def _converted(state: Tensors, architecture: Architecture, origin: str) -> Origi
         table = tensors.get(f"{block}.{TABLE}")
         heads.append(architecture.heads if table is None else table.shape[1])
         channels.append(tensors[f"{block}.mlp.fc2.weight"].shape[1])
-        _convert_block(tensors, block, heads[-1], isinstance(family, ViT) and family.gated)
+        convert_block(tensors, block, heads[-1], isinstance(family, ViT) and family.gated)
     width, in_chans, *_ = tensors["patch_embed.proj.weight"].shape
     limits: dict[str, Any] = {"embed_dim": width, "depth": len(blocks)}
     if isinstance(family, ViT):
@@ -102,28 +96,8 @@ def _copied(state: Tensors, family: ViT | Swin) -> Tensors:
     for name, value in state.items():
         name = BLOCK.sub(lambda old: numbered[old[0]], name) if isinstance(family, ViT) else name
         tensors[name.removeprefix("fc_")] = value.detach().to("cpu", torch.float32, copy=True)
-    for name in [name for name in tensors if name.endswith(".weight")]:
-        tensors.setdefault(name.removesuffix("weight") + "bias", torch.zeros(len(tensors[name])))
+    add_missing_biases(tensors)
     return tensors
-
-
-def _convert_block(tensors: Tensors, block: str, heads: int, is_gated: bool) -> None:
-    for scale, layer in _SCALED_LAYERS.items():
-        if (gamma := tensors.pop(f"{block}.{scale}", None)) is not None:
-            tensors[f"{block}.{layer}.weight"] *= gamma[:, None]
-            tensors[f"{block}.{layer}.bias"] *= gamma
-    _interleave(tensors, f"{block}.attn.qkv", [f"{block}.attn.{part}" for part in "qkv"], heads)
-    if is_gated:
-        _interleave(tensors, f"{block}.mlp.fc1", [f"{block}.mlp.fc1_{part}" for part in "gx"])
-
-
-def _interleave(tensors: Tensors, layer: str, parts: list[str], units: int | None = None) -> None:
-    """Puts the rows of each head or channel together, so that a leading slice holds whole ones."""
-    for leaf in _LEAVES:
-        if (rows := tensors.get(f"{layer}.{leaf}")) is None:
-            rows = torch.cat([tensors.pop(f"{part}.{leaf}") for part in parts])
-        rows = rows.unflatten(0, (len(parts), units or len(rows) // len(parts), -1))
-        tensors[f"{layer}.{leaf}"] = rows.transpose(0, 1).flatten(0, 2)
 
 
 def _vit(tensors: Tensors, family: ViT, architecture: Architecture, origin: str) -> ViT:
@@ -161,7 +135,7 @@ def _vit(tensors: Tensors, family: ViT, architecture: Architecture, origin: str)
 
 def _convert_attention_pool(tensors: Tensors) -> int:
     """Returns the channels of its MLP. The query is the same for every image."""
-    for leaf in _LEAVES:
+    for leaf in LEAVES:
         rows = [tensors.pop(f"attn_pool.{part}.{leaf}", None) for part in ("qkv", "q", "kv")]
         parts = torch.cat([each for each in rows if each is not None]).chunk(3)
         tensors |= {f"attn_pool.{n}.{leaf}": part for n, part in zip("qkv", parts, strict=True)}

@@ -17,6 +17,7 @@ from s4ext.pretrained.filling import filled
 from s4ext.space import Subnet
 from s4ext.space.values import Number
 from s4ext.supernet import Model, Preprocessing
+from s4ext.timm_layout import TABLE
 
 BLOCK = re.compile(r"^(layers\.\d+\.)?blocks\.\d+")
 LAYER = re.compile(
@@ -31,7 +32,6 @@ KNOWN = re.compile(
     rf"(cls|dist|reg)_token|pos_embed|attn_pool\.latent|({LAYER.pattern}|{NORM}|head(_dist)?)"
     rf"\.(weight|bias)|{BLOCK.pattern}\.(ls[12]\.gamma|attn\.relative_position_bias_table)"
 )
-TABLE = "attn.relative_position_bias_table"
 DINOV2_SIZE = {518: 224}
 """DINOv2 is published with positions for 518 px, and its authors classify at 224."""
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
@@ -17,7 +16,6 @@ from s4ext.hub import processor_settings
 from s4ext.image_processor import processor_geometry, processor_size, processor_statistics
 from s4ext.pretrained.original import (
     DINOV2_SIZE,
-    TABLE,
     Architecture,
     check_swin,
     class_names_in,
@@ -25,6 +23,7 @@ from s4ext.pretrained.original import (
     unsupported,
 )
 from s4ext.supernet import Preprocessing
+from s4ext.timm_layout import TABLE, from_transformers
 
 # What a config.json may leave out: for any model, and then for each type.
 _USUAL = {
@@ -64,36 +63,6 @@ _ACTIVATIONS = {
     "quick_gelu": "quick_gelu",
 }
 _UNUSED = r"(position_ids|position_index|logit_scale|logit_bias)$|(^|\.)text_(model|projection)\."
-# To timm's names, from those of transformers 4 and 5. They apply in this order.
-_RENAMED: dict[str, str | Callable[[re.Match[str]], str]] = {
-    r"^embeddings\.position_embedding(s|\.weight)": "pos_embed",
-    r"^embeddings\.patch_embedding(s\.projection|\b)": "patch_embed.proj",
-    r"^embeddings\.norm": "patch_embed.norm",
-    r"^embeddings\.class_embedding": "cls_token",
-    r"^embeddings\.(dist|reg)\w+_tokens?": r"\1_token",
-    r"^embeddings\.": "",
-    r"^(encoder\.)?layers?\.": "blocks.",
-    r"^blocks\.(\d)\.blocks": r"layers.\1.blocks",
-    # timm's Swin merges patches at the start of a stage, and not at the end.
-    r"^blocks\.(\d)\.downsample": lambda stage: f"layers.{int(stage[1]) + 1}.downsample",
-    r"^head\.probe": "attn_pool.latent",
-    r"^head\.attention\.in_proj_": "attn_pool.qkv.",
-    r"^head\.attention\.out_proj": "attn_pool.proj",
-    r"^head\.layernorm": "attn_pool.norm",
-    r"^head\.mlp\.": "attn_pool.mlp.",
-    r"(self_attn|attention)\.(attention\.|self\.)?([qkv])(uery|ey|alue|_proj)": r"attn.\3",
-    r"(self_attn|attention)\.(output\.dense|o_proj|out_proj)": "attn.proj",
-    r"attention\.\w+\.relative_position_bias_table": TABLE,
-    r"intermediate\.dense|mlp\.weights_in": "mlp.fc1",
-    r"output\.dense|mlp\.(weights_out|down_proj)": "mlp.fc2",
-    r"mlp\.gate_proj": "mlp.fc1_g",
-    r"mlp\.up_proj": "mlp.fc1_x",
-    r"layernorm_before|layer_norm1": "norm1",
-    r"layernorm_after|layer_norm2": "norm2",
-    r"layer_scale(\d)\.lambda1": r"ls\1.gamma",
-    r"^(post_)?layernorm": "norm",
-    r"^pre_layrnorm": "norm_pre",
-}
 
 
 def of_config(settings: Mapping[str, Any], origin: str, homes: Sequence[str]) -> Architecture:
@@ -110,7 +79,7 @@ def of_config(settings: Mapping[str, Any], origin: str, homes: Sequence[str]) ->
         heads=config.num_attention_heads,
         parts=_parts(config),
         placed={"deit": 2, _SIGLIP: 0}.get(kind, 1),
-        renamed=_renamed,
+        renamed=from_transformers,
         unused="|".join(unused),
         projection=settings.get("projection_dim", 512) if kind == _CLIP else None,
         joins_mean=config.is_dinov2,
@@ -180,12 +149,6 @@ def _side(sizes: Any, origin: str) -> int:
     if isinstance(sizes, Sequence) and sizes[0] != sizes[1]:
         raise unsupported(origin, f"images or patches that are not square ({sizes})")
     return sizes[0] if isinstance(sizes, Sequence) else sizes
-
-
-def _renamed(name: str) -> str:
-    for pattern, replacement in _RENAMED.items():
-        name = re.sub(pattern, replacement, name)
-    return name
 
 
 def _parts(config: Any) -> frozenset[str]:

@@ -61,3 +61,7 @@ class FrontEnd(nn.Module, ABC):
                 whole = F.pad(group, (0, 0) * 3 + (0, size - len(group))).contiguous()
                 features[start : start + size] = self(whole)[: len(group)]
         return features
+
+    def natively(self, images: Tensor) -> Tensor:
+        """The same for the native back end. A subclass may use the kernels, at any batch size."""
+        return self.in_groups(images)

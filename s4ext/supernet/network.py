@@ -182,10 +182,12 @@ class Network(nn.Module, ABC):
         self.check_images(images)
         return (self.preprocessing(images) if images.dtype == torch.uint8 else images).to(dtype)
 
-    def first_input(self, images: Tensor, dtype: torch.dtype) -> Tensor:
+    def first_input(self, images: Tensor, dtype: torch.dtype, native: bool = False) -> Tensor:
         """The first step's input in `dtype`. No image's depends on the other `images`."""
         x = self.to_input(images, dtype)
-        return x if self.front_end is None else self.front_end.in_groups(x)
+        if self.front_end is None:
+            return x
+        return self.front_end.natively(x) if native else self.front_end.in_groups(x)
 
     def _place(self, name: str) -> tuple[nn.Module, str]:
         """The submodule that holds this name, made if need be, and the name within it."""

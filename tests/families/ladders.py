@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import s4ext
 from s4ext.families.backbone import Backbone
 from s4ext.families.ladder import LadderDecoder
+from s4ext.families.native_backbone import NativeBackbone
 from tests.families.backbones import tiny_backbone
 from tests.networks import randomise
 
@@ -27,8 +28,10 @@ def backbone(tmp_path_factory):
 @pytest.fixture
 def backbone_images(monkeypatch):
     """The size of each batch that any backbone has run on."""
-    sizes, forward = [], Backbone.forward
-    monkeypatch.setattr(Backbone, "forward", lambda *a: sizes.append(len(a[1])) or forward(*a))
+    sizes = []
+    for owner, name in ((Backbone, "forward"), (NativeBackbone, "__call__")):
+        run = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a, run=run: sizes.append(len(a[1])) or run(*a))
     return sizes
 
 
