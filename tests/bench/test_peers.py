@@ -19,12 +19,13 @@ from s4ext.bench.peers.graph import Form, subnet_graph
 from s4ext.bench.peers.results import Result, ratios_of
 from s4ext.bench.peers.task import Task
 from s4ext.bench.peers.tensor_rt import TensorRt
+from s4ext.export.onnx_file import open_session
 from s4ext.ops.kernels import Kernels
 from tests.bench.toy import CPU, FAMILY, TOY, run_command
 from tests.targets import needs_gpu
 
-packages.switch_off_telemetry()
-onnxruntime = pytest.importorskip("onnxruntime")
+if reason := packages.why_missing("onnxruntime"):
+    pytest.skip(reason, allow_module_level=True)
 needs_openvino = pytest.mark.skipif(bool(packages.why_missing("openvino")), reason="needs openvino")
 UNEVEN = s4ext.Subnet(16, 2, (2, 1), (1, 2.5))
 
@@ -46,10 +47,6 @@ def task():
     return task
 
 
-def session_of(graph):
-    return onnxruntime.InferenceSession(graph, providers=["CPUExecutionProvider"])
-
-
 def error_of(task, logits):
     expected = task.supernet(task.images, UNEVEN)
     return float((torch.as_tensor(logits) - expected).norm() / expected.norm())
@@ -65,7 +62,7 @@ def error_of(task, logits):
     ],
 )
 def test_each_form_of_graph_computes_the_supernets_logits_in_its_type(task, form, least, most):
-    session = session_of(subnet_graph(task.supernet, UNEVEN, form, task.images))
+    session = open_session(subnet_graph(task.supernet, UNEVEN, form, task.images))
     assert least < error_of(task, session.run(None, {"images": task.images.numpy()})[0]) < most
 
 
@@ -204,6 +201,7 @@ def test_the_command_races_every_engine_in_every_type(capsys):
     for row in report["rows"]:
         sides = {(each["engine"], each["dtype"]) for each in row["results"]}
         assert sides >= {(e, t) for e in ("onnxruntime", "openvino") for t in ("fp32", "int8")}
+        assert sum(engine == "pytorch" for engine, _ in sides) == 1
         assert {each["against"] for each in row["ratios"]} >= {"fp32", "int8", "any", "pytorch"}
         assert all(len(each["ratios"]) == 2 for each in row["ratios"])
 
@@ -272,23 +270,21 @@ def test_a_mistake_is_named(capsys, arguments, message):
 
 
 @needs_openvino
-def test_the_engines_leave_nothing_in_the_home_folder(tmp_path):
+def test_openvino_takes_its_stub_in_place_of_telemetry():
     code = (
-        "from s4ext.bench.peers.packages import *; switch_off_telemetry(); "
-        "assert os.environ['ORT_DISABLE_TELEMETRY'] == '1'; "
-        "assert sys.modules['openvino_telemetry'] is None; "
-        "import onnxruntime, openvino; openvino.Core()"
+        "from s4ext.bench.peers.packages import open_vino; "
+        "assert 'stub' in open_vino().tools.ovc.telemetry_utils.tm.__name__"
     )
-    environment = {"HOME": str(tmp_path), "PYTHONPATH": os.pathsep.join(sys.path)}
+    # So that nothing is sent even if this fails.
+    environment = os.environ | {"OPENVINO_TELEMETRY_OPTOUT": "1"}
     subprocess.run([sys.executable, "-c", code], env=environment, check=True)
-    assert not list(tmp_path.iterdir())
 
 
 class ContextOnTheHost:
     """TensorRT's execution context, played by ONNX Runtime."""
 
     def __init__(self, graph):
-        self._session, self._addresses = session_of(graph), {}
+        self._session, self._addresses = open_session(graph), {}
         self.set_tensor_address = self._addresses.__setitem__
 
     def _array(self, declared):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from s4ext.bench.baseline import PlainLoop
 from s4ext.bench.peers.graph import Form, subnet_graph
-from s4ext.bench.peers.packages import switch_off_telemetry, why_missing
+from s4ext.bench.peers.packages import why_missing
 from s4ext.ops import library
 from s4ext.space import Subnet
 from s4ext.supernet import Supernet
@@ -32,7 +32,6 @@ class Engine(ABC):
     devices: ClassVar[tuple[str, ...]]
 
     def __init__(self, supernet: Supernet, calibration: Tensor) -> None:
-        switch_off_telemetry()
         self.supernet, self._calibration = supernet, calibration
         self.device, self.threads = calibration.device, torch.get_num_threads()
 
@@ -46,6 +45,9 @@ class Engine(ABC):
     @abstractmethod
     def types(self) -> Sequence[str]:
         """Those that it computes in on this machine."""
+
+    def raced_types(self, wanted: Sequence[str]) -> Sequence[str]:
+        return [dtype for dtype in self.types() if dtype in wanted]
 
     def choices(self, dtype: str) -> dict[str, Sequence[Any]]:
         """The values to try of each setting but the batch. The search starts at the first ones."""
@@ -77,8 +79,12 @@ class PyTorch(Engine):
         return str(torch.__version__)
 
     def types(self) -> Sequence[str]:
-        wanted = (torch.float32, library.fastest_dtype(self.device))
-        return [name for name, dtype in FLOATS.items() if dtype in wanted]
+        names = {dtype: name for name, dtype in FLOATS.items()}
+        return names[library.fastest_dtype(self.device)], "fp32"
+
+    def raced_types(self, wanted: Sequence[str]) -> Sequence[str]:
+        """Only its best counts."""
+        return super().raced_types(wanted)[:1]
 
     def load(self, subnet: Subnet, dtype: str, settings: Settings) -> Runner:
         forward = self._loop(FLOATS[dtype]).forward_of(subnet)

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from s4ext.bench.peers.engine import Engine, Runner, Settings
 from s4ext.bench.peers.graph import INPUT, OUTPUT, Form
-from s4ext.bench.peers.packages import switch_off_telemetry
 from s4ext.errors import BackendError
+from s4ext.export.onnx_file import onnx_runtime, open_session
 from s4ext.latency.target import PROVIDERS
 from s4ext.space import Subnet
 
@@ -25,17 +25,12 @@ class OnnxRuntime(Engine):
     def why_missing(cls, device: torch.device) -> str | None:
         if (reason := super().why_missing(device)) or device.type == "cpu":
             return reason
-        switch_off_telemetry()
-        import onnxruntime
-
-        if PROVIDERS["cuda"] not in onnxruntime.get_available_providers():
+        if PROVIDERS["cuda"] not in onnx_runtime().get_available_providers():
             return "this onnxruntime has no CUDA: pip install onnxruntime-gpu in its place"
         return None
 
     def version(self) -> str:
-        import onnxruntime
-
-        return onnxruntime.__version__
+        return onnx_runtime().__version__
 
     def types(self) -> Sequence[str]:
         return ("fp32", "int8") if self.device.type == "cpu" else ("fp16",)
@@ -48,15 +43,9 @@ class OnnxRuntime(Engine):
         }
 
     def _session(self, graph: bytes, threads: int) -> Any:
-        import onnxruntime
-
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = threads, 3
-        # Its threads still spin within a call.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
         name, on_cpu = PROVIDERS[self.device.type], self.device.type == "cpu"
         provider = name if on_cpu else (name, {"device_id": self.device.index or 0})
-        session = onnxruntime.InferenceSession(graph, options, providers=[provider])
+        session = open_session(graph, threads, provider)
         if session.get_providers()[0] != name:
             raise BackendError(f"{name} did not start: see its message above")
         return session

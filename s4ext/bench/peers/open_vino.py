@@ -10,6 +10,7 @@ from torch import Tensor
 
 from s4ext.bench.peers.engine import TYPES, Engine, Runner, Settings
 from s4ext.bench.peers.graph import Form
+from s4ext.bench.peers.packages import open_vino
 from s4ext.space import Subnet
 
 _PRECISIONS = {"fp32": "f32", "bf16": "bf16", "fp16": "f16"}
@@ -22,14 +23,10 @@ class OpenVino(Engine):
 
     @cached_property
     def _core(self) -> Any:
-        import openvino
-
-        return openvino.Core()
+        return open_vino().Core()
 
     def version(self) -> str:
-        import openvino
-
-        return openvino.__version__.partition("-")[0]
+        return open_vino().__version__.partition("-")[0]
 
     def types(self) -> Sequence[str]:
         offered = self._core.get_property("CPU", "OPTIMIZATION_CAPABILITIES")
@@ -43,8 +40,6 @@ class OpenVino(Engine):
         return {"streams": streams, "attention": ("matmul", "int8"), "floats": floats}
 
     def load(self, subnet: Subnet, dtype: str, settings: Settings) -> Runner:
-        import openvino
-
         attention, streams = settings.get("attention", "matmul"), settings["streams"]
         form = Form(settings["batch"], attention=attention, int8="qdq" if dtype == "int8" else None)
         properties = {
@@ -55,7 +50,7 @@ class OpenVino(Engine):
         }
         model = self._core.read_model(self.graph(subnet, form))
         compiled = self._core.compile_model(model, "CPU", properties)
-        queue = openvino.AsyncInferQueue(compiled, _REQUESTS_A_STREAM * streams)
+        queue = open_vino().AsyncInferQueue(compiled, _REQUESTS_A_STREAM * streams)
         queue.set_callback(_copy_out)
 
         def run(batches: Sequence[Tensor]) -> list[Tensor]:

@@ -1,8 +1,7 @@
-"""The engines' packages, which are an extra. Each would report its use to its maker."""
+"""The engines' packages, which are an extra."""
 
 from __future__ import annotations
 
-import os
 import sys
 from importlib.util import find_spec
 from typing import Any
@@ -19,9 +18,11 @@ def why_missing(package: str) -> str | None:
     return f"{absent[0]} is not installed: {INSTALL[package]}" if absent else None
 
 
-def switch_off_telemetry() -> None:
-    """For this process. It must come before the engines' first import."""
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    # When this import fails, OpenVINO takes a stub of its own that sends and writes nothing.
+def open_vino() -> Any:
+    # Importing it reports to Intel and writes in the home folder. If its telemetry cannot be
+    # imported, it takes a stub of its own that does neither.
     modules: dict[str, Any] = sys.modules
     modules.setdefault("openvino_telemetry", None)
+    import openvino
+
+    return openvino

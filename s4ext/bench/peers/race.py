@@ -78,8 +78,8 @@ class Race:
         offered: Sequence[str] = ()
         with self._reporting(kind.name, None):
             engine = kind(self._task.supernet, self._task.calibration)
-            self.versions[kind.name], offered = engine.version(), engine.types()
-        for dtype in (each for each in offered if each in types):
+            self.versions[kind.name], offered = engine.version(), engine.raced_types(types)
+        for dtype in offered:
             self._say(f"Tuning {kind.name} in {dtype}")
             with self._reporting(kind.name, dtype):
                 settings, trials = best_settings(self._task, engine, dtype)
@@ -96,7 +96,8 @@ class Race:
     ) -> _Lane:
         """It runs the `few`, and its rate is scaled by their arithmetic."""
         (engine, dtype, settings), workload = entry, self._task.workload
-        loaded = [self._task.load(engine, subnet, dtype, settings) for subnet in few]
+        images = self._task.sizes.images
+        loaded = [self._task.load(engine, subnet, dtype, settings, images) for subnet in few]
         worth = unshared_flops(workload, few) / unshared_flops(workload, subnets) * len(subnets)
         return _Lane(
             engine.name,

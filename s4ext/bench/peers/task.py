@@ -60,7 +60,10 @@ class Task:
             raise BackendError(f"its logits disagree with PyTorch's in float64: {reason}")
         return relative_error(logits, exact)
 
-    def load(self, engine: Engine, subnet: Subnet, dtype: str, settings: Settings) -> Loaded:
+    def load(
+        self, engine: Engine, subnet: Subnet, dtype: str, settings: Settings, count: int
+    ) -> Loaded:
+        """Its work is at least `count` images."""
         batch = settings["batch"]
         at_once = batch * settings.get("streams", 1)
 
@@ -77,8 +80,8 @@ class Task:
         first_seconds = seconds_alone(start, self.device)
         ((run, logits),) = made
         error = self.check(torch.cat(list(logits)), subnet, dtype)
-        count, images = whole_batches(len(self.images)), self.images
+        count, images = whole_batches(count), self.images
         if count > len(images):
             images = images[torch.arange(count) % len(images)]
-        batches = images.split(batch)
+        batches = images[:count].split(batch)
         return Loaded(lambda: run(batches), count, first_seconds, len(first), error)

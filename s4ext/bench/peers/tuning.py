@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,7 +10,8 @@ from s4ext.bench.peers.engine import Engine, Settings
 from s4ext.bench.peers.task import Loaded, Task
 from s4ext.bench.peers.timing import seconds_alone
 
-_TURNS = 2
+# Short turns see past a busy moment. Only settings that stay close to the best get them all.
+_SHARE_OF_IMAGES, _TURNS, _TURNS_FOR_ALL, _CLOSE = 1 / 4, 5, 2, 0.9
 
 
 @dataclass
@@ -36,21 +38,25 @@ class _Search:
     def challenge(self, candidates: Sequence[Settings]) -> None:
         """The new ones take turns with the best so far, since the machine's speed drifts."""
         task, entrants = self._task, [self.best] if self.best else []
+        center, images = task.workload.space.center, math.ceil(task.sizes.images * _SHARE_OF_IMAGES)
         for settings in candidates:
             if any(trial.settings == settings for trial in self.trials):
                 continue
             self.trials.append(trial := Trial(self._engine.name, self._dtype, settings))
             try:
-                center = task.workload.space.center
-                entrants.append((trial, task.load(self._engine, center, self._dtype, settings)))
+                loaded = task.load(self._engine, center, self._dtype, settings, images)
+                entrants.append((trial, loaded))
             except Exception as error:
                 trial.failure = reason_of(error)
-        if len(entrants) > 1:
-            for trial, _ in entrants:
-                trial.rate = 0
-            for trial, loaded in _TURNS * entrants:
+        for turn in range(_TURNS):
+            if turn >= _TURNS_FOR_ALL:
+                best = max(trial.rate or 0 for trial, _ in entrants)
+                entrants = [each for each in entrants if (each[0].rate or 0) >= _CLOSE * best]
+            if len(entrants) < 2:
+                break
+            for trial, loaded in entrants:
                 rate = loaded.images / seconds_alone(loaded.work, task.device)
-                trial.rate = max(trial.rate or 0, rate)
+                trial.rate = max(trial.rate or 0, rate) if turn else rate
         self.best = max(entrants, key=lambda entrant: entrant[0].rate or 0, default=None)
 
 
