@@ -11,7 +11,7 @@ from s4ext.bench.peers.task import Loaded, Task
 from s4ext.bench.peers.timing import seconds_alone
 
 # Short turns see past a busy moment. Only settings that stay close to the best get them all.
-_SHARE_OF_IMAGES, _TURNS, _TURNS_FOR_ALL, _CLOSE = 1 / 4, 5, 2, 0.9
+_SHARE_OF_IMAGES, _TURNS, _TURNS_FOR_ALL, _CLOSE = 1 / 4, 5, 2, 0.8
 
 
 @dataclass
@@ -20,7 +20,7 @@ class Trial:
     dtype: str
     settings: Settings
     rate: float | None = None
-    """Images a second on the central subnet, in its best turn."""
+    """Images a second on the central subnet: its best turn against its last rivals."""
     failure: str | None = None
 
 
