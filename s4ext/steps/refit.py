@@ -7,6 +7,7 @@ inputs that remain, given the mean and covariance of them all, which the superne
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -105,24 +106,25 @@ class Reader(Refit):
         mean, covariance = map(parameter, self.statistics())
         return covariance.diagonal() + mean.square()
 
-    def _narrow_norm(self, mean: Tensor, covariance: Tensor) -> Tensor:
-        """That map, as [inputs, all channels]."""
-        first = torch.eye(self.inputs, len(mean), dtype=mean.dtype, device=mean.device)
-        centred, moments = first - first.mean(0), covariance + mean[:, None] * mean
-        kept = (centred @ moments * centred).sum().clamp(min=torch.finfo(torch.float32).tiny)
-        return centred * (moments.diagonal().mean() * self.inputs / kept).sqrt()
+    def _narrow_norm(self, mean: Tensor, covariance: Tensor) -> Callable[[Tensor], Tensor]:
+        """That map, for a vector of all channels or the columns of a matrix."""
+        kept, squares = self.inputs, covariance.diagonal() + mean.square()
+        common = covariance[:kept, :kept].sum() + mean[:kept].sum().square()
+        centred = (squares[:kept].sum() - common / kept).clamp(min=torch.finfo(torch.float32).tiny)
+        scale = (squares.mean() * kept / centred).sqrt()
+        return lambda whole: (whole[:kept] - whole[:kept].mean(0)) * scale
 
     def _solved(self, weight: Tensor, mean: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
         covariance = _precise(matrix)
         narrow = self._narrow_norm(mean, covariance)
         # A reader of one token may see a constant, such as the class token in the first block.
         variance = covariance.diagonal().mean().clamp(min=_RIDGE)
-        cross = narrow @ covariance + _RIDGE * variance * narrow
+        cross = narrow(covariance.diagonal_scatter(covariance.diagonal() + _RIDGE * variance))
         # Centred channels never vary all together. The constant fills that null direction.
-        regression = torch.linalg.solve(cross @ narrow.T + variance / self.inputs, cross)
-        return weight @ regression.T, narrow @ mean
+        regression = torch.linalg.solve(narrow(cross.T) + variance / self.inputs, cross)
+        return weight @ regression.T, narrow(mean)
 
     def _narrowed(self, mean: Tensor, matrix: Tensor) -> tuple[Tensor, Tensor]:
         mean, covariance = _precise(mean), _precise(matrix)
         narrow = self._narrow_norm(mean, covariance)
-        return narrow @ mean, narrow @ covariance @ narrow.T
+        return narrow(mean), narrow(narrow(covariance).T)
