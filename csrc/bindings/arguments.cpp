@@ -34,8 +34,9 @@ int64_t checked_size(std::string_view name, int64_t value) {
   return value;
 }
 
-Call::Call(const Tensor& x)
+Call::Call(const Tensor& x, bool alone)
     : x_(x),
+      alone_(alone),
       device_{x.is_cuda(), x.get_device_index()},
       scalar_type_(x.scalar_type()),
       dtype_(dtype_of(x)),
@@ -203,7 +204,9 @@ void* Call::allocate(size_t bytes) {
   return static_cast<char*>(block_->mutable_data_ptr()) + offset;
 }
 
-int Call::threads() const { return static_cast<int>(torch::stable::get_num_threads()); }
+int Call::threads() const {
+  return alone_ ? 1 : static_cast<int>(torch::stable::get_num_threads());
+}
 
 void Call::run_workers(int workers, const std::function<void(int)>& work) const {
   torch::stable::parallel_for(0, workers, 1, [&](int64_t begin, int64_t end) {

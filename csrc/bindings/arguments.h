@@ -25,7 +25,8 @@ int64_t checked_size(std::string_view name, int64_t value);
 // Operator calls, one after another, on the device and in the type of `x`.
 class Call final : public Context {
  public:
-  explicit Call(const Tensor& x);
+  // A call that is `alone` runs within one of the CPU's threads, and takes no others.
+  explicit Call(const Tensor& x, bool alone = false);
 
   DType dtype() const { return dtype_; }
   ScalarType scalar_type() const { return scalar_type_; }
@@ -68,6 +69,7 @@ class Call final : public Context {
                    int64_t out_features, int64_t in_features);
 
   Tensor x_;
+  bool alone_;
   Device device_;
   ScalarType scalar_type_;
   DType dtype_;

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <bit>
 #include <chrono>
+#include <exception>
+#include <mutex>
 #include <tuple>
 
 #include "bindings/operators.h"
@@ -66,22 +68,57 @@ class Words {
 struct Buffer {
   explicit Buffer(const Tensor& tensor) : tensor(tensor), whole(output_of(tensor)) {}
 
+  Buffer part(int64_t index, int64_t parts) const {
+    require(whole.is_contiguous() && whole.span() <= whole.stored && whole.span() % parts == 0,
+            "a tensor of shape ", whole.sizes, " does not divide among ", parts, " lanes");
+    Buffer part = *this;
+    part.whole.stored = whole.span() / parts;
+    part.offset = index * part.whole.stored;
+    part.whole.data = static_cast<char*>(whole.data) + part.offset * whole.element_bytes;
+    return part;
+  }
+
   Tensor tensor;
   View whole;
+  int64_t offset = 0;  // of `whole` in the tensor
+};
+
+// Ends all lanes after the same call: the furthest that any has begun when the time is up.
+class TimeSlice {
+ public:
+  explicit TimeSlice(int64_t first) : end_(first + 1) {}
+
+  bool admits(int64_t call) {
+    const std::lock_guard lock(mutex_);
+    if (call == end_ && std::chrono::steady_clock::now() <= deadline_) ++end_;
+    return call < end_;
+  }
+
+  int64_t end() const { return end_; }
+
+ private:
+  std::chrono::steady_clock::time_point deadline_ = std::chrono::steady_clock::now() + kTimeSlice;
+  std::mutex mutex_;
+  int64_t end_;
 };
 
 class Machine {
  public:
-  Machine(const Tensor& routines, const std::vector<Tensor>& tensors)
-      : code_(routines), call_(tensors.front()), buffers_(tensors.begin(), tensors.end()) {}
+  // `own` stand in for the first of the `buffers`.
+  Machine(const Tensor& routines, const std::vector<Buffer>& buffers, std::vector<Buffer> own,
+          bool alone)
+      : code_(routines),
+        call_(buffers.front().tensor, alone),
+        buffers_(buffers),
+        own_(std::move(own)) {}
 
   void run_call(std::span<const int64_t> call) {
     code_.go_to(call[0]);
     const auto outputs = static_cast<size_t>(code_.next());
     require(outputs <= call.size() - 2, "a call has too few outputs");
     bound_.clear();
-    for (const size_t place : call.subspan(1, 1 + outputs)) bound_.push_back(&buffers_.at(place));
-    for (const size_t place : code_.list()) bound_.push_back(&buffers_.at(place));
+    for (const size_t place : call.subspan(1, 1 + outputs)) bound_.push_back(&buffer_at(place));
+    for (const size_t place : code_.list()) bound_.push_back(&buffer_at(place));
     temporaries_.clear();
     temporaries_.resize(code_.next());
     for (int64_t operations = code_.next(); operations > 0; --operations) run_operation();
@@ -149,6 +186,10 @@ class Machine {
     torch::stable::detail::to<Tensor>(stack);  // Takes over the result, to free it.
   }
 
+  const Buffer& buffer_at(size_t place) const {
+    return place < own_.size() ? own_[place] : buffers_.at(place);
+  }
+
   std::optional<Buffer>& temporary(size_t number) {
     return temporaries_.at(number - bound_.size());
   }
@@ -179,7 +220,7 @@ class Machine {
     AtenTensorHandle part = nullptr;
     TORCH_ERROR_CODE_CHECK(aoti_torch__reinterpret_tensor(
         buffer.tensor.get(), view.dim(), view.sizes.data(), view.strides.data(),
-        buffer.whole.stored - view.stored, &part));
+        buffer.offset + buffer.whole.stored - view.stored, &part));
     return Tensor(part);
   }
 
@@ -203,25 +244,49 @@ class Machine {
 
   Words code_;
   Call call_;
-  std::vector<Buffer> buffers_;
+  const std::vector<Buffer>& buffers_;
+  std::vector<Buffer> own_;
   std::vector<const Buffer*> bound_;
   std::vector<std::optional<Buffer>> temporaries_;
 };
 
+void for_each_lane(int64_t lanes, const std::function<void(int64_t)>& run) {
+  if (lanes == 1) return run(0);
+  // torch's loop would lose an exception's type and words.
+  std::vector<std::exception_ptr> errors(lanes);
+  torch::stable::parallel_for(0, lanes, 1, [&](int64_t begin, int64_t end) {
+    try {
+      for (int64_t lane = begin; lane < end; ++lane) run(lane);
+    } catch (...) {
+      errors[begin] = std::current_exception();
+    }
+  });
+  for (const std::exception_ptr& error : errors) {
+    if (error) std::rethrow_exception(error);
+  }
+}
+
 }  // namespace
 
-int64_t run_program(Tensor routines, Tensor calls, std::vector<Tensor> tensors, int64_t first) {
+int64_t run_program(Tensor routines, Tensor calls, std::vector<Tensor> tensors, int64_t first,
+                    int64_t lanes, int64_t divided) {
   const std::span<const int64_t> words = words_of(calls, 2);
   const int64_t count = calls.size(0), width = calls.size(1);
   require(!tensors.empty() && width > 2 && first >= 0, "a program needs tensors, and whole calls");
-  Machine machine(routines, tensors);
-  const auto deadline = std::chrono::steady_clock::now() + kTimeSlice;
-  int64_t next = first;
-  while (next < count) {
-    machine.run_call(words.subspan(next++ * width, width));
-    if (std::chrono::steady_clock::now() > deadline) break;
-  }
-  return next;
+  require(lanes >= 1 && (lanes == 1 || !tensors.front().is_cuda()) && divided >= 0 &&
+              divided <= std::ssize(tensors),
+          "a program runs in one lane, or on a CPU in several that divide some of its tensors");
+  const std::vector<Buffer> buffers(tensors.begin(), tensors.end());
+  TimeSlice slice(first);
+  for_each_lane(lanes, [&](int64_t lane) {
+    std::vector<Buffer> own;
+    for (int64_t i = 0; i < divided; ++i) own.push_back(buffers[i].part(lane, lanes));
+    Machine machine(routines, buffers, std::move(own), lanes > 1);
+    for (int64_t next = first; next < count && slice.admits(next); ++next) {
+      machine.run_call(words.subspan(next * width, width));
+    }
+  });
+  return std::min(slice.end(), count);
 }
 
 }  // namespace s4ext::bindings

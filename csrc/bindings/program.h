@@ -23,6 +23,10 @@ namespace s4ext::bindings {
 
 // Runs `calls` from row `first` on, on the device and in the type of tensors[0]. It returns the
 // next row to run after about a tenth of a second, so that Python can answer a signal.
-int64_t run_program(Tensor routines, Tensor calls, std::vector<Tensor> tensors, int64_t first);
+//
+// On a CPU, several `lanes` each run all calls on one thread, and on their own equal part of the
+// first `divided` tensors. They only read the rest.
+int64_t run_program(Tensor routines, Tensor calls, std::vector<Tensor> tensors, int64_t first,
+                    int64_t lanes, int64_t divided);
 
 }  // namespace s4ext::bindings

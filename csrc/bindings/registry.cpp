@@ -104,7 +104,9 @@ S4EXT_SCHEMAS(S4EXT_NAMESPACE) {
   library.def(
       "merge_out(Tensor x, Tensor keys, Tensor? token_sizes, int prefix, int count, Tensor(a!) "
       "out_sizes, Tensor(b!) out) -> ()");
-  library.def("run_program(Tensor routines, Tensor calls, Tensor(a!)[] tensors, int first) -> int");
+  library.def(
+      "run_program(Tensor routines, Tensor calls, Tensor(a!)[] tensors, int first, int lanes=1, "
+      "int divided=0) -> int");
 }
 
 S4EXT_KERNELS(S4EXT_NAMESPACE, CPU) { implement(library); }

@@ -26,12 +26,16 @@ from s4ext.supernet.network import Network
 
 _Sides = tuple[tuple[Side, Form], ...]
 _Read = Side | WeightKey
+# Of a thread, in the mean operation. With less, waiting for the other threads after each costs more
+# than is gained by helping a slow one.
+_MOST_MACS_FOR_LANES = 3e7
 
 
 class _Linkable(NamedTuple):
     code: NDArray[np.int64]
     """A routine with its bindings. A third row marks the words that are numbers of `reads`."""
     outputs: list[Form]
+    operations: int
 
 
 class Routines:
@@ -79,7 +83,7 @@ class Routines:
         code = np.zeros((3, len(bindings) + routine.code.shape[1]), np.int64)
         code[:2, len(bindings) :] = routine.code
         code[0, : len(bindings)], code[2, 2 : len(bindings)] = bindings, True
-        return _Linkable(code, routine.outputs)
+        return _Linkable(code, routine.outputs, routine.operations)
 
     def _number(self, read: _Read) -> int:
         if read not in self._numbers:
@@ -110,6 +114,8 @@ class Program:
         self._elements = self._slot_elements(shapes)
         self._code, self._read = self._resolved()
         self._calls = self._grouped_calls(numbers)
+        operations = np.array([each.operations for each in self._linked])[numbers].sum()
+        self._macs_an_operation = plan.macs / int(operations)
 
     def _link(self, first: Shape) -> tuple[NDArray[np.intp], list[list[Form]]]:
         """Each call's place in `_linked`, and the shapes of each task's outputs."""
@@ -185,11 +191,14 @@ class Program:
         """Yields the logits of the plan's leaves in groups. Each overwrites the one before."""
         if x.shape[1:] != self._shape:
             raise S4Error(f"the first step takes {list(self._shape)}, not {list(x.shape[1:])}")
-        images, leaves = len(x), self._plan.leaf_count
-        routines = torch.from_numpy(self._code[0] + images * self._code[1])
+        images, leaves, lanes = len(x), self._plan.leaf_count, kernels.most_lanes(x)
+        if self._macs_an_operation * images / lanes > _MOST_MACS_FOR_LANES:
+            lanes = 1
+        routines = torch.from_numpy(self._code[0] + images // lanes * self._code[1])
         slots = [kernels.new_output(x, (images * size,), x.dtype) for size in self._elements]
         logits = kernels.new_output(x, (self._group, images, *self._logits), torch.float32)
-        tensors = [*slots, x.contiguous(), *logits, *self._read]
+        by_image = [*slots, x.contiguous(), *logits]
+        tensors = by_image + self._read
         for done, calls in zip(range(0, leaves, self._group), self._calls, strict=True):
-            kernels.run_program(routines, calls, tensors)
+            kernels.run_program(routines, calls, tensors, lanes, len(by_image))
             yield logits[: leaves - done]

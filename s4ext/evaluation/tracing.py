@@ -96,6 +96,10 @@ class Routine:
     weights: list[WeightKey]
     outputs: list[Form]
 
+    @property
+    def operations(self) -> int:
+        return int(self.code[0, 1])
+
 
 class StandIns:
     """Implements `Weights` with a meta tensor for each prepared one, and notes which are read.

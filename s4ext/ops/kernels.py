@@ -57,12 +57,24 @@ class Kernels:
         except ValueError as error:
             raise S4Error(str(error)) from None
 
-    def run_program(self, routines: Tensor, calls: Tensor, tensors: list[Tensor]) -> None:
+    def most_lanes(self, x: Tensor) -> int:
+        """The threads that could each take an equal part of this batch through a program."""
+        threads = torch.get_num_threads() if self._pack is not None and x.is_cpu else 1
+        return threads if len(x) % threads == 0 else 1
+
+    def run_program(
+        self,
+        routines: Tensor,
+        calls: Tensor,
+        tensors: list[Tensor],
+        lanes: int = 1,
+        divided: int = 0,
+    ) -> None:
         """As `csrc/bindings/program.h` defines it."""
         done = 0
         try:
             while done < len(calls):
-                done = self._run_program(routines, calls, tensors, done)
+                done = self._run_program(routines, calls, tensors, done, lanes, divided)
         except ValueError as error:
             raise S4Error(str(error)) from None
 

@@ -18,7 +18,7 @@ from s4ext.steps.mlp import Mlp
 from tests.families.test_every_family import SPACES
 from tests.networks import random_images, randomise, small_supernet
 from tests.reference import assert_same_bits
-from tests.targets import PoisonedKernels
+from tests.targets import PoisonedKernels, threads
 
 
 def both_walks(supernet, subnets, images, dtype=torch.float32):
@@ -35,8 +35,11 @@ def both_walks(supernet, subnets, images, dtype=torch.float32):
 @pytest.mark.parametrize("family", SPACES)
 def test_every_family_runs_in_cpp_at_any_batch(family, dtype, tmp_path):
     supernet = randomise(s4ext.Supernet(SPACES[family](tmp_path))).eval()
-    for images in (1, 7):
-        assert_same_bits(*both_walks(supernet, supernet.space.sample(6, seed=0), images, dtype))
+    subnets = supernet.space.sample(6, seed=0)
+    # Six images run in lanes, and the others divide each kernel's work.
+    for images, mode in ((1, torch.no_grad), (6, torch.inference_mode), (7, torch.no_grad)):
+        with threads(2), mode():
+            assert_same_bits(*both_walks(supernet, subnets, images, dtype))
 
 
 @pytest.mark.parametrize("leaves", [1, 31, 32, 33, 64, 70])
@@ -103,7 +106,9 @@ ARITHMETIC = {
 @pytest.mark.parametrize("change", MOVES.values(), ids=MOVES)
 def test_a_step_may_move_its_tensors_about(change, monkeypatch):
     supernet = tampered(change, monkeypatch)
-    assert_same_bits(*both_walks(supernet, supernet.space.sample(12, seed=0), 5))
+    with threads(3):
+        for images in (5, 6):
+            assert_same_bits(*both_walks(supernet, supernet.space.sample(12, seed=0), images))
 
 
 @pytest.mark.parametrize("change", ARITHMETIC.values(), ids=ARITHMETIC)
@@ -143,3 +148,29 @@ def test_a_wrong_program_is_refused_before_it_writes(routine, call):
     assert tensors[1].all()
     run([1, 0, 0, 1, ZERO, 1, 0, 1, 4, 1, 1], [0, 0, 1])
     assert not tensors[1].any()
+
+
+def test_each_lane_stays_within_its_part():
+    def run(size, lanes, divided=2):
+        routine = torch.tensor([1, 0, 0, 1, ZERO, 1, 1, 1, size, 1, 1])
+        Kernels().run_program(routine, torch.tensor([[0, 0, 1]]), tensors, lanes, divided)
+
+    tensors = [torch.ones(6), torch.ones(6)]
+    for wrong in [(3, 2), (1, 4), (1, 0), (1, 2, 3)]:
+        with pytest.raises(s4ext.S4Error):
+            run(*wrong)
+    assert tensors[1].all()
+    run(1, 2)
+    assert tensors[1].tolist() == [1, 0, 1] * 2
+
+
+def test_lanes_resume_at_the_same_call_after_a_time_slice():
+    """Each call shifts a tensor along by one, so a call that is lost or repeated shows."""
+    size, count = 1 << 20, 600
+    copy = [OPERATIONS.index("copy"), 1, 1, 1, size - 1, 1, 1, 0, 0, 1, size - 1, 1, 1]
+    calls = torch.tensor([[0, 0, 1], [0, 1, 0]] * (count // 2))
+    tensors = [torch.zeros(2, size), torch.zeros(2, size)]
+    tensors[0][:, 1] = 1
+    with threads(2):
+        Kernels().run_program(torch.tensor([1, 0, 0, 1, *copy]), calls, tensors, 2, 2)
+    assert tensors[0].nonzero().tolist() == [[0, 1 + count], [1, 1 + count]]

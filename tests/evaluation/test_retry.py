@@ -36,7 +36,7 @@ class Crowded:
         self.room, self.failed, self.passed, self.left_over = room, [], [], []
         run_program = Kernels.run_program
 
-        def crowded(kernels, routines, calls, tensors):
+        def crowded(kernels, routines, calls, tensors, *lanes):
             assert all(tensor() is None for tensor in self.left_over)
             images = len(next(each for each in tensors if each.dim() == 4))
             if images > self.room and len(self.passed) >= grace:
@@ -44,7 +44,7 @@ class Crowded:
                 self.left_over.append(weakref.ref(tensors[0]))
                 raise error("no room")
             self.passed.append(images)
-            return run_program(kernels, routines, calls, tensors)
+            return run_program(kernels, routines, calls, tensors, *lanes)
 
         monkeypatch.setattr(Kernels, "run_program", crowded)
 
