@@ -23,6 +23,7 @@ _LEAST_CALLS, _ENOUGH_CALLS, _SECONDS = 7, 200, 2
 # A warning follows the first of each pair, and a refusal the second.
 _ERRORS = 0.2, 0.5
 _LOSSES = 0.01, 0.05
+_ENOUGH_LABELS = 500
 
 
 def compared(
@@ -86,7 +87,9 @@ def check_usable(figures: Mapping[str, Any]) -> None:
 
 
 def warnings_about(figures: Mapping[str, Any]) -> Iterator[str]:
-    if harm := _harm(figures, _ERRORS[0], _LOSSES[0]):
+    # Tokens that merge in another way move the outputs far more than the accuracy.
+    is_scored = figures["int8"]["accuracy"] is not None and figures["images"] >= _ENOUGH_LABELS
+    if harm := _harm(figures, math.inf if is_scored else _ERRORS[0], _LOSSES[0]):
         yield f"{harm}: prefer the float file"
     if not figures["images"]:
         yield (

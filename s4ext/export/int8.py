@@ -1,8 +1,8 @@
 """Rewrites an ONNX graph for int8, in standard operators.
 
 Weights have a scale for each output channel, and activations one for each token. ONNX Runtime's
-own quantiser gives the whole batch one scale, which a ViT's outliers ruin, and its `MatMulNBits`
-is hardly faster than float32.
+own quantiser gives the whole batch one scale, so one outlier coarsens every token, and its
+`MatMulNBits` takes about twice as long.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _TINY = np.float32(1e-30)
 def quantise(
     model: ir.Model, layers: Collection[Layer], samples: Mapping[ir.Value, Floats] | None = None
 ) -> None:
-    """In place. All `layers` store int8, and the wide ones between the two ends multiply in it.
+    """In place. All `layers` store int8, and the wide ones but the last multiply in it.
 
     `samples` has some rows of each linear layer's source. They change no operator, so a graph that
     is only to be timed needs none.
@@ -51,7 +51,7 @@ def quantise(
         writer.place = layer.node
         outputs, inputs = layer.weight.shape
         is_wide = inputs * outputs >= LEAST_WIDTH * (inputs + outputs)
-        if layer.is_linear and is_wide and not layer.is_at_an_end:
+        if layer.is_linear and is_wide and not layer.node.outputs[0].is_graph_output():
             if layer.source not in tokens:
                 tokens[layer.source] = _by_token(writer, layer.source, _zero_point(rows))
             _multiply_in_int8(writer, layer, *tokens[layer.source])
@@ -67,7 +67,7 @@ def rounded(weight: Floats, in_pairs: bool) -> tuple[NDArray[np.int8], Floats]:
 
     Without VNNI, x86 adds the products of two neighbouring inputs in 16 bits, and saturates. With
     `in_pairs` no two such levels add up to more than 128, which any uint8 can multiply. That costs
-    about a quarter of a bit, where halving the range costs one.
+    less than halving the range.
     """
     largest = np.abs(weight).max(1)
     if in_pairs:

@@ -27,8 +27,6 @@ class Layer:
     stored: Floats
     """The weight, as the node reads it."""
     outputs_first: bool
-    is_at_an_end: bool
-    """It reads pixels, or gives the graph's output."""
 
     @property
     def weight(self) -> Floats:
@@ -46,7 +44,10 @@ def constant(value: ir.Value | None) -> NDArray[Any] | None:
 
 
 def layers_of(model: ir.Model, pixels: Collection[ir.Value]) -> list[Layer]:
-    """`pixels` are the inputs that hold images. What is computed from weights alone is folded."""
+    """All but those that read `pixels`, the inputs that hold images. Constants are folded first.
+
+    Rounding a patch embedding's weights can do as much harm as all the blocks together.
+    """
     optimizer.fold_constants(
         model, output_size_limit=1 << 62, should_fold=lambda node: node.op_type in _ON_WEIGHTS
     )
@@ -55,12 +56,12 @@ def layers_of(model: ir.Model, pixels: Collection[ir.Value]) -> list[Layer]:
         reads_pixels = not unmixed.isdisjoint(node.inputs)
         if reads_pixels and node.op_type not in (*_PRODUCTS, _NORM, "Shape"):
             unmixed.update(node.outputs)
-        if layer := _as_layer(node, reads_pixels or node.outputs[0].is_graph_output()):
+        if not reads_pixels and (layer := _as_layer(node)):
             layers.append(layer)
     return layers
 
 
-def _as_layer(node: ir.Node, is_at_an_end: bool) -> Layer | None:
+def _as_layer(node: ir.Node) -> Layer | None:
     if node.op_type not in _PRODUCTS or (source := node.inputs[0]) is None:
         return None
     stored, given = constant(node.inputs[1]), {k: v.value for k, v in node.attributes.items()}
@@ -70,7 +71,7 @@ def _as_layer(node: ir.Node, is_at_an_end: bool) -> Layer | None:
     is_convolution = node.op_type == "Conv"
     if stored.ndim != 2 and not is_convolution:
         return None
-    layer = Layer(node, source, stored, is_convolution or bool(given.get("transB")), is_at_an_end)
+    layer = Layer(node, source, stored, is_convolution or bool(given.get("transB")))
     return layer if layer.weight.shape[1] >= _LEAST_INPUTS else None
 
 

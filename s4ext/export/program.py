@@ -105,7 +105,7 @@ def _noise(shape: Sequence[int], generator: torch.Generator) -> Tensor:
 
 @contextmanager
 def without_stack_traces() -> Iterator[None]:
-    """PyTorch takes one for every sum of symbolic sizes, which is a third of an export's time."""
+    """PyTorch takes one for every sum of symbolic sizes, over a quarter of an export's time."""
     # Older releases lack the setting, and ignore it.
     settings, name = vars(torch.fx.config), "do_not_emit_stack_traces"
     before, settings[name] = settings.get(name, False), True

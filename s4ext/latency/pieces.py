@@ -23,7 +23,7 @@ class Piece(nn.Module):
     """Maps its `inputs` to a tuple of tensors. This one does next to nothing, to time a call."""
 
     reads_pixels = False
-    """An int8 export multiplies those in float32."""
+    """An int8 export leaves the layer that reads them in float32."""
 
     def __init__(self, inputs: Sequence[Tensor] = ()) -> None:
         super().__init__()

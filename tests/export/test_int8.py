@@ -84,6 +84,10 @@ def test_the_figures_are_those_of_the_files(tmp_path, data):
     assert figures["error"] == pytest.approx(error, rel=0.01)
     assert 0 < error < 0.03
     assert figures["int8"]["bytes"] == paths["int8"].stat().st_size < 0.3 * figures["fp32"]["bytes"]
+    stored = onnx.load(paths["int8"]).graph.initializer
+    matrices = [each for each in stored if len(each.dims) == 2 and min(each.dims) > 16]
+    floats = [each.dims for each in matrices if each.data_type == onnx.TensorProto.FLOAT]
+    assert (len(matrices), floats) == (5, [[48, 192]]), "only the patch embedding"
     for describe in ("get_inputs", "get_outputs"):
         assert len({str(getattr(each, describe)()[0]) for each in sessions}) == 1
 
@@ -124,26 +128,27 @@ def test_a_file_that_is_far_off_is_not_written(tmp_path, data, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("accuracy", "standard_error", "error", "verdict"),
+    ("accuracy", "standard_error", "error", "images", "verdict"),
     [
-        (0.795, 0.001, 0.1, "fine"),
-        (0.7, 0.06, 0.1, "fine"),
-        (0.78, 0.005, 0.1, "warned"),
-        (0.8, 0.005, 0.3, "warned"),
-        (0.7, 0.01, 0.1, "refused"),
-        (0.8, 0.01, 0.6, "refused"),
-        (0.8, 0.01, float("nan"), "refused"),
+        (0.795, 0.001, 0.1, 100, "fine"),
+        (0.8, 0.005, 0.3, 1000, "fine"),
+        (0.7, 0.06, 0.1, 100, "fine"),
+        (0.78, 0.005, 0.1, 1000, "warned"),
+        (0.8, 0.005, 0.3, 100, "warned"),
+        (0.7, 0.01, 0.1, 1000, "refused"),
+        (0.8, 0.01, 0.6, 1000, "refused"),
+        (0.8, 0.01, float("nan"), 100, "refused"),
     ],
 )
-def test_harm_is_told_from_chance(accuracy, standard_error, error, verdict):
-    figures = {"fp32": {"accuracy": 0.8}, "int8": {"accuracy": accuracy}, "images": 100}
+def test_harm_is_told_from_chance(accuracy, standard_error, error, images, verdict):
+    figures = {"fp32": {"accuracy": 0.8}, "int8": {"accuracy": accuracy}, "images": images}
     figures |= {"standard_error": standard_error, "error": error}
-    assert any(warnings_about(figures)) == (verdict != "fine")
     if verdict == "refused":
         with pytest.raises(s4ext.S4Error):
             check_usable(figures)
     else:
         check_usable(figures)
+        assert any(warnings_about(figures)) == (verdict == "warned")
 
 
 def test_data_that_does_not_fit_is_refused(tmp_path, data):

@@ -52,7 +52,7 @@ def test_pieces_and_models_give_their_own_outputs(name, dtype, monkeypatch):
         entrance = Entrance(family, model.subnet, 2)
         pieces = [
             entrance,
-            *(randomise(StepPiece(step, given, x)) for step, given in steps.items()),
+            *(randomise(StepPiece(step, given, x.clone())) for step, given in steps.items()),
         ]
         for piece, call in zip(pieces, runtime.pieces(pieces), strict=True):
             check(call, piece(*piece.inputs), isinstance(getattr(piece, "step", 0), Branch))
