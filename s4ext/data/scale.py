@@ -28,8 +28,10 @@ class ScaleCheck:
         is_due = self._seen < _IMAGES_LOOKED_AT and images.is_floating_point()
         if not is_due or images.is_meta or not images.numel():
             return
-        sample = images[:: math.ceil(len(images) / _IMAGES_LOOKED_AT)].float()
-        low, high, square = torch.stack([*sample.aminmax(), sample.square().mean()]).tolist()
+        sample = images[:: math.ceil(len(images) / _IMAGES_LOOKED_AT)]
+        # By rows, since a copy of the images in fp32 would cost a twentieth of scoring them.
+        squares = torch.linalg.vector_norm(sample, dim=-1).float().square() / sample.shape[-1]
+        low, high, square = torch.stack([*sample.aminmax(), squares.mean()]).tolist()
         self._seen += len(images)
         self._squares += square * len(images)
         typical = math.sqrt(self._squares / self._seen)
@@ -42,7 +44,7 @@ class ScaleCheck:
         own = self._preprocessing
         if not (own and not own.is_assumed and len(own.mean) == images.shape[1]):
             return
-        if low >= 0 and high <= 1 and _are_only_scaled(sample.cpu(), images.dtype, own):
+        if low >= 0 and high <= 1 and _are_only_scaled(sample.cpu().float(), images.dtype, own):
             mean, std = (", ".join(f"{x:.4g}" for x in each) for each in (own.mean, own.std))
             raise S4Error(
                 "float images must be normalised, and these are pixels divided by 255, as ToTensor "
