@@ -29,14 +29,17 @@ S4EXT_INLINE void add_run(const uint32_t* codes, const uint32_t* (&weights)[kVec
   }
 }
 
+// Where the running sums reach `input`, rounded down. Word 0 of `panels` follows the scales.
+S4EXT_INLINE int64_t word_of_sums(const Panels<uint32_t>& panels, int64_t input) {
+  return panels.ld / kPanelWidth - 1 - input / kSummedInputs;
+}
+
 // The sum of a group's weights, for the vector of outputs at `column`.
 S4EXT_INLINE Floats sum_of_weights(const Panels<uint32_t>& panels, int64_t column,
                                    const Group& group) {
-  // Word 0 of `panels` is the one after the scales.
-  const int64_t end_word = panels.ld / kPanelWidth - 1;
   const auto before = S4EXT_VISITOR(int64_t input) {
     if (input == 0) return Ints{};
-    return load_vector<Ints>(panels.at(column, end_word - input / kSummedInputs));
+    return load_vector<Ints>(panels.at(column, word_of_sums(panels, input)));
   };
   const int64_t end = group.begin + group.count, summed = end / kSummedInputs * kSummedInputs;
   Ints sum = before(summed) - before(group.begin);
@@ -47,7 +50,7 @@ S4EXT_INLINE Floats sum_of_weights(const Panels<uint32_t>& panels, int64_t colum
   return __builtin_convertvector(sum, Floats);
 }
 
-// Fetches the weights that come next, a share with each tile.
+// Fetches the weights that come next, a share with each tile. Their scales and sums go first.
 class Upcoming {
  public:
   Upcoming(const Panels<uint32_t>& panels, int64_t column, const Group& group, int64_t rows)
@@ -55,19 +58,27 @@ class Upcoming {
         index_(column / kPanelWidth * panels.ld + group.begin / kWordInputs * kPanelWidth),
         end_(index_ + ceil_div(group.count, kWordInputs) * kPanelWidth),
         ld_(panels.ld),
-        share_(std::min(ceil_div(end_ - index_, ceil_div(rows, kTileRows)), kMostAtOnce)) {}
+        share_(std::min(ceil_div(end_ - index_, ceil_div(rows, kTileRows)), kMostAtOnce)) {
+    const int64_t panel = column / kPanelWidth * ld_;
+    fetch_word(panel - kPanelWidth);
+    fetch_word(panel + word_of_sums(panels, group.begin + group.count) * kPanelWidth);
+  }
 
   S4EXT_INLINE void fetch() {
     for (const int64_t end = std::min(end_, index_ + share_); index_ < end; index_ += kPanelWidth) {
-      S4EXT_UNROLL
-      for (int panel = 0; panel < ceil_div(kStripColumns, kPanelWidth); ++panel) {
-        prefetch(first_, index_ + panel * ld_);
-      }
+      fetch_word(index_);
     }
   }
 
  private:
   static constexpr int64_t kMostAtOnce = 16 * kPanelWidth;
+
+  S4EXT_INLINE void fetch_word(int64_t index) const {
+    S4EXT_UNROLL
+    for (int panel = 0; panel < ceil_div(kStripColumns, kPanelWidth); ++panel) {
+      prefetch(first_, index + panel * ld_);
+    }
+  }
 
   const uint32_t* first_;
   int64_t index_, end_, ld_, share_;
