@@ -39,7 +39,9 @@ using Sizes = Rows;
 //   low = min(x, 0)    step = max(max(x, 0) - low, kLeastSpan) / 255    zero = round(-low (1/step))
 //   code = clamp(round(fma(x, 1 / step, zero)), 0, 255)
 //   out = bias + scale * (the sum, over the groups in order, of step * ((code - zero) . weights))
-// The dot product is exact. A group that is not finite makes all of its row's outputs NaN.
+// The dot product is exact. A group that is not finite makes all of its row's outputs NaN. So does
+// a weight for its output, even outside the slice, since a scale covers the whole stored row.
+// A GELU after an int8 layer may be off by 4e-4.
 struct Int8 {
   const float* scales = nullptr;   // those of each row, or panel, lie `weight.ld` bytes further
   const float* factors = nullptr;  // one for each input: 1 / its smoothing

@@ -37,7 +37,8 @@ void mlp_by_groups(const MlpArgs& args, const Dense<T>& fc1, const Dense<T>& fc2
   const int64_t width = args.width;
   // More than kItemRows, so that a ViT's image of 197 tokens fetches the weights once.
   const int64_t row_bytes = width + args.hidden + kCutGroup * sizeof(Op);
-  const int64_t size = item_size(args.rows, std::min(2 * kItemRows, kItemBytes / row_bytes), kTileRows, context);
+  const int64_t size =
+      item_size(args.rows, std::min(2 * kItemRows, kItemBytes / row_bytes), kTileRows, context);
   for_each_item(
       context, args.rows, size,
       [&](Arena& arena) {

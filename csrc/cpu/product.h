@@ -74,11 +74,16 @@ S4EXT_INLINE Words broadcast_word(const void* from) {
   return (Words)splat(load_vector<float>(from));
 }
 
-// Into the second-level cache. The address may lie past the array's end: a prefetch never faults.
+// It may lie past the array's end: a prefetch never faults.
+template <class Op>
+S4EXT_INLINE const void* address_of(const Op* array, int64_t index) {
+  return reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(array) + index * sizeof(Op));
+}
+
+// Into the second-level cache.
 template <class Op>
 S4EXT_INLINE void prefetch(const Op* array, int64_t index) {
-  const uintptr_t address = reinterpret_cast<uintptr_t>(array) + index * sizeof(Op);
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  __builtin_prefetch(address_of(array, index), 0, 2);
 }
 
 template <class T>

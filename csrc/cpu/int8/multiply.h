@@ -196,6 +196,9 @@ __attribute__((noinline)) void multiply_group(const uint32_t* codes, int64_t row
       for (int r = 0; r < kTileRows; ++r) dots[r][v] = Dots{};
     }
     for (int64_t left = words; left > 0; left -= kRun, codes += kTileRows * kRunWords) {
+      S4EXT_UNROLL
+      for (int r = 0; r < kTileRows; ++r)
+        __builtin_prefetch(address_of(codes, (kTileRows + r) * kRunWords));
       add_run(codes, weights, std::min(left, kRun), dots);
       for (const int64_t end = std::min(first, finished + rows_per_run); finished < end;)
         finish(finished++, *next++);

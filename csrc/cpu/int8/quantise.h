@@ -137,6 +137,7 @@ void quantise_rows(const Int8Layer& layer, Matrix<const T> x, const Norm norm, i
                       prefetch(from[r], column + 2 * kTileRows * x.ld);
                       emit(r, input, lanes, fma((value - mean[r]) * scale[r], factor, bias));
                     } else {
+                      __builtin_prefetch(address_of(from[r], column + kTileRows * x.ld));
                       emit(r, input, lanes, value * factor);
                     }
                   }
