@@ -26,7 +26,7 @@ class Merge {
     Matrix<float> units, cosines;
     Panels<float> odd_units;
     float *best, *sums;
-    int64_t* partners;
+    int64_t *partners, *going;
   };
 
   Scratch lay_out(Arena& arena) const {
@@ -35,7 +35,8 @@ class Merge {
             arena.panels<float>(odds_.count, args_.head_dim),
             arena.take<float>(evens_.count),
             arena.take<float>(args_.width),
-            arena.take<int64_t>(evens_.count)};
+            arena.take<int64_t>(evens_.count),
+            arena.take<int64_t>(args_.count)};
   }
 
   void stage_unit_keys(int64_t image, Half half, Matrix<float> to) const {
@@ -64,26 +65,39 @@ class Merge {
       multiply(s.units.from(first), count, s.odd_units, {0, odds_.count}, kNoBias,
                OneCut{args_.head_dim}, IntoScratch<float>{s.cosines});
       for (int64_t row = 0; row < count; ++row) {
-        const float* cosines = s.cosines.row(row);
-        float best = kBelowAnyCosine;
-        int64_t partner = 0;
-        for (int64_t odd = 0; odd < odds_.count; ++odd) {
-          if (cosines[odd] > best) best = cosines[odd], partner = odd;
-        }
-        s.best[first + row] = best;
-        s.partners[first + row] = partner;
+        std::tie(s.best[first + row], s.partners[first + row]) = best_of(s.cosines.row(row));
       }
     }
   }
 
-  // Leaves a partner only to the `count` best.
+  // The largest of an even token's cosines, and the first odd token that has it.
+  std::pair<float, int64_t> best_of(const float* cosines) const {
+    Floats best = splat(kBelowAnyCosine);
+    Ints places = {};
+    for_each_vector(
+        odds_.count, S4EXT_VISITOR(int64_t odd, int lanes) {
+          const Floats next = first_lanes(load(cosines + odd, kLanes), lanes, kBelowAnyCosine);
+          places = next > best ? lane_numbers(kAllLanes) + static_cast<int32_t>(odd) : places;
+          best = max(next, best);
+        });
+    const Floats largest = max_lanes(best), earliness = -__builtin_convertvector(places, Floats);
+    const Floats none = splat(-std::numeric_limits<float>::infinity());
+    return {largest[0], static_cast<int64_t>(-max_lanes(best == largest ? earliness : none)[0])};
+  }
+
+  // Leaves a partner only to the `count` best, and lists those.
   void choose(const Scratch& s) const {
+    int64_t* going = s.going;
     for (int64_t even = 0; even < evens_.count; ++even) {
       int rank = 0;
       for (int64_t other = 0; other < even; ++other) rank += s.best[other] >= s.best[even];
       for (int64_t other = even; other < evens_.count; ++other)
         rank += s.best[other] > s.best[even];
-      if (rank >= args_.count) s.partners[even] = kStays;
+      if (rank < args_.count) {
+        *going++ = even;
+      } else {
+        s.partners[even] = kStays;
+      }
     }
   }
 
@@ -96,7 +110,7 @@ class Merge {
       const float own = size_of<T>(args_.sizes, image, token);
       float total = own;
       bool is_alone = true;
-      for (int64_t even = 0; as_partner != kStays && even < evens_.count; ++even) {
+      for (const int64_t even : std::span(s.going, args_.count)) {
         if (s.partners[even] != as_partner) continue;
         if (std::exchange(is_alone, false)) {
           std::memset(s.sums, 0, round_up(width, kLanes) * sizeof(float));

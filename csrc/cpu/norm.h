@@ -142,10 +142,14 @@ void norm(const NormArgs& args, Context& context) {
     for (int64_t row = first; row < first + count; row += kTileRows) {
       const T* rows[kTileRows];
       tile_rows({x, args.group_ld}, row, first + count, rows);
+      // Past the end, the last row is written again.
+      T* to[kTileRows];
+      for (int r = 0; r < kTileRows; ++r)
+        to[r] = out + std::min(row + r, first + count - 1) * width;
+      const int64_t own_width = width;  // a copy, which no store can change
       normalise_tile<T>(
-          rows, width, args.norm, S4EXT_VISITOR(int r, int64_t column, Floats values) {
-            if (row + r >= first + count) return;
-            store(out + (row + r) * width + column, values, lanes_within(width - column));
+          rows, own_width, args.norm, S4EXT_VISITOR(int r, int64_t column, Floats values) {
+            store(to[r] + column, values, lanes_within(own_width - column));
           });
     }
   };
