@@ -183,7 +183,10 @@ class Network(nn.Module, ABC):
         return (self.preprocessing(images) if images.dtype == torch.uint8 else images).to(dtype)
 
     def first_input(self, images: Tensor, dtype: torch.dtype, native: bool = False) -> Tensor:
-        """The first step's input in `dtype`. No image's depends on the other `images`."""
+        """The first step's input in `dtype`. No image's depends on the other `images`.
+
+        `native` lets a front end use the kernels.
+        """
         x = self.to_input(images, dtype)
         if self.front_end is None:
             return x
