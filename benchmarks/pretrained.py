@@ -25,12 +25,13 @@ FEW, RIDGE = 8, 1.0
 TRAINING: dict[str, Any] = {"epochs": 2, "batch_size": 32, "lr": 1e-4, "relative_lr": True}
 
 
-def with_a_head(folder: str) -> tuple[s4ext.Pretrained, s4ext.Data]:
-    """The backbone, with a classifier that ridge regression fits to the training images."""
+def with_a_head(folder: str, most: int | None = None) -> tuple[s4ext.Pretrained, s4ext.Data]:
+    """The backbone, with a classifier that ridge regression fits to `most` training images."""
     backbone = s4ext.Pretrained(MODEL).model(SIZE)
     data = s4ext.load_data(folder, preprocessing=backbone.preprocessing)
-    x = s4ext.Evaluator(backbone).logits([backbone.subnet], data.train)[0].double()
-    centred, targets = x - x.mean(0), 10 * F.one_hot(data.train.labels).double()
+    train = data.train.take(slice(most))
+    x = s4ext.Evaluator(backbone).logits([backbone.subnet], train)[0].double()
+    centred, targets = x - x.mean(0), 10 * F.one_hot(train.labels).double()
     gram = centred.T @ centred
     gram.diagonal().add_(RIDGE * gram.diagonal().mean())
     weight = torch.linalg.solve(gram, centred.T @ targets).T
