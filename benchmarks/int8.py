@@ -140,7 +140,7 @@ def search() -> None:
 
 
 def main() -> None:
-    cases = {"dinov2": (dinov2, 10_000, 300), "vit": (vit, 900, 64)}
+    cases = {"dinov2": (dinov2, 10_000, 300), "vit": (vit, 900, 100)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, metavar="FOLDER")
     parser.add_argument("--part", action="append", choices=[*cases, "search"])

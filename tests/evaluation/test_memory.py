@@ -29,7 +29,7 @@ def peak(supernet, subnets, images, dtype, backend, **options):
     data = (pixels.to(torch.uint8), torch.zeros(images, dtype=torch.int64))
     chosen = supernet.space.sample(subnets, seed=0)
     # cuBLAS takes a workspace on first use, and keeps it.
-    s4ext.Evaluator(supernet, dtype, "torch").logits(chosen[0], data[0][:2])
+    s4ext.Evaluator(supernet, evaluator._float_dtype, "torch").logits(chosen[0], data[0][:2])
     return peak_bytes(lambda: evaluator.accuracy(chosen, data), evaluator.device)
 
 
@@ -41,6 +41,12 @@ def test_the_limit_is_obeyed_where_it_binds(device, dtype, backend, variant):
     limit = 5 * MIB
     assert peak(supernet, 6, 400, dtype, backend, batch_size=400) > limit
     assert peak(supernet, 6, 400, dtype, backend, batch_size=400, memory_limit=limit) <= limit
+
+
+def test_the_limit_is_obeyed_in_int8():
+    supernet, limit = small_supernet(image_size=24), 5 * MIB
+    assert peak(supernet, 6, 400, "int8", "native", batch_size=400) > limit
+    assert peak(supernet, 6, 400, "int8", "native", batch_size=400, memory_limit=limit) <= limit
 
 
 def test_more_images_take_no_more_memory():
