@@ -244,7 +244,8 @@ class Evaluator:
 
     @property
     def _native(self) -> bool:
-        return self._current_backend().contenders == ["native"]
+        """Whether a front end runs on the kernels. On a GPU all back ends share its features."""
+        return self.device.type == "cpu" and self._current_backend().contenders == ["native"]
 
     @property
     def _outputs(self) -> int:
