@@ -1,5 +1,7 @@
 // The operators of kernels.h, composed from the kernel families. Fused and separate kernels
 // round alike (product.h, row_norm.h), so the choice between them is one of speed alone.
+#include <algorithm>
+
 #include "cuda/staging.h"
 
 namespace s4ext::cuda {
@@ -23,20 +25,22 @@ Int8Layer int8_layer(const Layer& layer) {
       {elements(layer.weight.data), ld}, {elements(layer.int8.scales), ld}, elements(layer.bias)};
 }
 
-// Scratch for the inputs of an int8 layer with these cuts.
-Coding coding_for(const Layer& layer, int64_t rows, const Cuts& cuts, const Launcher& launcher) {
-  const int groups = ceil_div(cuts.deepest(), kGroup);
+// Room for the codes of so many inputs and cuts. Launches run in order, so siblings all reuse it.
+Codes allocate_codes(int64_t rows, int64_t inputs, int64_t cuts, const Launcher& launcher) {
   rows = round_up(rows, sizeof(Vector) / sizeof(float));
-  const int64_t count = (groups + cuts.count - 1) * rows;
-  return {{launcher.allocate(count * kGroup / 2), launcher.allocate<float>(count), rows, groups},
-          layer.int8.factors,
-          cuts};
+  const int64_t tails = std::min<int64_t>(cuts, Cuts::kCapacity) - 1;
+  const int64_t count = (ceil_div(inputs, kGroup) + tails) * rows;
+  return {launcher.allocate(count * kGroup / 2), launcher.allocate<float>(count), rows};
 }
 
-Codes codes_of(Rows input, int64_t rows, const Norm& norm, const Layer& layer, const Cuts& cuts,
+Coding coding_for(const Layer& layer, const Cuts& cuts, Codes room) {
+  room.groups = ceil_div(cuts.deepest(), kGroup);
+  return {room, layer.int8.factors, cuts};
+}
+
+Codes codes_of(Rows input, int64_t rows, const Norm& norm, const Coding& to,
                const Launcher& launcher) {
-  const int width = cuts.deepest();
-  const Coding to = coding_for(layer, rows, cuts, launcher);
+  const int width = to.cuts.deepest();
   quantise({{elements(input.data), 0, input.ld, rows, 1, width, aligned(norm, width, launcher),
              nullptr, 0},
             to},
@@ -45,18 +49,20 @@ Codes codes_of(Rows input, int64_t rows, const Norm& norm, const Layer& layer, c
 }
 
 void apply_int8(Rows input, const Norm& norm, const Layer& layer, const Epilogue& epilogue,
-                const Cuts& cuts, const Launcher& launcher) {
-  int8_gemm({codes_of(input, epilogue.rows, norm, layer, cuts, launcher), int8_layer(layer),
-             epilogue, cuts},
-            launcher);
+                const Cuts& cuts, const Codes& room, const Launcher& launcher) {
+  const Codes x = codes_of(input, epilogue.rows, norm, coding_for(layer, cuts, room), launcher);
+  int8_gemm({x, int8_layer(layer), epilogue, cuts}, launcher);
 }
 
 // out = epilogue(norm?(x) W^T + b), into aligned and padded rows.
 void apply_layer(Rows input, int width, const Norm& norm, const Layer& layer,
                  const Epilogue& epilogue, void* out, const Launcher& launcher) {
   const Cuts whole{1, {width}, {out}};
-  if (layer.is_int8()) return apply_int8(input, norm, layer, epilogue, whole, launcher);
   const int64_t rows = epilogue.rows;
+  if (layer.is_int8()) {
+    const Codes room = allocate_codes(rows, width, 1, launcher);
+    return apply_int8(input, norm, layer, epilogue, whole, room, launcher);
+  }
   const Matrix weight = aligned(layer.weight, epilogue.columns, width, launcher);
   const Element* bias = elements(layer.bias);
   if (norm.weight && suits_norm_gemm(rows, width, launcher)) {
@@ -108,16 +114,21 @@ Rows without_padding(Matrix x, int64_t rows, int count, int unit, int padded,
 // `unit` of x is `padded`, as are those of a 16-bit weight. An int8 layer's groups have no padding.
 void project(Matrix x, const std::vector<OutputLayer>& layers, const Epilogue& epilogue, int unit,
              int padded, const Launcher& launcher) {
+  Rows input;
+  Codes room;
+  if (std::ranges::any_of(layers, &Layer::is_int8, &OutputLayer::layer)) {
+    const std::vector<Cut>& cuts = layers.back().cuts;
+    input = without_padding(x, epilogue.rows, narrow(cuts.back().size), unit, padded, launcher);
+    room = allocate_codes(epilogue.rows, cuts.back().size * unit, std::ssize(cuts), launcher);
+  }
   for (const OutputLayer& own : layers) {
-    const int size = narrow(own.cuts.back().size);
     if (own.layer.is_int8()) {
-      const Rows input = without_padding(x, epilogue.rows, size, unit, padded, launcher);
       for_each_batch(own.cuts, unit, epilogue, launcher, [&](const Cuts& batch) {
-        apply_int8(input, {}, own.layer, epilogue, batch, launcher);
+        apply_int8(input, {}, own.layer, epilogue, batch, room, launcher);
       });
       continue;
     }
-    const int depth = narrow(int64_t{size} * padded);
+    const int depth = narrow(own.cuts.back().size * padded);
     const Matrix weight = aligned(own.layer.weight, epilogue.columns, depth, launcher);
     for_each_batch(own.cuts, padded, epilogue, launcher, [&](const Cuts& batch) {
       gemm({x, weight, elements(own.layer.bias), epilogue, batch}, launcher);
@@ -169,9 +180,12 @@ Matrix hidden_layer(const MlpArgs& args, Matrix x, const Launcher& launcher) {
 void int8_mlp(const MlpArgs& args, const Epilogue& epilogue, const Launcher& launcher) {
   const OutputLayer& last = args.fc2.front();
   const Cuts whole{1, {epilogue.columns}, {}};
-  const Codes x = codes_of(args.x, args.rows, args.norm, args.fc1, whole, launcher);
+  const Coding inputs =
+      coding_for(args.fc1, whole, allocate_codes(args.rows, args.width, 1, launcher));
+  const Codes x = codes_of(args.x, args.rows, args.norm, inputs, launcher);
+  const Codes room = allocate_codes(args.rows, args.hidden, std::ssize(last.cuts), launcher);
   for_each_batch(last.cuts, 1, epilogue, launcher, [&](const Cuts& batch) {
-    const Coding hidden = coding_for(last.layer, args.rows, batch, launcher);
+    const Coding hidden = coding_for(last.layer, batch, room);
     int8_gemm({x, int8_layer(args.fc1), plain_epilogue(args.rows, batch.deepest()), whole, hidden},
               launcher);
     int8_gemm({hidden.codes, int8_layer(last.layer), epilogue, batch}, launcher);

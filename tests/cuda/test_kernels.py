@@ -5,6 +5,7 @@ import mmap
 import pytest
 import torch
 
+from benchmarks.memory import peak_bytes
 from s4ext.ops.operands import Layer, Windows
 from tests import emulator, targets
 from tests.cuda.workloads import FUSED_MLP_WIDTHS, WORKLOADS, result
@@ -121,6 +122,21 @@ def test_an_int8_mlp_has_the_bits_of_its_layers_one_by_one(target):
         outs = kernels.mlp(x, fc1, layers, case.hidden, norm=norm, add_input=True)
         for size, out in zip(case.hidden, outs, strict=True):
             assert_same_bits(out, kernels.linear(hidden[:, :size], fc2, 136, residual=x))
+
+
+@pytest.mark.parametrize("refitted", [False, True])
+def test_more_int8_siblings_take_no_more_scratch(target, refitted):
+    """`memory_limit` counts their outputs, and the scratch of one."""
+    case, kernels = MlpCase(target, 32, 8, range(121, 138)), target.kernels
+    x, fc1, fc2 = case.input(case.x), int8_layer(case, 137, 8), int8_layer(case, 8, 137)
+
+    def scratch(sizes):
+        outs, layers = [], [fc2] * len(sizes) if refitted else fc2
+        peak = peak_bytes(lambda: outs.extend(kernels.mlp(x, fc1, layers, sizes)), target.device)
+        assert_same_bits(outs[-1], kernels.mlp(x, fc1, fc2, [137])[0])
+        return peak - sum(out.nbytes for out in outs)
+
+    assert scratch(case.hidden) <= scratch(case.hidden[-8:])
 
 
 @pytest.mark.parametrize("head_dim", [64, 28])
