@@ -221,6 +221,12 @@ def test_a_missing_engine_is_named_and_the_rest_are_raced(monkeypatch, capsys):
     assert status == 2 and "pip install onnx onnxruntime" in err
 
 
+def test_what_was_asked_for_and_cannot_run_is_named(capsys):
+    asked = ["--engines", "onnxruntime,pytorch", "--dtype", "fp16,int8", "--rounds", "1", "--json"]
+    status, out, _ = run_command(capsys, "peers", "small-one", *asked)
+    assert (status, set(json.loads(out)["missing"])) == (0, {"pytorch", "s4ext fp16"})
+
+
 @pytest.mark.parametrize("method", ["version", "load", "a later load", "a later call"])
 def test_an_engine_that_fails_is_reported_and_the_rest_are_raced(monkeypatch, capsys, method):
     class Failing(PyTorch):

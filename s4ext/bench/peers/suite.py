@@ -87,7 +87,7 @@ def run(
     say: Callable[[str], object],
 ) -> Report:
     """An empty list stands for all. Mistakes are refused before any work."""
-    rows, types = _known("row", rows, ROWS), _known("type", types, TYPES)
+    rows, named_types, types = _known("row", rows, ROWS), types, _known("type", types, TYPES)
     place, refusals = named_device(device), _refusals(types, device, backend)
     engines, missing = _installed(engines, place)
     race = Race(Task(workloads.SMALL, place), backend, say)
@@ -97,8 +97,11 @@ def run(
         raise S4Error(
             f"nothing to race: {', '.join(engines)} cannot run in {', '.join(types)} here"
         )
-    raced = {trial.dtype for trial in race.trials}
-    missing |= {f"{OURS} {dtype}": why for dtype, why in refusals.items() if dtype in raced}
+    entered = {each.engine for each in race.trials} | {each.engine for each in race.failures}
+    idle = (name for name in engines if name not in entered)
+    missing |= dict.fromkeys(idle, f"it is not timed in {' or '.join(types)} here")
+    expected = {*named_types, *(trial.dtype for trial in race.trials)}
+    missing |= {f"{OURS} {dtype}": why for dtype, why in refusals.items() if dtype in expected}
     ours = [dtype for dtype in types if dtype not in refusals]
     timed = [race.row(name, ROWS[name](workloads.SMALL.space), ours, rounds) for name in rows]
     versions = {OURS: __version__, PyTorch.name: str(torch.__version__)} | race.versions
