@@ -64,7 +64,7 @@ def export(
             raise S4Error(f"{name} is for --int8: add that, or leave it out")
 
     from s4ext.cli.bars import Bars
-    from s4ext.export import export_model
+    from s4ext.export.folder import check_int8_export, export_model
     from s4ext.pipeline.export_data import export_data
     from s4ext.pipeline.folder import load_model
     from s4ext.pipeline.saved import open_supernet
@@ -78,19 +78,19 @@ def export(
     else:
         model = load_model(source)
     folder = out or (source if source.is_dir() else source.parent) / "export"
-    write = partial(export_model, model, folder, formats or None, resize=resize)
+    write = partial(
+        export_model, model, folder, formats or None, resize=resize, overwrite=overwrite
+    )
     if int8:
+        check_int8_export(model, folder, formats or None, resize=resize, overwrite=overwrite)
         with Bars() as progress:
             found = export_data(model, saved or source, data, not no_labels, progress)
             progress.advance("Trace and quantise")
             scoring = partial(progress.advance, "Score both files")
-            most = images or _IMAGES
-            paths = write(
-                overwrite=overwrite, int8=True, data=found, images=most, on_progress=scoring
-            )
+            paths = write(int8=True, data=found, images=images or _IMAGES, on_progress=scoring)
     else:
         with console(stderr=True).status("Tracing and checking the model"):
-            paths = write(overwrite=overwrite)
+            paths = write()
         _warn_if_timed_in_int8(source)
     figures = json_text.loads(paths["comparison"].read_bytes()) if int8 else None
     if json:

@@ -77,7 +77,7 @@ def export_model(
     folder, chosen = Path(folder).expanduser(), _chosen(formats, int8)
     if data is not None and not int8:
         raise S4Error("data only calibrates and scores an int8 file: pass int8=True, or no data")
-    own = {name: FILES[name] for name in chosen} | (INT8_FILES if int8 else {})
+    own = _files(chosen, int8)
     config, most = _config(model, resize), checked_integer("images", images, 1)
     _check_free(folder, own.values(), config, overwrite)
     samples, figures = images_for(model, data, most, resize) if int8 else None, None
@@ -107,6 +107,18 @@ def export_model(
         message = f"{folder} also holds {' and '.join(older)}, which this export did not write"
         warnings.warn(message, S4Warning, stacklevel=2)
     return {"config": folder / CONFIG} | {name: folder / file for name, file in own.items()}
+
+
+def check_int8_export(
+    model: Model, folder: Path, formats: Iterable[str] | None, *, resize: bool, overwrite: bool
+) -> None:
+    """Raises what `export_model` would before any work, for a caller with images yet to decode."""
+    names = _files(_chosen(formats, int8=True), int8=True).values()
+    _check_free(folder.expanduser(), names, _config(model, resize), overwrite)
+
+
+def _files(formats: Iterable[str], int8: bool) -> dict[str, str]:
+    return {name: FILES[name] for name in formats} | (INT8_FILES if int8 else {})
 
 
 def _chosen(formats: str | Iterable[str] | None, int8: bool) -> list[str]:

@@ -33,7 +33,7 @@ def export_data(
     model: Model, home: Path | Saved, given: str | None, labels: bool, progress: Progress
 ) -> Data | None:
     """`home` is the model's folder, or its supernet. Without `given` data it names its own."""
-    own = home.settings if isinstance(home, Saved) else _config_in(home)
+    own = _settings_of(home)
     if given is None and not _is_there(own.get("data")):
         return None
     config = validated(CommonConfig, {"data": own["data"] if given is None else given})
@@ -53,8 +53,10 @@ def export_data(
     return _divided(found, seen or Seen(), source)
 
 
-def _config_in(folder: Path) -> Record:
-    header = files.read_header(folder / files.JOURNAL)
+def _settings_of(home: Path | Saved) -> Record:
+    if isinstance(home, Saved):
+        return home.settings | {"labels": home.has_labels}
+    header = files.read_header(home / files.JOURNAL)
     return dict(header["config"]) if header else {}
 
 

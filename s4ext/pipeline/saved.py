@@ -31,6 +31,8 @@ class Saved:
     """That of the command that trained it, if it can be written to."""
     format_1: Format1Record | None = None
     is_autoformers: bool = False
+    has_labels: bool = True
+    """False after a shrink that took no labels from its data."""
 
     def images_to_score(self, source: str, split: str, progress: Progress) -> Data:
         """None that the supernet has trained on is in a val or test split."""
@@ -101,12 +103,14 @@ def open_supernet(path: Path, space_yaml: Path | None) -> Saved:
     home = run if is_the_runs else folder
     supernet, settings = Supernet.load(folder), _settings(home)
     has_store = (home / files.JOURNAL).exists() and os.access(home / files.STORE, os.W_OK)
+    config = (files.read_header(home / files.JOURNAL) or {}).get("config", {})
     return Saved(
         supernet,
         settings,
         files.digest(folder / files.SUPERNET),
         home / files.STORE if has_store else None,
         format_1_record(home, settings),
+        has_labels=config.get("labels", True),
     )
 
 

@@ -52,8 +52,10 @@ def test_a_runs_final_model_is_exported_once(command):
             output.split()
         )
 
-    status, _, errors = command("export", run, "--format", "pt2")
-    assert (status, "--overwrite" in errors) == (2, True)
+    # What is in the way is found before any images are looked for.
+    for again in (["--format", "pt2"], ["--int8", "--out=8", "--data=lost"]):
+        status, _, errors = command("export", run, *again)
+        assert (status, "--overwrite" in errors) == (2, True)
     # The same subnet, but with the searched supernet's weights.
     assert command("export", run, "--subnet", run / "result.json", "--out", "b", *QUICK)[0] == 0
     assert s4ext.load_model("b").subnet == s4ext.load_model(run).subnet

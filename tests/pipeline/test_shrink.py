@@ -7,6 +7,7 @@ import json
 import shutil
 import signal
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,6 +18,8 @@ from safetensors.torch import load_file
 
 import s4ext
 from s4ext.cli import main
+from s4ext.pipeline.export_data import export_data
+from s4ext.pipeline.saved import open_supernet
 from s4ext.pipeline.scores import StoredScorer
 from s4ext.pipeline.shrink_job import shrink_job
 from s4ext.shrinking.distillation import Distillation
@@ -287,6 +290,9 @@ def test_a_module_shrinks_without_labels(inputs, command, build, data, labels):
     assert result["best"]["test_accuracy"] is None and result["class_names"] == []
     model = s4ext.load_model("out")
     test = s4ext.load_data(inputs / data, preprocessing=model.preprocessing, labelled=False).test
+    for home in (Path("out"), open_supernet(Path("out"), None)):
+        for_int8 = export_data(model, home, None, True, tiny.Listener())
+        assert (for_int8.class_names, set(for_int8.test.identities)) == ((), set(test.identities))
     aim, outputs = original(model.preprocessing(test.images)), model(test.images)
     if model.family.outputs_features:
         divergence = 1 - F.cosine_similarity(getattr(aim, "pooler_output", aim), outputs).mean()
