@@ -92,7 +92,8 @@ def evaluate(
     if json:
         print_json(result)
     elif csv:
-        _print_csv([row | {"baseline": result["baseline"]} for row in result["subnets"]])
+        shared = {name: result[name] for name in ("baseline", "dtype")}
+        _print_csv([row | shared for row in result["subnets"]])
     else:
         rows = result["subnets"]
         best = max(rows, key=lambda row: row["accuracy"])

@@ -1,5 +1,6 @@
 """With `evaluate.dtype: int8` only searches run in it, and no result holds a score of theirs."""
 
+import csv
 import json
 
 import pytest
@@ -67,7 +68,8 @@ def test_search_and_evaluate_keep_the_types_apart_in_one_store(job, screened, co
         evaluator, images = evaluator_and_images(job, folder / result["search"]["weights"], dtype)
         accuracies = evaluator.accuracy(subnets_of(found["subnets"]), images).tolist()
         assert [each["accuracy"] for each in found["subnets"]] == accuracies
-        assert found["dtype"] == (dtype or FLOAT)
+        table = command("evaluate", folder, "--random", 20, "--csv", *flags)[1].splitlines()
+        assert {each["dtype"] for each in (found, *csv.DictReader(table))} == {dtype or FLOAT}
     status, _, errors = command("evaluate", folder, "--dtype", "int8")
     assert status == 2
     assert "--dtype would have no effect" in errors
