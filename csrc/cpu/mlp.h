@@ -24,6 +24,12 @@ Int8Outputs for_int8(const GeluIntoScratch<Op>& emit, Cut& cut) {
   return to;
 }
 
+// What a row counts as in an item. Codes are wider without VNNI, and each cut adds some: this holds
+// them to twice kItemBytes, and so within the scratch that the memory limit allows a thread.
+inline int64_t with_codes(int64_t row_bytes, int64_t item_code_bytes) {
+  return std::max(row_bytes, item_code_bytes / kItemRows / 2);
+}
+
 // The usual int8 case. The hidden layer is quantised a group at a time, and only its codes are
 // kept.
 template <class T>
@@ -35,8 +41,9 @@ void mlp_by_groups(const MlpArgs& args, const Dense<T>& fc1, const Dense<T>& fc2
     char *codes, *hidden_codes;
   };
   const int64_t width = args.width;
+  const int64_t row_bytes = with_codes(width + args.hidden + kCutGroup * sizeof(Op),
+                                       fc1.code_bytes(kItemRows) + fc2.code_bytes(kItemRows));
   // More than kItemRows, so that a ViT's image of 197 tokens fetches the weights once.
-  const int64_t row_bytes = width + args.hidden + kCutGroup * sizeof(Op);
   const int64_t size =
       item_size(args.rows, std::min(2 * kItemRows, kItemBytes / row_bytes), kTileRows, context);
   for_each_item(
@@ -75,7 +82,8 @@ void mlp(const MlpArgs& args, Context& context) {
   const OutputLayers<T> fc2(args.fc2, 1, width, context);
   if (args.is_plain_gelu() && fc2.lone_int8())
     return mlp_by_groups(args, fc1, *fc2.lone_int8(), context);
-  const int64_t size = rows_per_item(args.rows, (width + outputs) * sizeof(Op), context);
+  const int64_t row_bytes = with_codes((width + outputs) * sizeof(Op), fc2.code_bytes(kItemRows));
+  const int64_t size = rows_per_item(args.rows, row_bytes, context);
   for_each_item(
       context, args.rows, size,
       [&](Arena& arena) {

@@ -3,8 +3,9 @@ import torch
 
 import s4ext
 from benchmarks.memory import peak_bytes
+from s4ext.ops.operands import Layer
 from tests.networks import VARIANTS, small_supernet
-from tests.targets import needs_gpu
+from tests.targets import needs_gpu, open_target
 
 MIB = 1 << 20
 PLACES = [
@@ -59,3 +60,16 @@ def test_more_subnets_take_no_more_memory_than_the_deepest_path_needs():
     supernet = small_supernet(image_size=24)
     peaks = [peak(supernet, n, 64, torch.float32, "native") for n in (200, 2000)]
     assert peaks[1] <= 1.1 * peaks[0]
+
+
+@pytest.mark.parametrize("activation", ["gelu", "silu"])
+def test_many_int8_siblings_stay_within_a_threads_scratch(activation):
+    """The portable kernels have the widest codes."""
+    with open_target("portable", torch.float32) as target:
+        kernels, x, outs = target.kernels, torch.ones(192, 8), []
+        fc1, fc2 = (Layer(kernels.prepare_int8(torch.ones(s))) for s in [(256, 8), (8, 256)])
+
+        def run():
+            outs.extend(kernels.mlp(x, fc1, fc2, range(200, 256), activation=activation))
+
+        assert peak_bytes(run, x.device) - sum(out.nbytes for out in outs) <= 2 * MIB
