@@ -117,7 +117,11 @@ def ranks(case: Case, count: int) -> None:
 def search() -> None:
     """One supernet on the demo's images, searched with each seed in fp32 and with a screen."""
     family = s4ext.ViT(image_size=28, patch_size=7, in_chans=1, num_classes=10, head_dim=16)
-    choices = {"depth": [3, 4, 5], "num_heads": [1, 2, 3], "mlp_ratio": [1, 2, 3, 4]}
+    choices: dict[str, Any] = {
+        "depth": [3, 4, 5],
+        "num_heads": [1, 2, 3],
+        "mlp_ratio": [1, 2, 3, 4],
+    }
     space, budget = (
         s4ext.SearchSpace(family, embed_dim=[32, 48], **choices),
         s4ext.Budget(params="60k"),
