@@ -42,7 +42,7 @@ class Breeder:
         return len(self._tried)
 
     def everything(self, limit: int) -> Genes | None:
-        """All subnets that fit and are accepted, unless more than `limit` fit."""
+        """All new subnets that fit and are accepted, unless more than `limit` fit."""
         genes = self._space._fitting(self._budget).first(limit + 1)
         return None if len(genes) > limit else self._take(genes, limit)
 

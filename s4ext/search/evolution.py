@@ -84,12 +84,14 @@ class Evolution:
         self._breeder = Breeder(space, self._budget, accept, breeding_rng)
         # Counting what fits takes a large table, which a search from a start can do without.
         may_list = not starts or space.num_subnets <= generations * population
-        self._everything = self._breeder.everything(generations * population) if may_list else None
+        given = self._breeder.given(starts)
+        others = self._breeder.everything(generations * population) if may_list else None
+        self._everything = None if others is None else np.concatenate([given, others])
         self._index, self._work = 0, 0
         self._done: list[Generation] = []
         self._leaders: list[tuple[Candidate, Genes]] = []
         self._told: dict[Subnet, float] = {}
-        self._begin(self._breeder.given(starts))
+        self._begin(given)
         if not self._asked:
             tried = self._breeder.tried
             raise BudgetError(f"accept refused all {tried:,} subnets tried within {self._budget}")

@@ -178,6 +178,15 @@ def test_start_subnets_are_scored_first_and_once(method):
     assert subnets[:2] == start and len(set(subnets)) == 12 and result.best == space.center
 
 
+def test_start_subnets_come_first_also_where_all_are_scored():
+    space = plain_space(per_block=False)
+    start = [space.largest, space.center]
+    result = evolve(space, LOOSE, closeness_to(space.smallest), space.num_subnets, 3, start=start)
+    subnets = [candidate.subnet for candidate in result.history]
+    assert result.exhaustive and subnets[:2] == start
+    assert Counter(subnets) == Counter(space.all_subnets())
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
