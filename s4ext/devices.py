@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import platform
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -20,6 +21,7 @@ _DTYPES = {
     "int8": torch.int8,
 }
 _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_CPU_INFO = Path("/proc/cpuinfo")
 
 
 def named_dtype(name: str) -> torch.dtype | None:
@@ -45,6 +47,17 @@ def named_device(name: str) -> torch.device:
         fix = f"use cuda:0 to cuda:{count - 1}" if count else "use --device cpu"
         raise S4Error(f"there is no device {name}, since PyTorch sees {count} GPUs: {fix}")
     return torch.device("cuda", index)
+
+
+def machine_of(device: str) -> str:
+    """Names the hardware behind a device here. Machines of one name count as one."""
+    text = _CPU_INFO.read_text() if _CPU_INFO.exists() else ""
+    named = re.search(r"^(?:model name|CPU part)\s*: (.+)$", text, re.MULTILINE)
+    processor = named[1].strip() if named else platform.processor() or platform.machine()
+    host = f"{processor} ({os.cpu_count()} CPUs)"
+    if device == "cpu":
+        return host
+    return f"{torch.cuda.get_device_name(named_device(device))} and {host}"
 
 
 def total_bytes(device: torch.device) -> int:

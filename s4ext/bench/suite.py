@@ -15,10 +15,9 @@ from s4ext.bench.ladder import ladder_workload
 from s4ext.bench.operators import against_strided_views
 from s4ext.bench.subnets import Form, against_plain_loop, relative_against_absolute
 from s4ext.bench.workloads import CIFAR, SHUNTED, SMALL, SWIN, Workload
-from s4ext.devices import dtype_name, named_device, named_dtype
+from s4ext.devices import dtype_name, machine_of, named_device, named_dtype
 from s4ext.errors import S4Error
 from s4ext.evaluation.backend import Backend
-from s4ext.latency.target import Target, machine_of
 from s4ext.ops import library
 
 RANDOM_SUBNETS, _FAMILY_SUBNETS = 300, 100
@@ -110,7 +109,7 @@ def hardware(device: torch.device) -> dict[str, object]:
         kind = torch.cuda.get_device_name(device)
     else:
         kind = f"{platform.machine()} CPU with {library.instruction_set()}"
-    name = machine_of(Target(device=str(device)))
+    name = machine_of(str(device))
     return {"name": name, "device": kind, "threads": torch.get_num_threads()}
 
 

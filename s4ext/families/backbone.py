@@ -21,6 +21,7 @@ from s4ext.families.backbone_sources import Source, find_source
 from s4ext.families.family import nearest_multiples
 from s4ext.families.native_backbone import NativeBackbone, UnusualBlocks
 from s4ext.geometry import Geometry
+from s4ext.ops import library
 from s4ext.steps.front_end import FrontEnd
 
 _DIGEST_BYTES = 32
@@ -170,7 +171,8 @@ class Backbone(FrontEnd):
         return self._weights(images, self._layers)
 
     def natively(self, images: Tensor) -> Tensor:
-        if images.is_cpu and len(images) and self._weights and (native := self._weights.native):
+        is_taken = images.is_cpu and images.dtype in library.DTYPES["cpu"] and len(images)
+        if is_taken and self._weights and (native := self._weights.native):
             return native(images, self._layers)
         return self.in_groups(images)
 

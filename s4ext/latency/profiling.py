@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from s4ext.devices import machine_of
 from s4ext.errors import S4Warning
 from s4ext.families import Family
 from s4ext.latency.coverage import distinct_steps, varied, widened
@@ -19,7 +20,7 @@ from s4ext.latency.pieces import Entrance, Piece, exported_family, last_as_piece
 from s4ext.latency.rounds import in_turns
 from s4ext.latency.stopwatch import loaded, running
 from s4ext.latency.table import FORMATS, KIND, LatencyTable, backbone_of
-from s4ext.latency.target import Target, machine_of
+from s4ext.latency.target import Target
 from s4ext.space import SearchSpace, Subnet
 from s4ext.steps.head import Head
 from s4ext.steps.step import Step
@@ -110,7 +111,7 @@ def profile(
         "kind": KIND,
         "format": FORMATS[target.dtype],
         "target": target.stated(),
-        "machine": machine_of(target),
+        "machine": machine_of(target.device),
         "backbone": backbone_of(family),
         "unit": max(round(measured[0] / _UNITS_IN_THE_LARGEST), 1),
         "calibration": [],

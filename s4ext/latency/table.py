@@ -23,12 +23,13 @@ from pydantic import (
     model_validator,
 )
 
+from s4ext.devices import machine_of
 from s4ext.errors import NotTimedError, S4Error, check_format
 from s4ext.families import Family
 from s4ext.latency.coverage import distinct_steps, widened
 from s4ext.latency.interpolation import Interpolation
 from s4ext.latency.kinds import WORK, Described, anonymous, described
-from s4ext.latency.target import Target, machine_of
+from s4ext.latency.target import Target
 from s4ext.space import SearchSpace, Subnet, count
 from s4ext.space.costs import StepTimes
 from s4ext.steps.step import Step
@@ -156,7 +157,7 @@ class LatencyTable(StepTimes):
     def is_at_hand(self) -> bool:
         """Whether this machine has the table's hardware and runtime, and so can time a model."""
         try:
-            return machine_of(self.target.resolved()) == self.machine
+            return machine_of(self.target.resolved().device) == self.machine
         except S4Error:
             return False
 

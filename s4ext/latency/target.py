@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import os
-import platform
 import re
 from dataclasses import asdict, dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,7 +19,6 @@ _RUNTIMES = ("pytorch", "onnxruntime")
 _OTHER_NAMES = {"torch": "pytorch", "pt2": "pytorch", "onnx": "onnxruntime", "ort": "onnxruntime"}
 _DTYPES = {"fp32": "fp32", "float32": "fp32", "int8": "int8"}
 _MOST = 1 << 16
-_CPU_INFO = Path("/proc/cpuinfo")
 
 
 @dataclass(frozen=True)
@@ -85,14 +81,3 @@ class Target:
             if PROVIDERS[device.type] not in onnx_runtime().get_available_providers():
                 raise S4Error("this ONNX Runtime has no CUDA: install onnxruntime-gpu in its place")
         return replace(self, threads=self.threads or torch.get_num_threads())
-
-
-def machine_of(target: Target) -> str:
-    """Names the hardware that would run the target here. Machines of one name count as one."""
-    text = _CPU_INFO.read_text() if _CPU_INFO.exists() else ""
-    named = re.search(r"^(?:model name|CPU part)\s*: (.+)$", text, re.MULTILINE)
-    processor = named[1].strip() if named else platform.processor() or platform.machine()
-    host = f"{processor} ({os.cpu_count()} CPUs)"
-    if target.device == "cpu":
-        return host
-    return f"{torch.cuda.get_device_name(named_device(target.device))} and {host}"

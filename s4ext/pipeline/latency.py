@@ -7,10 +7,10 @@ from dataclasses import asdict
 from functools import partial
 
 from s4ext.config.schema import CommonConfig, TargetConfig
+from s4ext.devices import machine_of
 from s4ext.errors import S4Error
 from s4ext.families import Family
 from s4ext.latency import LatencyTable, first_within, profile
-from s4ext.latency.target import machine_of
 from s4ext.pipeline.files import Record
 from s4ext.pipeline.folder import stated_options
 from s4ext.pipeline.progress import Progress
@@ -54,7 +54,7 @@ def stored_table(
 def own_table(store: Store, config: TargetConfig, space: SearchSpace) -> LatencyTable:
     """This machine's, whichever others have used the store."""
     target = store.ranks.from_first(config.build().resolved)
-    machine = store.ranks.from_first(partial(machine_of, target))
+    machine = store.ranks.from_first(partial(machine_of, target.device))
     return _made_once(store, TargetConfig(**asdict(target)), space, 0, machine)
 
 

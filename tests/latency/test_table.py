@@ -154,7 +154,8 @@ def test_the_file_reads_back_and_damage_is_named(machine, tmp_path):
     for changed, message in [
         (text[:-9], "not whole JSON"),
         ("[1]", "is no latency table"),
-        (json.dumps(contents | {"format": 2}), "upgrade s4ext"),
+        (json.dumps(contents | {"format": 3}), "upgrade s4ext"),
+        (json.dumps(contents | {"format": 2}), "damaged at target"),
         (text.replace("onnxruntime", "tvm"), "damaged at target"),
         (text.replace('"threads": 3', '"threads": null'), "damaged at target"),
         (json.dumps(contents | {"steps": {"a": kind | {"timed": [[1]]}}}), "damaged at steps.a"),

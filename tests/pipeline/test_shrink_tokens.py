@@ -190,7 +190,7 @@ def test_a_table_from_another_machine_predicts_and_nothing_is_timed(
     (stored,) = by_time[0].glob("store/latency/*/record.json")
     (table := LatencyTable(json.loads(stored.read_text())["record"])).save("times.json")
     table.check(timed_space(inputs / "model"))
-    monkeypatch.setattr(tables, "machine_of", lambda target: "another")
+    monkeypatch.setattr(tables, "machine_of", lambda device: "another")
     own = ["shrink", inputs / "model", "--data", inputs / "new", "--out", folder, "--epochs", 0]
     own += [*FLAGS, *(f"--set={key}={json.dumps(value)}" for key, value in GUESS.items())]
     own += ["--set=finish.sequence=false", "--latency-table", "times.json", "--latency"]
