@@ -131,12 +131,14 @@ torch.set_num_threads(1)
 work("small.npz")
 used = 1024 * int(re.search(r"VmData:\\s+(\\d+)", open("/proc/self/status").read())[1])
 resource.setrlimit(resource.RLIMIT_DATA, (used + 90 * 2**20,) * 2)
+os.environ["S4EXT_DATA_CACHE"] = "cache"
+print(*work("large.npz"))
+# Last, since a load that fails can leave the heap grown to the limit.
+del os.environ["S4EXT_DATA_CACHE"]
 try:
     s4ext.load_data("large.npz")
 except MemoryError:
     print("too large")
-os.environ["S4EXT_DATA_CACHE"] = "cache"
-print(*work("large.npz"))
 """
 
 
@@ -150,4 +152,4 @@ def test_a_set_that_memory_cannot_hold_is_trained_on_and_scored(tmp_path):
         np.savez_compressed(tmp_path / name, images=images, labels=labels)
     command = [sys.executable, "-c", WITH_LITTLE_MEMORY]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert done.stdout.split() == ["too", "large", "1.0", "0.5"], done.stderr
+    assert done.stdout.split() == ["1.0", "0.5", "too", "large"], done.stderr

@@ -168,8 +168,9 @@ def test_train_resumes_and_keeps_the_weights_of_earlier_settings(
 
 def test_a_subnet_that_trains_to_chance_fails_and_is_kept(job, command, tmp_path):
     # A given one, since some random networks do tell these colours apart.
-    (tmp_path / "subnet.yaml").write_text("{embed_dim: 8, depth: 1, num_heads: 1, mlp_ratio: 1}")
-    arguments = ["--subnet", tmp_path / "subnet.yaml", "--set=retrain={epochs: 1, lr: 1e-12}"]
+    subnet = {"embed_dim": 8, "depth": 1, "num_heads": 1, "mlp_ratio": 1}
+    (tmp_path / "subnet.json").write_text(json.dumps(subnet))
+    arguments = ["--subnet", tmp_path / "subnet.json", "--set=retrain={epochs: 1, lr: 1e-12}"]
     status, _, err = command(
         "train", job / "tiny.yaml", "--data", job / "data", *arguments, "--out=M"
     )
