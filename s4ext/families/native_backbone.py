@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
 from typing import Any, NoReturn
 
 import torch
@@ -19,6 +21,7 @@ from s4ext.timm_layout import Tensors, add_missing_biases, convert_block
 _BLOCK = "blocks.0"
 # The error that a block may have in fp32: shares of what it adds, and of the stream.
 _OF_BRANCH, _OF_STREAM = 1e-4, 5e-7
+_LOUDER = 100
 
 
 class UnusualBlocks(Exception):
@@ -96,8 +99,7 @@ class NativeBackbone:
             lists = (m for m in model.modules() if isinstance(m, nn.ModuleList | nn.Sequential))
             self._modules = next(each for each in lists if len(each) == layers)
             with torch.autocast("cpu", enabled=False):
-                streams = [self._embedded(self._stem(), image), *source.tokens(model, image, None)]
-            self._activation = self._checked_activation(streams)
+                self._activation = self._checked_activation(image)
         except UnusualBlocks:
             raise
         # A model of another kind may lack anything that is asked of it.
@@ -153,18 +155,35 @@ class NativeBackbone:
         head_dim = tensors["attn.proj.weight"].shape[1] // heads
         return _Block(tensors, eps, heads, head_dim, hidden, gated, activation)
 
-    def _checked_activation(self, streams: list[Tensor]) -> str:
-        """The one with which our blocks give the library's `streams`. They all share it."""
+    def _checked_activation(self, image: Tensor) -> str:
+        """The one with which our blocks give what the library's do. They all share it."""
+        first = self._embedded(self._stem(), image)
+        usual = self._trials(self._model, self._modules, image, first)
+        activation = min(ACTIVATIONS, key=usual[-1])
+        for errors in (usual, self._trials(*self._with_loud_mlps(), image, first)):
+            for index, error in enumerate(errors):
+                if not error(activation) <= 1:
+                    raise UnusualBlocks(f"its block {index} computes something that ours do not")
+        return activation
 
-        def error(index: int, activation: str) -> float:
-            x, expected = streams[index].contiguous(), streams[index + 1]
-            found = self._read(self._modules[index], activation).run(self._ops, x)
+    def _trials(
+        self, model: nn.Module, blocks: Iterable[nn.Module], image: Tensor, first: Tensor
+    ) -> list[Callable[[str], float]]:
+        """For each block, our error with an activation, as a share of what is allowed."""
+
+        def error(block: nn.Module, x: Tensor, expected: Tensor, activation: str) -> float:
+            found = self._read(block, activation).run(self._ops, x.contiguous())
             allowed = _OF_BRANCH * (expected - x).norm() + _OF_STREAM * x.norm()
             return float((found - expected).norm() / allowed)
 
-        last = len(self._modules) - 1
-        activation = min(ACTIVATIONS, key=lambda each: error(last, each))
-        for index in range(last + 1):
-            if not error(index, activation) <= 1:
-                raise UnusualBlocks(f"its block {index} computes something that ours do not")
-        return activation
+        streams = pairwise([first, *self._source.tokens(model, image, None)])
+        return [partial(error, block, *pair) for block, pair in zip(blocks, streams, strict=True)]
+
+    def _with_loud_mlps(self) -> tuple[nn.Module, Iterable[nn.Module]]:
+        """A copy and its blocks, in which an activation that is clipped would show."""
+        shared: dict[int, Any] = {id(each): each for each in self._model.parameters()}
+        for block in self._modules:
+            for name, gain in block.named_parameters(_BLOCK):
+                if self._source.timm_name(name) == f"{_BLOCK}.norm2.weight":
+                    shared[id(gain)] = nn.Parameter(_LOUDER * gain, requires_grad=False)
+        return copy.deepcopy((self._model, self._modules), shared)

@@ -62,15 +62,16 @@ def test_each_instruction_set_gets_weights_in_its_own_form(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("options", "reason"),
+    ("backbone", "reason"),
     [
-        ({"act_layer": "relu"}, "block 0 computes something"),
-        ({"scale_mlp_norm": True}, "block 0 computes something"),
-        ({"norm_layer": "rmsnorm"}, "of an unknown kind"),
+        (of_timm(act_layer="relu"), "block 0 computes something"),
+        (of_timm(scale_mlp_norm=True), "block 0 computes something"),
+        (of_timm(norm_layer="rmsnorm"), "of an unknown kind"),
+        (of_transformers("vit", hidden_act="gelu_10"), "block 0 computes something"),
     ],
 )
-def test_unusual_blocks_run_on_pytorch_with_a_warning(tmp_path, options, reason):
-    supernet = small_ladder(tiny_backbone(tmp_path, **options))
+def test_unusual_blocks_run_on_pytorch_with_a_warning(tmp_path, backbone, reason):
+    supernet = small_ladder(backbone(tmp_path))
     backbone, images = supernet.front_end, random_images(supernet.family, 2)
     with pytest.warns(s4ext.S4Warning, match=f"runs on PyTorch.*{reason}"):
         features = backbone.natively(images)
