@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 import s4ext
+from s4ext.ops import library
+from s4ext.ops.training import HAS_AMX
 from tests.networks import small_supernet
 
 CHOICES = {"embed_dim": [8, 16], "depth": [1, 2], "num_heads": [1, 2], "mlp_ratio": [1, 2]}
@@ -186,7 +188,6 @@ def test_a_seed_repeats_a_run_whatever_the_global_state(settings):
 @pytest.mark.parametrize(
     "setting",
     [
-        {"precision": "bf16"},
         {"drop_path": 0.5},
         {"flip": True},
         {"shift": 0.25},
@@ -201,6 +202,13 @@ def test_a_seed_repeats_a_run_whatever_the_global_state(settings):
 )
 def test_each_setting_takes_effect(setting):
     assert not torch.equal(trained(**setting), trained())
+
+
+@pytest.mark.parametrize("name", library.instruction_sets())
+def test_bf16_takes_effect_only_where_the_processor_multiplies_in_it(name):
+    with library.using_instruction_set(name):
+        differs = not torch.equal(trained(precision="bf16"), trained())
+    assert differs == (HAS_AMX or name == "avx512_bf16")
 
 
 def test_containers_train_alike():
