@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from time import perf_counter
 from typing import Any
 
 import numpy as np
 import torch
 
 from s4ext.errors import S4Error
+from s4ext.evaluation.timing import seconds
 from s4ext.export.images import Images
 from s4ext.export.onnx_file import open_session
 from s4ext.export.program import INPUT
@@ -69,15 +70,10 @@ def compared(
 
 def _microseconds(sessions: Sequence[Any], pixels: Any) -> list[int]:
     """The lower quartile of calls in turns, so that noise meets both alike."""
-
-    def seconds(session: Any) -> float:
-        start = perf_counter()
-        session.run(None, {INPUT: pixels})
-        return perf_counter() - start
-
+    calls = [partial(session.run, None, {INPUT: pixels}) for session in sessions]
     rounds: list[list[float]] = []
     while len(rounds) < _LEAST_CALLS or (len(rounds) < _ENOUGH_CALLS and np.sum(rounds) < _SECONDS):
-        rounds.append(list(map(seconds, sessions)))
+        rounds.append([seconds(call, torch.device("cpu")) for call in calls])
     return [max(round(1e6 * each), 1) for each in np.quantile(rounds, 0.25, axis=0)]
 
 

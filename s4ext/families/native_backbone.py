@@ -46,7 +46,7 @@ class _Block:
     head_dim: int
     hidden: int
     gated: bool
-    activation: str = ACTIVATIONS[0]
+    activation: str
 
     def converted(self, convert: Callable[[Tensor], Tensor]) -> _Block:
         return replace(self, tensors={name: convert(each) for name, each in self.tensors.items()})

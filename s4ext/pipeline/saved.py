@@ -101,16 +101,16 @@ def open_supernet(path: Path, space_yaml: Path | None) -> Saved:
     run = folder.resolve().parent.parent
     is_the_runs = (run / files.JOURNAL).exists() and not (folder / files.CONFIG).exists()
     home = run if is_the_runs else folder
-    supernet, settings = Supernet.load(folder), _settings(home)
+    supernet, header = Supernet.load(folder), files.read_header(home / files.JOURNAL) or {}
+    settings = _settings(home, header)
     has_store = (home / files.JOURNAL).exists() and os.access(home / files.STORE, os.W_OK)
-    config = (files.read_header(home / files.JOURNAL) or {}).get("config", {})
     return Saved(
         supernet,
         settings,
         files.digest(folder / files.SUPERNET),
         home / files.STORE if has_store else None,
         format_1_record(home, settings),
-        has_labels=config.get("labels", True),
+        has_labels=header.get("config", {}).get("labels", True),
     )
 
 
@@ -125,14 +125,13 @@ def _searched(run: Path) -> Path:
     return Path(run, result["search"]["weights"]).parent
 
 
-def _settings(folder: Path) -> dict[str, Any]:
+def _settings(folder: Path, header: files.Record) -> dict[str, Any]:
     path = folder / files.CONFIG
     stored = read_settings(str(path)) if path.is_file() else {}
     if not {"format", "data", "seed", "budget"} <= stored.keys():
         return {}
     settings = {name: stored[name] for name in ("format", "data", "seed", "budget")}
     # A shrink's config may give shares, and its journal has the sizes.
-    header = files.read_header(folder / files.JOURNAL) or {}
     settings["budget"] = header.get("budget", settings["budget"])
     if isinstance(stored["budget"], dict) and isinstance(stored["budget"].get("latency"), str):
         # A share of the time stays a share, on whichever machine searches.
